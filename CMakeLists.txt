@@ -1,0 +1,18 @@
+cmake_minimum_required(VERSION 3.18...3.30)
+project(rbserver LANGUAGES CXX)
+
+if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  message(FATAL_ERROR "rbserver needs Linux: it relies on futexes and open-file-description locks.")
+endif()
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(_native NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS rbserver/table/native/module.cpp)
+# Fused multiply-adds round differently, and seeded results must not depend on the CPU.
+target_compile_options(_native PRIVATE -Wall -Wextra -ffp-contract=off)
+
+install(TARGETS _native LIBRARY DESTINATION rbserver/table)

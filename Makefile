@@ -1,0 +1,46 @@
+# Each target sets up what it needs in .venv (or .venv-bench), and rebuilds when the C++ changes.
+PYTHON ?= python3
+SEED ?= 0
+NATIVE := $(wildcard rbserver/table/native/*)
+
+.PHONY: demo test lint format bench clean
+.SECONDARY:
+
+demo: .venv/.has-demo .venv/.built
+	.venv/bin/python examples/demo.py --seed $(SEED) $(ARGS)
+
+test: .venv/.has-test .venv/.built
+	.venv/bin/python -m pytest -n 2 $(ARGS)
+
+lint: .venv/.has-test .venv/.built
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/clang-format --dry-run --Werror $(NATIVE)
+
+format: .venv/.has-test
+	.venv/bin/ruff check --fix-only --quiet .
+	.venv/bin/ruff format .
+	.venv/bin/clang-format -i $(NATIVE)
+
+bench: .venv-bench/.has-bench .venv-bench/.built
+	.venv-bench/bin/python benchmarks/run.py $(ARGS)
+
+clean:
+	rm -rf .venv .venv-bench build dist
+
+%/pyvenv.cfg:
+	$(PYTHON) -m venv $*
+
+.venv/.has-%: requirements/%.txt requirements/demo.txt | .venv/pyvenv.cfg
+	@echo "Installing $<; torch makes the first time slow."
+	.venv/bin/python -m pip install --quiet -r $<
+	@touch $@
+
+.venv-bench/.has-bench: requirements/bench.txt | .venv-bench/pyvenv.cfg
+	.venv-bench/bin/python -m pip install --quiet -r $<
+	@touch $@
+
+%/.built: pyproject.toml CMakeLists.txt $(NATIVE) | %/pyvenv.cfg
+	$*/bin/python -m pip install --quiet --editable .
+	@touch $@

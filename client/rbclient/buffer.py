@@ -1,0 +1,278 @@
+"""The public buffer. Each method hands over to the eager handle, or to its traced form."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, Literal, Self
+
+from rbclient import opening, priorities
+from rbclient.handle import Handle
+from rbclient.options import DEFAULT, Options, Timeout, branch_seed, is_ranked
+from rbclient.samplers import Sampler
+from rbclient.tracing import is_tracing, untraced
+from rbclient.windows import Window
+from rbserver.errors import ArgumentError
+from rbserver.table.interface import Counter
+
+Layout = Literal["time", "env", "env_time"]
+Output = Literal["torch", "tensordict", "numpy"]
+
+
+class ReplayBuffer:
+    """A ring of rows. Made directly, it belongs to this process; `connect` gives a shared one.
+
+    With `path`, the table lives in that folder and outlasts the process. Threads may share a
+    buffer. docs/api.md describes each option.
+
+    >>> rb = ReplayBuffer(1_000_000)
+    >>> index = rb.extend({"obs": torch.zeros(64, 4), "reward": torch.ones(64)})
+    >>> rb.sample(32)["obs"].shape
+    torch.Size([32, 4])
+    """
+
+    def __init__(
+        self,
+        capacity: int | float | str,
+        *,
+        path: str | os.PathLike[str] | None = None,
+        if_exists: Literal["resume", "error", "replace"] = "resume",
+        sampler: Sampler | None = None,
+        window: Window | None = None,
+        batch_size: int | None = None,
+        layout: Layout | None = None,
+        schema: Any = None,
+        output: Output | None = None,
+        seed: int | None = None,
+        timeout: Timeout = DEFAULT,
+    ) -> None:
+        options = Options.checked(
+            sampler, window, batch_size, layout, schema, output, seed, timeout
+        )
+        self._start(opening.open_own(capacity, path, if_exists, options), None)
+
+    def _start(self, handle: Handle, served_at: tuple[str, str] | None) -> None:
+        self._handle = handle
+        self._served_at = served_at
+        self._copies = 0
+
+    def add(
+        self,
+        row: Any,
+        *,
+        streams: Any = None,
+        priority: Any = None,
+        return_info: bool = False,
+        timeout: Timeout = DEFAULT,
+    ) -> Any:
+        """Write one row, or one step of every env if the layout has envs. Returns as `extend`."""
+        write = _traced().write if is_tracing() else Handle.write
+        results = write(self._handle, row, False, streams, priority, bool(return_info), timeout)
+        return _with_info(results) if return_info else results[0]
+
+    def extend(
+        self,
+        rows: Any,
+        *,
+        streams: Any = None,
+        priority: Any = None,
+        return_info: bool = False,
+        timeout: Timeout = DEFAULT,
+    ) -> Any:
+        """Write a tree with leading batch axes, or a list of rows, and return their int64 slots.
+
+        With `return_info`, return (slots, {"index": slots, "row_id": ids}). A write that is
+        refused or times out stores nothing.
+        """
+        write = _traced().write if is_tracing() else Handle.write
+        results = write(self._handle, rows, True, streams, priority, bool(return_info), timeout)
+        return _with_info(results) if return_info else results[0]
+
+    def sample(
+        self,
+        batch_size: int | None = None,
+        *,
+        return_info: bool = False,
+        timeout: Timeout = DEFAULT,
+    ) -> Any:
+        """Draw a batch, which the caller owns. With `return_info`, return (batch, info).
+
+        A served table waits until it can give one; a single-process table raises `Empty`.
+        """
+        handle = self._handle
+        if is_tracing():
+            return _traced().sample(handle, batch_size, bool(return_info), timeout)
+        count = handle.batch_size if batch_size is None else batch_size
+        return handle.assemble(handle.sample(count, bool(return_info), timeout), return_info)
+
+    def update_priority(
+        self, info: Any, priority: Any, *, reduce: Literal["max", "mean"] = "max"
+    ) -> None:
+        """Set the priorities of sampled rows, skipping any that have been replaced since.
+
+        Bare slots may stand in place of `info`, and get no such check. For slices, `priority` is
+        [batch], or [batch, length] to be reduced over each slice's real steps.
+        """
+        targets, by_slot, mask = priorities.targets_of(info)
+        update = _traced().update_priority if is_tracing() else Handle.update_priority
+        update(self._handle, targets, by_slot, mask, priority, reduce)
+
+    @untraced
+    def latest(self, *, newer_than: Any = None, return_info: bool = False) -> Any:
+        """The newest row, or None if no row's id is above `newer_than`. It never waits.
+
+        With `return_info`, return (row, info), or (None, None).
+        """
+        return self._handle.latest(newer_than, return_info)
+
+    @untraced
+    def new_stream(self, ids: Any = None) -> None:
+        """End this thread's streams for the envs `ids`, or for all. No window crosses the cut."""
+        self._handle.new_stream(ids)
+
+    @untraced
+    def __getitem__(self, index: Any) -> Any:
+        """The rows in a slot, a slice of slots, or an array of them."""
+        return self._handle.read(index)
+
+    @untraced
+    def batches(self, batch_size: int | None = None, *, return_info: bool = False) -> Iterator[Any]:
+        """Iterate over samples: for one pass with `WithoutReplacement`, and otherwise for ever."""
+        handle = self._handle
+        return handle.batches(handle.checked_batch_size(batch_size), bool(return_info))
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.batches()
+
+    def _count(self, name: Counter) -> int:
+        if is_tracing():
+            return _traced().count(self._handle, name)  # type: ignore[no-any-return]
+        return self._handle.table.counter(name)
+
+    def __len__(self) -> int:
+        return self._count("length")
+
+    @property
+    def write_count(self) -> int:
+        """Rows ever written, by anybody."""
+        return self._count("write_count")
+
+    @property
+    def stale_updates(self) -> int:
+        """Priority updates ever dropped because their row had been replaced."""
+        return self._count("stale_updates")
+
+    @property
+    def length(self) -> Any:
+        """`len` at this moment, as a 0-d int64 tensor."""
+        return (_traced().counter if is_tracing() else Handle.counter)(self._handle, "length")
+
+    @property
+    def cursor(self) -> Any:
+        """The next row id at this moment, as a 0-d int64 tensor."""
+        return (_traced().counter if is_tracing() else Handle.counter)(self._handle, "cursor")
+
+    @property
+    def capacity(self) -> int:
+        return self._handle.table.header.capacity
+
+    @property
+    def sampler(self) -> Sampler:
+        return self._handle.options.sampler
+
+    @property
+    @untraced
+    def schema(self) -> Any:
+        """A tree of `Field`s, as `schema=` takes it, or None before the first write."""
+        form = self._handle.find_form()
+        return form.schema.tree() if form else None
+
+    @contextlib.contextmanager
+    def unthrottled(self) -> Iterator[None]:
+        """Lift `samples_per_insert` for this handle: its calls are neither held back nor counted.
+
+        >>> with rb.unthrottled():
+        ...     rb.extend(demonstrations)
+        """
+        self._handle.lifts.append(None)
+        try:
+            yield
+        finally:
+            self._handle.lifts.pop()
+
+    @untraced
+    def clear(self) -> None:
+        """Drop every row, for everybody, and undo `finish`. The schema stays."""
+        self._handle.table.clear()
+
+    @untraced
+    def finish(self) -> None:
+        """End the run: from now on, everybody's writes and waits raise `Finished`."""
+        self._handle.table.finish()
+
+    @untraced
+    def close(self) -> None:
+        """Let go of the table. A served table and its other clients are untouched."""
+        self._handle.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._served_at is None:
+            raise ArgumentError(
+                "A single-process ReplayBuffer cannot be pickled or copied. To share a table, "
+                "start a server with rbserver.start() and use connect(server.address)."
+            )
+        options = self._handle.options
+        if options.seed is not None and not is_ranked(options.sampler):
+            self._copies += 1
+            options = replace(options, seed=branch_seed(self._handle.seed, "copy", self._copies))
+        return _connect, (*self._served_at, replace(options, schema=None))
+
+    def __repr__(self) -> str:
+        place = "" if self._served_at is None else " at {!r}, table {!r}".format(*self._served_at)
+        return f"<ReplayBuffer of capacity {self.capacity:,}{place}>"
+
+
+def _traced() -> Any:
+    from rbclient import traced  # It imports torch.
+
+    return traced
+
+
+def _with_info(results: list[Any]) -> tuple[Any, dict[str, Any]]:
+    return results[0], {"index": results[0], "row_id": results[1]}
+
+
+def _connect(address: object, table: str | None, options: Options) -> ReplayBuffer:
+    buffer = ReplayBuffer.__new__(ReplayBuffer)
+    buffer._start(*opening.open_served(address, table, options))
+    return buffer
+
+
+def connect(
+    address: str | os.PathLike[str],
+    table: str | None = None,
+    *,
+    sampler: Sampler | None = None,
+    window: Window | None = None,
+    batch_size: int | None = None,
+    layout: Layout | None = None,
+    schema: Any = None,
+    output: Output | None = None,
+    seed: int | None = None,
+    timeout: Timeout = DEFAULT,
+) -> ReplayBuffer:
+    """Attach to a served table, waiting for a server that is still starting.
+
+    `address` is a server's name, or its directory: a path object, or a string with a slash in it.
+    `table` may be left out if the server has only one.
+
+    >>> rb = connect("cartpole", table="replay")
+    """
+    options = Options.checked(sampler, window, batch_size, layout, schema, output, seed, timeout)
+    return _connect(address, table, options)

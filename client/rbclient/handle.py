@@ -1,0 +1,329 @@
+"""What a ReplayBuffer does, eagerly. Compiled calls come here too, through the ops."""
+
+import secrets
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from rbclient import arrays, priorities, samplers, tracing, windows
+from rbclient.forms import Form
+from rbclient.options import DEFAULT, WAIT_S, Options, Timeout, branch_seed, is_ranked
+from rbclient.rows import RowList, Rows
+from rbclient.samplers import Prioritized, WithoutReplacement
+from rbserver import values
+from rbserver.errors import ArgumentError, NoSuchRow, SchemaError
+from rbserver.table import system
+from rbserver.table.interface import Arrays, Counter, Table
+from rbserver.table.reading import Passes, Reading
+from rbserver.table.schema import Schema
+
+
+class Handle:
+    """A table, and this process's way of writing and reading it.
+
+    Each call first offers its arguments to the table as they are. Only if the table declines are
+    they checked and converted here, which is where every refusal is explained.
+    """
+
+    def __init__(self, table: Table, options: Options, *, served: bool) -> None:
+        samplers.check_table(options.sampler, table.header.priorities)
+        self.table = table
+        self.options = options
+        self.lifts: list[object] = []  # One for each `unthrottled` block that is open.
+        self.form: Form | None = None
+
+        # The plain attributes that traced code reads.
+        self.key = ""  # The form's, once the schema is known.
+        self.token: Any = None  # The control words as a tensor, once torch is loaded.
+        self.batch_size = options.batch_size
+        self.numpy = options.output == "numpy"
+        self.axes = (options.axes(False), options.axes(True))
+
+        self._linked = options.layout is not None
+        self._prioritized = options.sampler if isinstance(options.sampler, Prioritized) else None
+        self._write_timeout = WAIT_S if options.timeout is DEFAULT else options.timeout
+        # Alone in one process, nobody else is likely to bring the rows.
+        self._read_timeout = self._write_timeout if served or options.timeout is not DEFAULT else 0
+        self.seed = secrets.randbits(64) if options.seed is None else options.seed % 2**64
+        self._forks = system.forks
+        self._reader: Any = None
+        self._largest_batch = 0
+        self._flatten: Callable[[object, type | None], Arrays | None] | None = None
+        self._build: Callable[[Arrays, int], Any] | None = None
+        self._tensordict: type | None = None
+        self._as_torch = False
+
+        if options.schema:
+            table.fix_schema(options.schema).require_same(options.schema, "schema=")
+        if self.find_form() and options.window:
+            self._start_reading(0)
+        system.watch_forks(self)
+        tracing.register(self)
+
+    def after_fork(self) -> None:
+        if not is_ranked(self.options.sampler):
+            self.seed = branch_seed(self.seed, "fork", system.forks - self._forks)
+            self._reader = None
+        self._forks = system.forks
+
+    def find_form(self) -> Form | None:
+        if self.form is None and (schema := self.table.schema()):
+            self._set_form(schema)
+        return self.form
+
+    def _set_form(self, schema: Schema) -> Form:
+        options = self.options
+        self.form = Form(schema, options.output, options.window_shape, options.info_keys)
+        self.key = self.form.key
+        return self.form
+
+    def fix_form(self, schema: Schema) -> Form:
+        return self.form or self._set_form(self.table.fix_schema(schema))
+
+    def wait_for_form(self, timeout: Timeout) -> Form:
+        wait = self._read_timeout if timeout is DEFAULT else values.seconds(timeout)
+        return self.form or self._set_form(self.table.wait_for_schema(wait))
+
+    def _load_libraries(self) -> None:
+        self._as_torch = not self.numpy and arrays.kernels_use_torch()
+        if library := sys.modules.get("tensordict"):
+            self._tensordict = library.TensorDict
+
+    def write(
+        self,
+        rows: Any,
+        batched: bool,
+        streams: Any,
+        priority: Any,
+        return_info: bool,
+        timeout: Timeout,
+    ) -> Arrays:
+        """Returns [slots] or [slots, row ids]."""
+        wait = self._write_timeout if timeout is DEFAULT else values.seconds(timeout)
+        if streams is not None and not self._linked:
+            raise ArgumentError('streams= needs a layout. Give the handle layout="env" or another.')
+        result = None
+        if self._flatten and not (batched and isinstance(rows, list)):
+            leaves = self._flatten(rows, self._tensordict)
+            if leaves is not None:
+                result = self.table.write(
+                    leaves,
+                    self.axes[batched],
+                    False,
+                    self._linked,
+                    streams,
+                    priority,
+                    not self.lifts,
+                    return_info,
+                    self._as_torch,
+                    wait,
+                )
+        if result is None:
+            result = self._write_checked(rows, batched, streams, priority, return_info, wait)
+        return result if self._as_torch or self.numpy else list(map(arrays.to_tensor, result))
+
+    def _write_checked(
+        self, tree: Any, batched: bool, streams: Any, priority: Any, return_info: bool, wait: float
+    ) -> Arrays:
+        self._load_libraries()
+        axes = self.axes[batched]
+        if batched and isinstance(tree, list) and not tree:
+            self.table.counter("length")  # Raises if closed.
+            nothing = [np.zeros((0,) * sum(axes), np.int64) for _ in range(1 + return_info)]
+            return list(map(arrays.to_tensor, nothing)) if self._as_torch else nothing
+        rows = self.describe(tree, batched)
+        if streams is not None:
+            streams = self._env_ids(streams, rows.lead[0] if axes[0] else 1)
+        if priority is not None:
+            self._require_priorities()
+            priority = priorities.fit(priority, rows.lead)
+        form = self.find_form()
+        leaves = rows.conform(form.schema if form else rows.schema)
+        if form is None:  # Only a write that has passed its checks may fix the schema.
+            if priority is not None:
+                priorities.check(priority)
+            form = self.fix_form(rows.schema)
+            if form.schema is not rows.schema:
+                leaves = rows.conform(form.schema)
+        self._flatten = form.schema.structure.flatten
+        paced = not self.lifts
+        result = self.table.write(
+            leaves,
+            axes,
+            True,
+            self._linked,
+            streams,
+            priority,
+            paced,
+            return_info,
+            self._as_torch,
+            wait,
+        )
+        if result is None:
+            raise SchemaError("The rows changed while they were being written. Write a copy.")
+        return result
+
+    def describe(self, tree: Any, batched: bool) -> Rows | RowList:
+        axes = sum(self.axes[batched])
+        return RowList(tree, axes) if batched and isinstance(tree, list) else Rows(tree, axes)
+
+    @staticmethod
+    def _env_ids(streams: object, envs: int) -> Any:
+        ids = arrays.integers("streams", streams).reshape(-1)
+        if len(ids) != envs or len(np.unique(ids)) != envs:
+            raise ArgumentError(
+                f"streams must name each of this write's {envs} envs once, "
+                f"unlike {values.show(ids.tolist())}."
+            )
+        return ids
+
+    def new_stream(self, ids: object) -> None:
+        if not self._linked:
+            raise ArgumentError(
+                'Without a layout there are no streams. Pass layout="time" or another.'
+            )
+        self.table.cut_streams(None if ids is None else arrays.integers("ids", ids))
+
+    def _start_reading(self, timeout: Timeout) -> Timeout:
+        """Make the sampler's state, and return what is left of the timeout."""
+        began = time.monotonic()
+        schema = self.wait_for_form(timeout).schema
+        sampler, window = self.options.sampler, self.options.window
+        passes = None
+        if isinstance(sampler, WithoutReplacement):
+            passes = Passes(sampler.shuffle, sampler.rank, sampler.world_size)
+        plan = windows.plan(window, schema) if window else None
+        reader = self.table.reader(
+            Reading(self.seed, bool(self._prioritized), passes, plan), schema
+        )
+        steps = (self.options.window_shape or (1,))[0]
+        self._largest_batch = system.total_memory() // (steps * (schema.row_bytes + 32))
+        if self._reader is None:  # Another thread may have been quicker.
+            self._reader = reader
+        wait = self._read_timeout if timeout is DEFAULT else values.seconds(timeout)
+        return max(round(wait - (time.monotonic() - began), 2), 0.0)
+
+    def builder(self) -> Callable[[Arrays, int], Any]:
+        if self._build is None:
+            assert self.form
+            self._load_libraries()
+            self._build = self.form.builder()
+        return self._build
+
+    def checked_batch_size(self, batch_size: object) -> int:
+        count = self.batch_size if batch_size is None else values.whole("batch_size", batch_size, 1)
+        if count is None:
+            raise ArgumentError("No batch size is set. Pass one, or give the handle batch_size=.")
+        return count
+
+    def sample(
+        self, count: Any, return_info: bool, timeout: Timeout, within_pass: int = -1
+    ) -> Arrays:
+        """The fields, then any info arrays. Within a pass they may be short, or empty."""
+        if type(count) is not int or not 0 < count <= self._largest_batch or self._reader is None:
+            count = self.checked_batch_size(count)
+            if self._reader is None:
+                timeout = self._start_reading(timeout)
+            if count > self._largest_batch:
+                raise ArgumentError(f"A batch of {count:,} would not fit in memory. Lower it.")
+        if self._build is None:
+            self.builder()
+        results = self.table.sample(
+            self._reader,
+            count,
+            self._prioritized._beta if self._prioritized else 0.0,
+            within_pass,
+            not self.lifts,
+            return_info,
+            self._as_torch,
+            self._read_timeout if timeout is DEFAULT else values.seconds(timeout),
+        )
+        if within_pass >= 0 and (filled := results.pop()) < count:
+            results = [array[:filled] for array in results]
+        return results if self._as_torch else self._finish(results)
+
+    def _finish(self, results: Arrays) -> Arrays:
+        assert self.form
+        return results if self._as_torch or self.numpy else self.form.to_tensors(results)
+
+    def assemble(self, results: Arrays, return_info: bool) -> Any:
+        """A sample's arrays, as the caller gets them."""
+        form, build = self.form, self._build
+        assert form and build
+        batch = build(results, 2 if form.window_shape else 1)
+        if not return_info:
+            return batch
+        return batch, dict(zip(form.info_keys, results[form.field_count :], strict=True))
+
+    def batches(self, count: int, return_info: bool) -> Iterator[Any]:
+        sampler = self.options.sampler
+        number, fewest = -1, count
+        if isinstance(sampler, WithoutReplacement):
+            if self._reader is None:
+                self._start_reading(DEFAULT)
+            number, fewest = self.table.begin_pass(self._reader), count if sampler.drop_last else 1
+        while len((results := self.sample(count, return_info, DEFAULT, number))[0]) >= fewest:
+            yield self.assemble(results, return_info)
+
+    def read(self, index: object) -> Any:
+        length = self.table.counter("length")
+        if isinstance(index, slice):
+            try:
+                index = np.arange(*index.indices(length))
+            except (TypeError, ValueError) as error:
+                raise ArgumentError(f"Cannot index with {index}: {error}.") from None
+        elif isinstance(index, tuple):
+            raise ArgumentError("A buffer has one axis. Index it with one slot, or a list of them.")
+        slots = arrays.integers("The index", index)
+        if slots.ndim > 2:
+            raise ArgumentError(f"The index has {slots.ndim} axes, and 2 is the most. Flatten it.")
+        outside = (slots < -length) | (slots >= length)
+        if outside.any() or self.find_form() is None:
+            named = f"Slot {slots[outside].flat[0]:,}" if outside.any() else "The index"
+            raise NoSuchRow(f"{named} is out of range: the table holds {length:,} rows.")
+        build = self.builder()
+        slots[slots < 0] += length
+        return build(self._finish(self.table.read(slots, self._as_torch)), slots.ndim)
+
+    def latest(self, newer_than: object, return_info: bool) -> Any:
+        seen = -1 if newer_than is None else values.whole("newer_than", newer_than, -1)
+        results = None
+        if self.form or self.find_form():
+            build = self.builder()
+            results = self.table.latest(seen, self._as_torch)
+        if results is None:
+            return (None, None) if return_info else None
+        results = self._finish(results)
+        row = build(results, 0)
+        return (row, {"index": results[-2], "row_id": results[-1]}) if return_info else row
+
+    def _require_priorities(self) -> None:
+        if self.table.header.priorities is None:
+            raise samplers.no_priorities()
+
+    def update_priority(
+        self, targets: Any, by_slot: bool, mask: Any, priority: Any, reduce: str
+    ) -> None:
+        if reduce != "max":
+            values.choice("reduce", reduce, ("max", "mean"))
+        if self.table.update_priority(targets, by_slot, priority):
+            return
+        self._require_priorities()
+        targets = arrays.integers("The slots" if by_slot else "The row ids", targets)
+        priority = priorities.fit(priority, targets.shape, mask, reduce).reshape(-1)
+        if targets.size and not (
+            self.find_form() and self.table.update_priority(targets.reshape(-1), by_slot, priority)
+        ):
+            raise NoSuchRow("The table is empty, so there is no priority to update.")
+
+    def counter(self, name: Counter) -> Any:
+        """A shared count at this moment, as a 0-d array of the caller's own."""
+        value = np.array(self.table.counter(name), np.int64)
+        return value if self.numpy else arrays.to_tensor(value)
+
+    def close(self) -> None:
+        self.table.close()
+        tracing.register(self)  # Its old token would keep the header mapped.

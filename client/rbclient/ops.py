@@ -1,0 +1,153 @@
+"""The custom ops that compiled calls become. docs/compile.md explains their shape.
+
+Each takes the handle's token, which it never declares mutated, and is registered as an ordered
+effect, so that a compiler neither reorders, merges nor deletes it.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from rbclient import tracing
+from rbclient.forms import FORMS
+from rbclient.options import DEFAULT, Timeout
+from rbserver.errors import ArgumentError, SchemaError
+from rbserver.table import _native
+
+try:
+    from torch._library.effects import EffectType
+except ImportError:
+    raise ArgumentError(
+        f"Compiling a ReplayBuffer needs torch 2.13 or newer, not {torch.__version__}. Upgrade "
+        "torch, or call the buffer outside torch.compile."
+    ) from None
+
+Tensors: TypeAlias = list[Tensor]
+
+#: Stands for the handle's own timeout; a user's cannot be negative.
+DEFAULT_TIMEOUT = -math.inf
+
+
+class Shipment(NamedTuple):
+    """How the tensors of a traced write go back together as the caller's tree."""
+
+    structure: _native.Structure
+    numbers: tuple[int, ...]  # The leaves that were Python numbers.
+
+
+SHIPMENTS: dict[str, Shipment] = {}
+
+_INFO_DTYPES = {"priority_weight": torch.float32, "discount": torch.float32, "mask": torch.bool}
+_ONE_FOR_EACH_DRAW = ("priority_weight", "discount", "anchor_id")
+_library = torch.library.Library("rbserver", "DEF")  # type: ignore[no-untyped-call]
+
+
+def _define(signature: str, real: Callable[..., Any], fake: Callable[..., Any]) -> None:
+    name = signature.partition("(")[0]
+    library: Any = _library
+    library.define(signature, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe))
+    library.impl(name, real, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"rbserver::{name}", fake, lib=_library)
+    library._register_effectful_op(f"rbserver::{name}", EffectType.ORDERED)
+
+
+def timeout_of(seconds: float) -> Timeout:
+    return DEFAULT if seconds == DEFAULT_TIMEOUT else seconds
+
+
+def _tensors(results: list[Any]) -> Tensors:
+    return results if type(results[0]) is Tensor else [torch.from_numpy(r) for r in results]
+
+
+def _write(
+    token: Tensor,
+    shipment: str,
+    leaves: list[Any],
+    lead: list[int],
+    batched: bool,
+    streams: Tensor | None,
+    priority: Tensor | None,
+    return_info: bool,
+    timeout: float,
+) -> Tensors:
+    structure, numbers = SHIPMENTS[shipment]
+    for place in numbers:
+        leaves[place] = leaves[place].item()
+    rows = structure.build(leaves, None, None)
+    handle = tracing.handle_of(token)
+    return _tensors(
+        handle.write(rows, batched, streams, priority, return_info, timeout_of(timeout))
+    )
+
+
+def _fake_write(
+    token: Tensor,
+    shipment: str,
+    leaves: Tensors,
+    lead: list[int],
+    batched: bool,
+    streams: Tensor | None,
+    priority: Tensor | None,
+    return_info: bool,
+    timeout: float,
+) -> Tensors:
+    return [token.new_empty(lead) for _ in range(1 + return_info)]
+
+
+def _sample(token: Tensor, key: str, count: int, return_info: bool, timeout: float) -> Tensors:
+    handle = tracing.handle_of(token)
+    if handle.key != key:  # The graph would misread the memory.
+        raise SchemaError("This graph was compiled for a table of another schema. Compile again.")
+    return _tensors(handle.sample(count, return_info, timeout_of(timeout)))
+
+
+def _fake_sample(token: Tensor, key: str, count: int, return_info: bool, timeout: float) -> Tensors:
+    form = FORMS[key]
+    lead = (count, *form.window_shape)
+    results = [
+        token.new_empty((*lead, *field.shape), dtype=getattr(torch, field.dtype))
+        for field in form.schema.fields
+    ]
+    for name in form.info_keys if return_info else ():
+        shape = (count,) if name in _ONE_FOR_EACH_DRAW else lead
+        results.append(token.new_empty(shape, dtype=_INFO_DTYPES.get(name, torch.int64)))
+    return results
+
+
+def _update_priority(
+    token: Tensor,
+    targets: Tensor,
+    by_slot: bool,
+    mask: Tensor | None,
+    priority: Tensor,
+    reduce: str,
+) -> None:
+    tracing.handle_of(token).update_priority(targets, by_slot, mask, priority, reduce)
+
+
+def _counter(token: Tensor, name: Any) -> Tensor:
+    return _tensors([tracing.handle_of(token).counter(name)])[0]
+
+
+_define(
+    "write(Tensor token, str shipment, Tensor[] leaves, SymInt[] lead, bool batched, "
+    "Tensor? streams, Tensor? priority, bool return_info, float timeout) -> Tensor[]",
+    _write,
+    _fake_write,
+)
+_define(
+    "sample(Tensor token, str key, SymInt count, bool return_info, float timeout) -> Tensor[]",
+    _sample,
+    _fake_sample,
+)
+_define(
+    "update_priority(Tensor token, Tensor targets, bool by_slot, Tensor? mask, Tensor priority, "
+    "str reduce) -> ()",
+    _update_priority,
+    lambda *_: None,
+)
+_define("counter(Tensor token, str name) -> Tensor", _counter, lambda token, _: token.new_empty(()))
+tracing.register_waiting()

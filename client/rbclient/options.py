@@ -1,0 +1,116 @@
+"""A handle's own options, checked before any table is made or reached."""
+
+import enum
+import hashlib
+from dataclasses import dataclass
+from typing import Any, Final, TypeAlias
+
+from rbclient.forms import OUTPUTS
+from rbclient.samplers import Prioritized, Sampler, Uniform, WithoutReplacement
+from rbclient.windows import NStep, Slice, Window
+from rbserver import values
+from rbserver.errors import ArgumentError
+from rbserver.table.schema import Schema
+
+
+class Default(enum.Enum):
+    DEFAULT = enum.auto()
+
+    def __repr__(self) -> str:
+        return "<default>"
+
+
+DEFAULT: Final = Default.DEFAULT
+Timeout: TypeAlias = float | Default | None
+
+WAIT_S = 600.0  # Long enough for a learner to compile.
+CONNECT_S = 60.0
+
+# For each layout, whether a single step has an env axis, and whether `extend` has a step axis.
+_AXES = {None: (False, True), "time": (False, True), "env": (True, False), "env_time": (True, True)}
+
+
+@dataclass(frozen=True)
+class Options:
+    sampler: Sampler
+    window: Window | None
+    batch_size: int | None
+    layout: str | None
+    schema: Schema | None
+    output: str | None
+    seed: int | None
+    timeout: float | Default
+
+    @classmethod
+    def checked(
+        cls,
+        sampler: object,
+        window: object,
+        batch_size: object,
+        layout: Any,
+        schema: object,
+        output: Any,
+        seed: object,
+        timeout: object,
+    ) -> "Options":
+        sampler = Uniform() if sampler is None else sampler
+        if not isinstance(sampler, Sampler):
+            raise ArgumentError(
+                "sampler must be Uniform(), Prioritized() or WithoutReplacement(), "
+                f"not {values.show(sampler)}."
+            )
+        if not isinstance(window, Window | None):
+            raise ArgumentError(f"window must be a Slice or an NStep, not {values.show(window)}.")
+        values.choice("layout", layout, tuple(_AXES))
+        values.choice("output", output, OUTPUTS)
+        shuffled = isinstance(sampler, WithoutReplacement) and sampler.shuffle
+        if is_ranked(sampler) and shuffled and seed is None:
+            raise ArgumentError("Ranks must shuffle alike. Give each of them the same seed=.")
+        return cls(
+            sampler,
+            window,
+            None if batch_size is None else values.whole("batch_size", batch_size, 1),
+            layout,
+            None if schema is None else Schema.declared(schema),
+            output,
+            None if seed is None else values.whole("seed", seed, -(2**63), 2**64 - 1),
+            DEFAULT if timeout is DEFAULT else values.seconds(timeout),
+        )
+
+    def check_capacity(self, capacity: int) -> None:
+        window = self.window
+        if isinstance(window, Slice) and window.length > capacity and window.pad is None:
+            raise ArgumentError(
+                f"A slice of {window.length:,} steps cannot fit in a capacity of {capacity:,}. "
+                "Shorten it, or give it a `pad`."
+            )
+
+    def axes(self, batched: bool) -> tuple[bool, bool]:
+        """Whether the leaves of `extend` (if `batched`) or `add` have an env and a step axis."""
+        env, step = _AXES[self.layout]
+        return env, step and batched
+
+    @property
+    def window_shape(self) -> tuple[int, ...]:
+        return (self.window.length,) if isinstance(self.window, Slice) else ()
+
+    @property
+    def info_keys(self) -> tuple[str, ...]:
+        keys = ["index", "row_id"]
+        if isinstance(self.sampler, Prioritized):
+            keys.append("priority_weight")
+        if isinstance(self.window, Slice):
+            keys += ["mask", "anchor_id"]
+        if isinstance(self.window, NStep):
+            keys.append("discount")
+        return tuple(keys)
+
+
+def is_ranked(sampler: Sampler) -> bool:
+    return isinstance(sampler, WithoutReplacement) and sampler.world_size > 1
+
+
+def branch_seed(seed: int, *branch: object) -> int:
+    """A seed for a copy of a handle, unrelated to the original's but the same on every run."""
+    digest = hashlib.blake2b(repr((seed, *branch)).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little")

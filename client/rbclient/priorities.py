@@ -1,0 +1,55 @@
+"""Bringing priorities to the shape of the rows that they are for."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rbclient import arrays
+from rbserver.errors import ArgumentError
+from rbserver.table.reasons import bad_priority
+from rbserver.values import show
+
+
+def targets_of(info: Any) -> tuple[Any, bool, Any]:
+    """What an update is for, whether those are bare slots, and the mask of any slices."""
+    if not hasattr(info, "keys"):
+        return info, True, None
+    if "anchor_id" in info:
+        return info["anchor_id"], False, info.get("mask")
+    if "row_id" in info:
+        return info["row_id"], False, None
+    raise ArgumentError(
+        f"The info has no 'row_id', only {show(list(info.keys()))}. Pass the info that "
+        "sample(return_info=True) returned, or an array of slots."
+    )
+
+
+def fit(
+    priority: object, shape: tuple[int, ...], mask: object = None, reduce: str = "max"
+) -> NDArray[np.float64]:
+    """One priority for each of `shape`. With a mask, one for each step is reduced to that."""
+    given = arrays.reals("priority", priority)
+    if given.ndim == 0:
+        return np.full(shape, given)
+    if given.shape in (shape, (*shape, 1)):
+        return given.reshape(shape)
+    wanted = str(shape)
+    if mask is not None:
+        real = arrays.reals("info['mask']", mask) != 0
+        if real.shape[:-1] == shape and given.shape in (real.shape, (*real.shape, 1)):
+            return _reduce(np.where(real, given.reshape(real.shape), 0), real, reduce)
+        wanted += f" or {real.shape}"
+    raise ArgumentError(f"priority has shape {given.shape}, but these rows need {wanted}.")
+
+
+def _reduce(steps: NDArray[np.float64], real: NDArray[np.bool_], how: str) -> NDArray[np.float64]:
+    with np.errstate(all="ignore"):
+        reduced = steps.max(-1, initial=0) if how == "max" else steps.sum(-1) / real.sum(-1)
+    return np.where((steps < 0).any(-1), np.nan, reduced)  # The kernel refuses NaN.
+
+
+def check(priority: NDArray[np.float64]) -> None:
+    """The kernel's own check, for a first write, which must pass it before it fixes the schema."""
+    if not (np.isfinite(priority) & (priority >= 0)).all():
+        raise bad_priority()

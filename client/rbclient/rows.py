@@ -1,0 +1,140 @@
+"""Checking a write against the schema, and converting what the kernel does not take as it is."""
+
+import contextlib
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rbclient import arrays, casts
+from rbclient.trees import is_tensordict, take_apart
+from rbserver.errors import SchemaError
+from rbserver.table.dtypes import PYTHON_NUMBERS, dtype_name
+from rbserver.table.schema import Field, Path, Schema, label, paths_of
+from rbserver.values import show
+
+_LONGEST_SCHEMA_SHOWN = 2000
+
+
+class Rows:
+    """One tree of leaves that share `axes` batch axes. Constructing it checks that much."""
+
+    def __init__(self, tree: object, axes: int) -> None:
+        leaves: list[Any] = []
+        outline = take_apart(tree, leaves)
+        self._leaves = dict(zip(paths_of(outline), leaves, strict=True))
+        self.lead: tuple[int, ...] = ()
+        fields: list[Field] = []
+        for path, leaf in self._leaves.items():
+            shape, dtype = _describe(path, leaf)
+            if len(shape) < axes:
+                raise SchemaError(
+                    f"This write needs {axes} leading batch {'axis' if axes == 1 else 'axes'}, but "
+                    f"{label(path)} has shape {shape}. Use add() for a single step, and make "
+                    "lists of numbers into arrays."
+                )
+            if fields and shape[:axes] != self.lead:
+                raise SchemaError(
+                    f"The batch sizes differ: {label(next(iter(self._leaves)))} leads with "
+                    f"{self.lead} and {label(path)} with {shape[:axes]}. Give each field as many "
+                    "rows, or use add() for a single step."
+                )
+            self.lead = shape[:axes]
+            fields.append(Field(shape[axes:], dtype))
+        self.schema = Schema(outline, fields, is_tensordict(tree))
+
+    def conform(self, schema: Schema) -> list[NDArray[Any]]:
+        """One array for each of the schema's fields, in that field's carrier type."""
+        own = self.schema.by_path
+        for path in own:
+            if path not in schema.by_path:
+                known = ", ".join(
+                    label(known).removeprefix("field ") for known in schema.paths[:20]
+                )
+                problem = f"This write has {label(path)}, which the table lacks (it has {known})."
+                raise _refusal(problem if path else _bare(known), self.schema, path)
+        columns = []
+        for path, field in schema.by_path.items():
+            if path not in own:
+                raise _refusal(f"This write lacks {label(path)}.", self.schema, path)
+            if own[path].shape != field.shape:
+                problem = (
+                    f"The table holds {label(path)} with shape {field.shape}, but each row of "
+                    f"this write has shape {own[path].shape}."
+                )
+                raise _refusal(problem, self.schema, path)
+            try:
+                columns.append(casts.cast(self._leaves[path], field.dtype))
+            except casts.Lossy as lossy:
+                raise self._lossy(schema, path, lossy.value) from None
+        return columns
+
+    def _lossy(self, schema: Schema, path: Path, value: object) -> SchemaError:
+        field = schema.by_path[path]
+        dtype = casts.wider(field.dtype, self.schema.by_path[path].dtype)
+        problem = (
+            f"The table holds {label(path)} as {field.dtype}, which cannot keep {show(value)}."
+        )
+        if dtype == field.dtype:
+            if field.dtype != "float32":
+                return SchemaError(f"{problem} Scale the value down.")
+            dtype = "float64"
+        fields = {**schema.by_path, path: Field(field.shape, dtype)}
+        return _refusal(problem, Schema(schema.outline, fields.values()), path)
+
+
+class RowList:
+    """A list of trees, stacked along a new first batch axis. It stands in for `Rows`."""
+
+    def __init__(self, trees: list[Any], axes: int) -> None:
+        self._rows = [Rows(tree, axes - 1) for tree in trees]
+        first = self._rows[0]
+        fields = dict(first.schema.by_path)
+        for row in self._rows:
+            if row.lead != first.lead:
+                raise SchemaError(
+                    f"The items of this list lead with {first.lead} and {row.lead}. Write them "
+                    "separately, naming their envs with streams=."
+                )
+            for path, field in row.schema.by_path.items():
+                if path in fields and field.dtype != fields[path].dtype:
+                    dtype = casts.wider(fields[path].dtype, field.dtype)
+                    fields[path] = Field(fields[path].shape, dtype)
+        self.lead = (len(trees), *first.lead)
+        self.schema = Schema(first.schema.outline, fields.values(), first.schema.tensordict)
+
+    def conform(self, schema: Schema) -> list[NDArray[Any]]:
+        rows = [row.conform(schema) for row in self._rows]
+        return [np.ascontiguousarray(np.stack(column)) for column in zip(*rows, strict=True)]
+
+
+def _bare(known: str) -> str:
+    return f"This write is a bare array, but the table's rows have the fields {known}."
+
+
+def _refusal(problem: str, fitting: Schema, path: Path) -> SchemaError:
+    declaration = f"schema={fitting.tree()!r}"
+    if len(declaration) > _LONGEST_SCHEMA_SHOWN:
+        declaration = f"a schema= that has {label(path)} as {fitting.by_path.get(path, 'absent')}"
+    return SchemaError(f"{problem} Nothing was written. To take it, a table needs {declaration}")
+
+
+def _describe(path: Path, leaf: Any) -> tuple[tuple[int, ...], str]:
+    problem = None
+    if arrays.is_tensor(leaf):
+        problem = arrays.tensor_problem(leaf)
+    elif isinstance(leaf, np.ma.MaskedArray):
+        problem = "a masked array. Store its filled() values and its mask as two fields"
+    elif not isinstance(leaf, np.ndarray | np.generic):
+        for kind, dtype in PYTHON_NUMBERS.items():
+            if isinstance(leaf, kind):
+                return (), dtype
+        problem = (
+            f"a {type(leaf).__name__}. Fields are tensors, NumPy arrays or numbers, so encode it "
+            "as one or leave it out"
+        )
+    if problem is None:
+        with contextlib.suppress(SchemaError):
+            return tuple(leaf.shape), dtype_name(leaf.dtype)
+        problem = f"of dtype {leaf.dtype}, which a table cannot hold. Convert it to a numeric one"
+    raise SchemaError(f"Nothing was written: {label(path)} is {problem}.")

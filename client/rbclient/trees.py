@@ -1,0 +1,59 @@
+"""Taking rows apart. torch.compile traces this too, so it stays plain."""
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from rbserver.errors import SchemaError
+from rbserver.table.schema import MAX_DEPTH, Outline, too_deep
+
+
+def is_tensordict(node: object) -> bool:
+    library = sys.modules.get("tensordict")
+    if library is None or not library.is_tensor_collection(node):
+        return False
+    return not isinstance(node, library.NonTensorData | library.NonTensorStack)
+
+
+def take_apart(node: Any, leaves: list[Any], depth: int = 0) -> Outline:
+    """Append the leaves of `node` to `leaves`, and return its containers."""
+    if depth > MAX_DEPTH:
+        raise too_deep()
+    if is_tensordict(node):
+        _check_stack(node)
+        kind, items = "dict", list(node.items())
+    elif isinstance(node, Mapping) and not _is_non_tensor(node):
+        kind, items = "dict", list(node.items())
+    elif isinstance(node, list | tuple):
+        kind, items = "list" if isinstance(node, list) else "tuple", list(enumerate(node))
+    else:
+        leaves.append(node)
+        return None
+    children = [take_apart(child, leaves, depth + 1) for _, child in items]
+    return kind, tuple([key for key, _ in items]), tuple(children)
+
+
+def _is_non_tensor(node: object) -> bool:
+    library = sys.modules.get("tensordict")
+    return library is not None and isinstance(node, library.NonTensorStack)
+
+
+def _check_stack(node: Any) -> None:
+    """A lazy stack hides the keys that only some of its members have."""
+    if not isinstance(node, sys.modules["tensordict"].LazyStackedTensorDict):
+        return
+    shared = list(node.keys())
+    for member in node.tensordicts:
+        _check_stack(member)
+        for key in list(member.keys()):
+            if key not in shared:
+                raise SchemaError(
+                    f"Only some members of this lazy stack have the key {key!r}. Give every row "
+                    "the same keys."
+                )
+            first, own = node.tensordicts[0].get(key), member.get(key)
+            if not is_tensordict(own) and first.shape != own.shape:
+                raise SchemaError(
+                    f"The members of this lazy stack differ in the shape of {key!r}: "
+                    f"{tuple(first.shape)} and {tuple(own.shape)}. Pad them to one shape."
+                )

@@ -1,0 +1,5 @@
+import sys
+
+from rbserver.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,90 @@
+"""The `rbserver` command's arguments, output and exit status."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from rbserver.errors import ArgumentError, ReplayError
+from rbserver.service import config as configs
+from rbserver.service.server import serve
+from rbserver.table.settings import Settings
+
+_TABLE_FLAGS = {
+    "capacity": ("N", "rows that the table holds: 1000000, 1e6 or 1M"),
+    "min_size": ("N", "rows needed before sampling starts"),
+    "samples_per_insert": ("R", "hold back whichever side runs ahead of this ratio"),
+    "tolerance": ("N", "samples by which either side may run ahead"),
+    "alpha": ("A", "keep priorities, with this exponent"),
+    "eps": ("E", "added to each priority (default 1e-8)"),
+}
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        from importlib.metadata import version  # Slow to import, and only needed here.
+
+        print(f"rbserver {version('rbserver')}")
+        parser.exit()
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="rbserver", description="A shared replay buffer.")
+    parser.add_argument("--version", action=_Version, nargs=0, help="print the version and exit")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    command = commands.add_parser(
+        "serve",
+        allow_abbrev=False,
+        help="serve tables to this machine's processes",
+        description="Serve tables until Ctrl-C or SIGTERM. Flags replace the config's values.",
+    )
+    command.set_defaults(run=_serve)
+    command.add_argument("config", nargs="?", metavar="CONFIG.toml")
+    place = command.add_mutually_exclusive_group()
+    place.add_argument("--name", help="serve from shared memory, freed on stop (default: default)")
+    place.add_argument("--dir", help="serve from this directory, whose files outlive the server")
+    for key, (metavar, text) in _TABLE_FLAGS.items():
+        command.add_argument(f"--{key.replace('_', '-')}", metavar=metavar, help=text)
+    return parser
+
+
+def _summary(settings: Settings) -> str:
+    parts = [f"{settings.capacity:,} rows"]
+    if settings.schema:
+        parts[0] += f" of {settings.schema.row_bytes:,} bytes"
+    if settings.min_size > 1:
+        parts.append(f"min_size {settings.min_size:,}")
+    if settings.samples_per_insert:
+        parts.append(
+            f"{settings.samples_per_insert:g} samples per insert "
+            f"(tolerance {settings.tolerance:,g})"
+        )
+    if settings.priorities:
+        parts.append(f"alpha {settings.priorities.alpha:g}, eps {settings.priorities.eps:g}")
+    return ", ".join(parts)
+
+
+def _serve(arguments: argparse.Namespace) -> None:
+    if arguments.config is None and arguments.capacity is None:
+        raise ArgumentError("Give a config file, or a size such as --capacity 1M.")
+    flags = {key: getattr(arguments, key) for key in ("name", "dir", *_TABLE_FLAGS)}
+    config = configs.load(arguments.config, flags, "default")
+
+    def announce() -> None:
+        lines = [f"  {name}: {_summary(table)}" for name, table in config.tables.items()]
+        print(f"Ready: connect({str(config.address)!r})", *lines, sep="\n", flush=True)
+
+    serve(config, announce)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        arguments.run(arguments)
+    except ReplayError as error:
+        print(f"rbserver: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0

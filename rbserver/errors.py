@@ -1,0 +1,45 @@
+"""The errors that rbserver and rbclient raise. Each also derives from the fitting built-in."""
+
+
+class ReplayError(Exception):
+    """The base of every error raised here."""
+
+
+class ArgumentError(ReplayError, ValueError):
+    """An argument or a setting is invalid, or conflicts with the table. Nothing was changed."""
+
+
+class SchemaError(ArgumentError):
+    """Rows do not fit the table's schema. Nothing was written."""
+
+
+class NoSuchTable(ArgumentError, LookupError):
+    """The server has no table of that name."""
+
+
+class NoSuchRow(ReplayError, IndexError):
+    """A slot holds no whole row."""
+
+
+class FormatError(ReplayError, ValueError):
+    """A file or message is damaged, foreign, or from a newer release."""
+
+
+class StorageError(ReplayError, OSError):
+    """The system cannot hold the table: no room, no permission, or another owner."""
+
+
+class WaitTimeout(ReplayError, TimeoutError):
+    """A wait reached its deadline. A write that raises this stored nothing."""
+
+
+class Empty(WaitTimeout):
+    """The table has no row that this handle can sample."""
+
+
+class Finished(ReplayError, RuntimeError):
+    """Somebody called `finish()`: the run is over."""
+
+
+class Closed(ReplayError, RuntimeError):
+    """The handle was closed, or its table no longer exists."""

@@ -1,0 +1,1 @@
+"""The server: its config, its loop, and starting it from Python."""

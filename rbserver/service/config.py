@@ -1,0 +1,153 @@
+"""A server's settings, from a TOML file, from flags, or both."""
+
+import codecs
+import re
+import tomllib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+from rbserver import values
+from rbserver.errors import ArgumentError
+from rbserver.table import settings
+from rbserver.table.schema import MAX_DEPTH, Field, too_deep
+from rbserver.table.settings import Settings
+from rbserver.wire.address import Address, as_path
+
+DEFAULT_TABLE = "replay"
+_TOP_KEYS = ("name", "dir", "tables")
+_MAX_BYTES = 16 << 20
+
+
+@dataclass(frozen=True)
+class Config:
+    address: Address
+    tables: dict[str, Settings]
+
+
+def load(path: object | None, flags: Mapping[str, object], default_name: str) -> Config:
+    """Flags are `name`, `dir` and a table's settings. They take the place of the file's values."""
+    flags = {key: value for key, value in flags.items() if value is not None}
+    _check_keys(flags, ("name", "dir", *settings.KEYS), "")
+    table_flags = {key: value for key, value in flags.items() if key in settings.KEYS}
+    address = _address(flags, Path.cwd())
+    if path is None:
+        tables = {DEFAULT_TABLE: Settings.checked(table_flags)}
+        return Config(address or Address.named(default_name), tables)
+
+    file = as_path("The config", path)
+    try:
+        document = _parse(file)
+        _check_keys(document, _TOP_KEYS, "")
+        own_address = _address(document, file.parent)
+        tables = _tables(document.get("tables"), table_flags)
+    except ArgumentError as error:
+        raise type(error)(f"In {str(file)!r}: {error}") from None
+    return Config(address or own_address or Address.named(default_name), tables)
+
+
+def _text(raw: bytes) -> str:
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        text = raw.decode("utf-16", "replace")
+    else:
+        try:
+            text = raw.decode("utf-8-sig")
+        except UnicodeDecodeError:
+            text = raw.decode("cp1252", "replace")
+    text = re.sub(r"\r+\n?", "\n", text).rstrip("\x1a")
+    # Indents pasted from a web page are often no-break spaces.
+    return re.sub(r"(?m)^[ \t\xa0]+", " ", text)
+
+
+def _parse(file: Path) -> dict[str, Any]:
+    try:
+        with file.open("rb") as stream:
+            raw = stream.read(_MAX_BYTES + 1)
+    except OSError as error:
+        raise ArgumentError(f"{error.strerror}. Check the path.") from None
+    if len(raw) > _MAX_BYTES:
+        raise ArgumentError("the file is too large to be a config. Check the path.")
+    text = _text(raw)
+    try:
+        return tomllib.loads(text, parse_float=Decimal)
+    except (ValueError, RecursionError) as error:
+        where = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(where[1]) - 1].strip() if where else ""
+        raise ArgumentError(
+            f"this is not valid TOML: {error}{f', in {values.show(line)}' if line else ''}. "
+            'Write `key = value`, with straight quotes around text and around sizes such as "1M".'
+        ) from None
+
+
+def _check_keys(section: Mapping[str, object], known: Iterable[str], where: str) -> None:
+    for key in section:
+        if key in known:
+            continue
+        advice = values.suggest(key, known)
+        if key in settings.KEYS and "tables" in known:
+            advice = f"It belongs under a table's heading, such as [tables.{DEFAULT_TABLE}]."
+        elif key in _TOP_KEYS and "capacity" in known and where:
+            advice = "It belongs at the top, above the first heading."
+        raise ArgumentError(f"{values.show(key)} is not a known key{where}. {advice}")
+
+
+def _address(section: Mapping[str, object], base: Path) -> Address | None:
+    if "name" in section and "dir" in section:
+        raise ArgumentError(
+            f"name ({values.show(section['name'])}) and dir ({values.show(section['dir'])}) are "
+            "both set. Keep one: a name lives in shared memory, and a dir outlives the server."
+        )
+    if "dir" not in section:
+        return Address.named(section["name"]) if "name" in section else None
+    folder = section["dir"]
+    if isinstance(folder, str) and folder and not folder.startswith("~"):
+        folder = base / folder
+    return Address.directory(folder)
+
+
+def _tables(sections: object, flags: Mapping[str, object]) -> dict[str, Settings]:
+    if not isinstance(sections, dict) or not sections:
+        raise ArgumentError(
+            f"there is no table. Add a [tables.{DEFAULT_TABLE}] heading with a capacity below it."
+        )
+    if flags and len(sections) > 1:
+        raise ArgumentError(
+            f"there are {len(sections)} tables, so it is unclear which one {next(iter(flags))} is "
+            "for. Set it in the file."
+        )
+    tables = {}
+    for name, section in sections.items():
+        values.file_name("a table's name", name)
+        if not isinstance(section, dict):
+            raise ArgumentError(
+                f"{name!r} is directly under [tables]. Put it under a heading that names the "
+                f"table, such as [tables.{DEFAULT_TABLE}]."
+            )
+        _check_keys(section, settings.KEYS, f" in [tables.{name}]")
+        try:
+            if "schema" in section:
+                section["schema"] = _fields(section["schema"], ())
+            tables[name] = Settings.checked({**section, **flags})
+        except ArgumentError as error:
+            raise type(error)(f"[tables.{name}]: {error}") from None
+    return tables
+
+
+def _fields(node: object, path: tuple[str, ...]) -> object:
+    """A field is a dtype's name, or a table with `dtype` and perhaps `shape`."""
+    name = values.show(".".join(("schema", *path)))
+    if len(path) > MAX_DEPTH:
+        raise too_deep()
+    if isinstance(node, str):
+        node = {"dtype": node}
+    if not isinstance(node, dict):
+        raise ArgumentError(f'{name} must be like {{ shape = [4], dtype = "float32" }}.')
+    if not isinstance(node.get("dtype"), str) and not isinstance(node.get("shape"), list | int):
+        return {key: _fields(child, (*path, key)) for key, child in node.items()}
+    _check_keys(node, ("shape", "dtype"), f" in {name}")
+    try:
+        return Field(**node)
+    except ArgumentError as error:
+        raise type(error)(f"{name}: {error}") from None

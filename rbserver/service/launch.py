@@ -1,0 +1,127 @@
+"""Starting a server process from Python."""
+
+import json
+import os
+import secrets
+import select
+import subprocess
+import sys
+import weakref
+from typing import Any, Self
+
+from rbserver import errors, values
+from rbserver.service import config as configs
+from rbserver.table import system
+from rbserver.table.schema import Schema
+from rbserver.table.settings import Priorities, Settings
+from rbserver.wire.address import Address
+
+_STOP_S = 60
+
+
+class Server:
+    """A running server process, made by `start`. It stops with this process, however that ends."""
+
+    def __init__(self, config: configs.Config, timeout: float) -> None:
+        #: What to pass to `rbclient.connect`.
+        self.address = str(config.address)
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "rbserver.service.child"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            bufsize=0,
+            start_new_session=True,  # Ctrl-C is for the parent, which may have work to finish.
+        )
+        #: The server's process id.
+        self.pid = self._process.pid
+        self._stop = weakref.finalize(self, _stop, self._process, os.getpid())
+        _running.add(self)
+        system.watch_forks(self)
+        try:
+            self._await_ready(config, timeout)
+        except BaseException:
+            self.stop()
+            raise
+
+    def _await_ready(self, config: configs.Config, timeout: float) -> None:
+        requests, replies = self._process.stdin, self._process.stdout
+        assert requests and replies
+        with system.explained("start a server"), open(requests.fileno(), "wb", closefd=False) as to:
+            to.write(_encode(config))
+        poller = select.poll()
+        poller.register(replies, select.POLLIN)
+        if not poller.poll(min(timeout * 1000, 2**31 - 1)):
+            raise errors.WaitTimeout(f"The server was not ready in {timeout:g} s. Raise `timeout`.")
+        line = replies.readline()
+        if not line:
+            raise errors.StorageError("The server exited as it started. See its error output.")
+        if failure := json.loads(line):
+            raise getattr(errors, failure["type"])(failure["message"])
+
+    def after_fork(self) -> None:
+        if self._process.stdin:  # A child's copy would keep the server alive.
+            self._process.stdin.close()
+
+    def stop(self) -> None:
+        """Stop the server and wait for it. Unless it has a `dir`, its tables are freed."""
+        _running.discard(self)
+        self._stop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def __repr__(self) -> str:
+        return f"<rbserver.Server at {self.address!r}, pid {self.pid}>"
+
+
+_running: set[Server] = set()  # So that `connect(start(...).address)` keeps its server.
+
+
+def _stop(process: "subprocess.Popen[bytes]", parent: int) -> None:
+    if os.getpid() != parent:
+        return
+    process.terminate()
+    try:
+        process.wait(_STOP_S)
+    except subprocess.TimeoutExpired:
+        process.kill()
+        process.wait()
+    for pipe in (process.stdin, process.stdout):
+        if pipe:
+            pipe.close()
+
+
+def start(
+    config: str | os.PathLike[str] | None = None, *, timeout: float | None = 60.0, **settings: Any
+) -> Server:
+    """Start a server process and wait until it is ready.
+
+    Give a config's path, or one table's settings (`capacity`, `min_size`, `samples_per_insert`,
+    `tolerance`, `alpha`, `eps`, `schema`). With no `name` or `dir`, it gets a name of its own.
+
+    >>> with rbserver.start(capacity=100_000) as server:
+    ...     rb = rbclient.connect(server.address)
+    """
+    own_name = f"{os.getpid()}-{secrets.token_hex(4)}"
+    return Server(configs.load(config, settings, own_name), values.seconds(timeout))
+
+
+def _encode(config: configs.Config) -> bytes:
+    tables = {
+        name: {**vars(table), "schema": table.schema and table.schema.encode().decode()}
+        for name, table in config.tables.items()
+    }
+    return json.dumps({"address": str(config.address), "tables": tables}).encode() + b"\n"
+
+
+def decode(line: bytes) -> configs.Config:
+    """The config that a parent of the same release sent."""
+    document = json.loads(line)
+    for table in document["tables"].values():
+        table["schema"] = table["schema"] and Schema.decode(table["schema"].encode(), "The schema")
+        table["priorities"] = table["priorities"] and Priorities(*table["priorities"])
+    tables = {name: Settings(**table) for name, table in document["tables"].items()}
+    return configs.Config(Address.parse(document["address"]), tables)

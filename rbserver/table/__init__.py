@@ -1,0 +1,1 @@
+"""The mapped table: its schema, its bytes, its files and its kernels."""

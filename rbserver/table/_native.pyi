@@ -1,0 +1,126 @@
+"""The C++ kernels. A call that can fail returns one of the statuses in place of its result."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Final, TypeAlias
+
+MAX_CLIENTS: Final[int]
+
+CLOSED: Final[int]
+FINISHED: Final[int]
+FORKED: Final[int]
+HELD_BACK: Final[int]
+TOO_FEW: Final[int]
+STARVED: Final[int]
+CONTENDED: Final[int]
+NO_MASS: Final[int]
+UNLINKED: Final[int]
+MISMATCH: Final[int]
+BAD_STREAMS: Final[int]
+BAD_PRIORITY: Final[int]
+NO_SUCH_ROW: Final[int]
+
+_Scalar: TypeAlias = tuple[int, int, int]  # Offset in the row, bytes, and mask.
+
+def use_torch(tensor: type, parameter: type, /) -> bool:
+    """Let the kernels take and make tensors. False if this torch is too old for that."""
+
+def tree_bytes(capacity: int, /) -> int: ...
+
+class Structure:
+    def __init__(self, spec: object) -> None: ...
+    def flatten(self, tree: object, tensordict: type | None) -> list[Any] | None: ...
+    def build(self, leaves: list[Any], wrap: Callable[..., Any] | None, shape: object) -> Any: ...
+
+class Streams:
+    def __init__(self) -> None: ...
+
+class Reader:
+    seed: int
+    @property
+    def longest_run(self) -> int: ...
+    @property
+    def slice_length(self) -> int: ...
+    @property
+    def world_size(self) -> int: ...
+    def prioritize(self) -> None: ...
+    def make_passes(self, shuffle: bool, rank: int, world_size: int, /) -> None: ...
+    def set_episodes(self, ends: Sequence[_Scalar], trajectory: _Scalar, /) -> None: ...
+    def set_slice(self, length: int, pad: str, /) -> None: ...
+    def set_n_step(
+        self,
+        steps: int,
+        gamma: float,
+        reward_field: int,
+        reward_is_double: bool,
+        terminated: _Scalar,
+        truncated: _Scalar,
+        from_last_step: Sequence[bool],
+        /,
+    ) -> None: ...
+    def begin_pass(self) -> int: ...
+
+class Kernel:
+    joined: bool
+    left: bool
+
+    # The shared control words.
+    closed: int
+    finished: int
+    floor: int
+    min_size: int
+    samples_per_insert: float
+    tolerance: float
+    reserved: int
+    cursor: int
+    head: int
+    write_count: int
+    sample_count: int
+    stale_updates: int
+    balance: float
+
+    def __init__(self, control: memoryview, clients: memoryview, capacity: int, /) -> None: ...
+    def join(self, number: int, probe_fd: int, locks: object) -> None: ...
+    def map(
+        self,
+        slots: memoryview,
+        links: memoryview,
+        tree: memoryview | None,
+        stride: int,
+        fields: Sequence[tuple[tuple[int, int, int], str, tuple[int, ...]]],
+        alpha: float,
+        eps: float,
+    ) -> None: ...
+    def write(
+        self,
+        leaves: list[Any],
+        env_axis: bool,
+        step_axis: bool,
+        carriers: bool,
+        streams: Streams | None,
+        env_ids: object,
+        priority: object,
+        paced: bool,
+        want_ids: bool,
+        as_torch: bool,
+    ) -> list[Any] | int: ...
+    def sample(
+        self,
+        reader: Reader,
+        count: int,
+        beta: float,
+        within_pass: int,
+        paced: bool,
+        want_info: bool,
+        as_torch: bool,
+        /,
+    ) -> list[Any] | int: ...
+    def read(self, slots: object, as_torch: bool, /) -> list[Any] | tuple[int, int] | int: ...
+    def latest(self, newer_than: int, as_torch: bool, /) -> list[Any] | int | None: ...
+    def update_priority(self, targets: object, by_slot: bool, priority: object) -> int: ...
+    def clear(self, first_id: int, /) -> int: ...
+    def cut(self, streams: Streams, env_ids: object) -> int: ...
+    def status(self) -> int: ...
+    def length(self) -> int: ...
+    def arm(self, writer: bool, /) -> int: ...
+    def sleep(self, writer: bool, ticket: int, timeout_s: float, /) -> None: ...
+    def wake_everyone(self) -> None: ...

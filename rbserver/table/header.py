@@ -1,0 +1,123 @@
+"""The header file's fixed part, and where each section lies. See docs/format.md."""
+
+import json
+import struct
+import zlib
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from rbserver.errors import FormatError
+from rbserver.table import _native
+from rbserver.table.schema import Schema
+from rbserver.table.settings import MAX_CAPACITY, Priorities
+from rbserver.values import show, whole
+
+MAGIC = b"RBTABLE\0"
+VERSION = 1
+PAGE = 4096
+_PREFIX = struct.Struct("<8sIII")  # Magic, version, the description's length and its CRC-32.
+_STAMP_BYTES = 16
+_LINK_BYTES = 32
+_CACHE_LINE = 64
+
+
+class Section(NamedTuple):
+    file: str
+    offset: int
+    size: int | None  # None: to the end of the file.
+
+    def of(self, memory: memoryview) -> memoryview:
+        return memory[self.offset :][: self.size]
+
+
+CONTROL = Section("header", PAGE, PAGE)
+CLIENTS = Section("header", 2 * PAGE, _native.MAX_CLIENTS * 128)
+HEADER_BYTES = 2 * PAGE + _native.MAX_CLIENTS * 128
+
+
+def _round_up(value: int, step: int) -> int:
+    return -(-value // step) * step
+
+
+def slot_bytes(schema: Schema) -> int:
+    """Whole cache lines, where that wastes an eighth at most."""
+    tight = _round_up(_STAMP_BYTES + schema.row_bytes, 8)
+    lined = _round_up(tight, _CACHE_LINE)
+    return lined if lined - tight <= tight // 8 else tight
+
+
+@dataclass(frozen=True)
+class Header:
+    capacity: int
+    priorities: Priorities | None
+
+    @cached_property
+    def sections(self) -> dict[str, Section]:
+        sections = {"control": CONTROL, "clients": CLIENTS}
+        sizes = {"links": self.capacity * _LINK_BYTES}
+        if self.priorities:
+            sizes["priorities"] = _native.tree_bytes(self.capacity)
+        offset = 0
+        for name, size in sizes.items():
+            sections[name] = Section("data", offset, size)
+            offset = _round_up(offset + size, PAGE)
+        return {**sections, "slots": Section("data", offset, None)}
+
+    def data_bytes(self, schema: Schema) -> int:
+        return self.sections["slots"].offset + self.capacity * slot_bytes(schema)
+
+    def encode(self) -> bytes:
+        """The whole header file of a new table."""
+        description = json.dumps(
+            {
+                "capacity": self.capacity,
+                "requires": ["priorities"] if self.priorities else [],
+                "priorities": self.priorities._asdict() if self.priorities else None,
+                "sections": self.sections,
+            }
+        ).encode()
+        prefix = _PREFIX.pack(MAGIC, VERSION, len(description), zlib.crc32(description))
+        return (prefix + description).ljust(HEADER_BYTES, b"\0")
+
+    @classmethod
+    def decode(cls, page: bytes, file_bytes: int, source: str) -> "Header":
+        """From the first page of a header file that is `file_bytes` long."""
+
+        def damaged(problem: str) -> FormatError:
+            return FormatError(f"{source} is {problem}. Restore it, or start a new table.")
+
+        if not MAGIC.startswith(page[: len(MAGIC)]):
+            raise FormatError(f"{source} is not an rbserver table. Check the path.")
+        if len(page) < _PREFIX.size:
+            raise damaged(f"truncated to {len(page)} bytes")
+        _, version, length, checksum = _PREFIX.unpack_from(page)
+        if version > VERSION:
+            raise FormatError(
+                f"{source} has format version {version}, and this release reads up to {VERSION}. "
+                "Upgrade rbserver."
+            )
+        if file_bytes < HEADER_BYTES:
+            raise damaged(f"truncated to {file_bytes:,} of {HEADER_BYTES:,} bytes")
+        text = page[_PREFIX.size :][:length]
+        if version == 0 or zlib.crc32(text) != checksum:
+            raise damaged("damaged: its checksum is wrong")
+        try:
+            description = json.loads(text)
+            unknown = [name for name in description["requires"] if name != "priorities"]
+            if not unknown:
+                given = description["priorities"]
+                header = cls(
+                    whole("capacity", description["capacity"], 1, MAX_CAPACITY),
+                    None if given is None else Priorities.checked(given["alpha"], given["eps"]),
+                )
+                for name, section in header.sections.items():
+                    if description["sections"][name] != list(section):
+                        raise ValueError(f"section {name} is misplaced")
+                return header
+        except (ValueError, LookupError, TypeError, RecursionError) as error:
+            raise damaged(f"damaged ({show(error)})") from None
+        raise FormatError(
+            f"{source} needs the feature {show(unknown[0])}, which this release lacks. "
+            "Upgrade rbserver."
+        )

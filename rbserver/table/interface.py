@@ -1,0 +1,92 @@
+"""What a ReplayBuffer needs of a table."""
+
+from typing import Any, Literal, Protocol, TypeAlias
+
+from rbserver.table.header import Header
+from rbserver.table.reading import Reading
+from rbserver.table.schema import Schema
+
+Arrays: TypeAlias = list[Any]
+Counter: TypeAlias = Literal["length", "cursor", "write_count", "sample_count", "stale_updates"]
+
+
+class Table(Protocol):
+    """Rows go in and out as one array for each field, in the schema's order.
+
+    Any thread may call any method. Results are torch tensors if `as_torch`, or else NumPy arrays.
+    Timeouts are seconds, possibly infinite. `paced` puts a call under flow control. A method that
+    returns None or False for "declined" has changed nothing: the caller converts its arrays to
+    exactly the expected types and calls again.
+    """
+
+    header: Header
+
+    def control_memory(self) -> memoryview:
+        """Bytes that identify this attachment for as long as a view of them lives."""
+
+    def schema(self) -> Schema | None: ...
+
+    def fix_schema(self, schema: Schema) -> Schema:
+        """Fix the schema unless somebody has, and return whichever is in force."""
+
+    def wait_for_schema(self, timeout: float) -> Schema: ...
+
+    def write(
+        self,
+        leaves: Arrays,
+        axes: tuple[bool, bool],
+        carriers: bool,
+        linked: bool,
+        env_ids: Any,
+        priority: Any,
+        paced: bool,
+        want_ids: bool,
+        as_torch: bool,
+        timeout: float,
+    ) -> Arrays | None:
+        """Store rows and return [slots] or [slots, row ids], or decline.
+
+        `axes` says whether the leaves lead with an env axis, and then with a step axis. With
+        `carriers`, unsigned integers stand for the bits of types that NumPy lacks. `linked` rows
+        continue the calling thread's streams.
+        """
+
+    def cut_streams(self, env_ids: Any) -> None: ...
+
+    def reader(self, reading: Reading, schema: Schema) -> Any:
+        """The state of one handle's sampler, to pass to `sample` and `begin_pass`."""
+
+    def begin_pass(self, reader: Any) -> int: ...
+
+    def sample(
+        self,
+        reader: Any,
+        count: int,
+        beta: float,
+        within_pass: int,
+        paced: bool,
+        want_info: bool,
+        as_torch: bool,
+        timeout: float,
+    ) -> Arrays:
+        """The fields; then any info; then, unless `within_pass` is -1, the number of rows filled.
+
+        The info is slots, row ids, weights if prioritized, and a slice's mask and anchor ids or
+        an n-step window's discounts.
+        """
+
+    def read(self, slots: Any, as_torch: bool) -> Arrays: ...
+
+    def latest(self, newer_than: int, as_torch: bool) -> Arrays | None:
+        """The newest row's fields, slot and row id."""
+
+    def update_priority(self, targets: Any, by_slot: bool, priority: Any) -> bool:
+        """Set the priorities of row ids or slots, or decline."""
+
+    def counter(self, name: Counter) -> int: ...
+
+    def clear(self) -> None: ...
+
+    def finish(self) -> None: ...
+
+    def close(self) -> None: ...

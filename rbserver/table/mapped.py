@@ -1,0 +1,262 @@
+"""A table that this process reads and writes directly."""
+
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from rbserver.errors import Closed, NoSuchRow, ReplayError
+from rbserver.table import _native, reasons, system
+from rbserver.table.dtypes import DTYPES
+from rbserver.table.header import CONTROL, Header, slot_bytes
+from rbserver.table.interface import Arrays, Counter
+from rbserver.table.owner import Owner
+from rbserver.table.reading import Reading, native_reader
+from rbserver.table.schema import Schema
+from rbserver.table.stores import MemoryStore, Store, new_kernel
+
+T = TypeVar("T")
+
+_RECHECK_S = 0.1  # Whoever should wake a sleeper may die first.
+_READ_PATIENCE_S = 0.5
+
+_CLOSED = "This handle is closed. Make a new one."
+_GONE = "The table no longer exists: its server stopped, or it was replaced. Connect again."
+_FORKED = (
+    "A single-process ReplayBuffer cannot be used after fork. To share a table, start a server "
+    "with rbserver.start() and use connect(server.address)."
+)
+
+
+class _ThreadStreams(threading.local):
+    def __init__(self) -> None:
+        self.streams = _native.Streams()
+
+
+class MappedTable:
+    """Implements `Table`. Unless `served`, it belongs to this process alone."""
+
+    def __init__(self, store: Store, *, served: bool, owner: Owner | None = None) -> None:
+        self.header = store.header
+        self._store = store
+        self._served = served
+        self._owner = owner
+        self._schema: Schema | None = None
+        self._why_closed = _GONE
+        self._threads = _ThreadStreams()
+        self._joining = threading.Lock()
+        self._kernel = new_kernel(store)
+        system.watch_forks(self)
+        self._check()
+
+    def after_fork(self) -> None:
+        self._threads = _ThreadStreams()
+        self._joining = threading.Lock()
+        if self._served:
+            self._kernel.joined = False
+        else:
+            self.detach(_FORKED)
+
+    def detach(self, why: str = _CLOSED) -> None:
+        """Drop the mappings and the client number, as soon as calls in flight have ended."""
+        if self._kernel.left:
+            return
+        self._why_closed = why
+        self._kernel.left = True
+        self._kernel.wake_everyone()
+        self._store = MemoryStore(Header(1, None))
+        nothing = new_kernel(self._store)
+        nothing.left = True
+        self._kernel = nothing
+
+    def _check(self) -> None:
+        """Raise if the table is closed, and take a client number if this process has none."""
+        if self._kernel.status() == _native.FORKED:
+            with self._joining:
+                if self._kernel.status() == _native.FORKED:
+                    self._kernel.join(*self._store.join())
+        if self._kernel.status():
+            self.detach(_GONE)
+            raise Closed(self._why_closed)
+
+    def _persist(
+        self,
+        attempt: Callable[[], T | int],
+        timeout: float,
+        writing: bool = False,
+        reader: _native.Reader | None = None,
+    ) -> T | None:
+        """Repeat a kernel call until it succeeds, declines (None), or cannot succeed in time."""
+        deadline = time.monotonic() + timeout
+        while True:
+            self._check()
+            ticket = self._kernel.arm(writing)
+            began = time.monotonic()
+            status = attempt()
+            if not isinstance(status, int):
+                return status
+            if status in (0, _native.MISMATCH):
+                return None
+            if status in (_native.CLOSED, _native.FORKED):
+                continue
+            error = reasons.refusal(status)
+            if error is None and self._kernel.finished and status != _native.CONTENDED:
+                error = reasons.refusal(_native.FINISHED)
+            if error:
+                raise error
+            now = time.monotonic()
+            if status == _native.CONTENDED and not writing:
+                # Rows exist, and a running writer lets go of them within moments.
+                deadline += max(_READ_PATIENCE_S - timeout, 0)
+                timeout = max(timeout, _READ_PATIENCE_S)
+            if now >= deadline:
+                raise reasons.timeout(status, writing, self._kernel, reader, timeout)
+            if status in (_native.STARVED, _native.CONTENDED):
+                # The attempt scanned the table; leave most of the CPU to the writers.
+                time.sleep(min(max(4 * (now - began), 0.001), _RECHECK_S, deadline - now))
+            if status != _native.CONTENDED:
+                self._kernel.sleep(writing, ticket, min(_RECHECK_S, deadline - now))
+
+    def control_memory(self) -> memoryview:
+        return CONTROL.of(self._store.header_memory)
+
+    def schema(self) -> Schema | None:
+        self._check()
+        return self._schema or self._adopt(self._store.read_schema)
+
+    def fix_schema(self, schema: Schema) -> Schema:
+        return self.schema() or self._adopt(lambda: self._store.publish_schema(schema)) or schema
+
+    def _adopt(self, find: Callable[[], Schema | None]) -> Schema | None:
+        try:
+            schema = find()
+            if schema is None:
+                return None
+            data = self._store.map_data(schema)
+        except ReplayError:
+            self._check()  # Files go missing when the server stops.
+            raise
+        self._check()
+        sections = self.header.sections
+        self._kernel.map(
+            sections["slots"].of(data),
+            sections["links"].of(data),
+            sections["priorities"].of(data) if self.header.priorities else None,
+            slot_bytes(schema),
+            [(*DTYPES[field.dtype], field.shape) for field in schema.fields],
+            *(self.header.priorities or (0.0, 0.0)),
+        )
+        self._schema = schema
+        return schema
+
+    def wait_for_schema(self, timeout: float) -> Schema:
+        schema = self._persist(lambda: self.schema() or _native.TOO_FEW, timeout)
+        assert schema is not None
+        return schema
+
+    def write(
+        self,
+        leaves: Arrays,
+        axes: tuple[bool, bool],
+        carriers: bool,
+        linked: bool,
+        env_ids: Any,
+        priority: Any,
+        paced: bool,
+        want_ids: bool,
+        as_torch: bool,
+        timeout: float,
+    ) -> Arrays | None:
+        streams = self._threads.streams if linked else None
+        request = (leaves, *axes, carriers, streams, env_ids, priority, paced, want_ids, as_torch)
+        result = self._kernel.write(*request)
+        if type(result) is list:
+            return result
+        if result == _native.MISMATCH:
+            return None
+        return self._write_again(request, timeout)
+
+    def _write_again(self, request: Any, timeout: float) -> Arrays | None:
+        return self._persist(lambda: self._kernel.write(*request), timeout, writing=True)
+
+    def cut_streams(self, env_ids: Any) -> None:
+        if self.schema():
+            self._persist(lambda: self._kernel.cut(self._threads.streams, env_ids), 0)
+
+    def reader(self, reading: Reading, schema: Schema) -> _native.Reader:
+        return native_reader(reading, schema)
+
+    def begin_pass(self, reader: _native.Reader) -> int:
+        return reader.begin_pass()
+
+    def sample(
+        self,
+        reader: _native.Reader,
+        count: int,
+        beta: float,
+        within_pass: int,
+        paced: bool,
+        want_info: bool,
+        as_torch: bool,
+        timeout: float,
+    ) -> Arrays:
+        request = (reader, count, beta, within_pass, paced, want_info, as_torch)
+        result = self._kernel.sample(*request)
+        return result if type(result) is list else self._sample_again(request, timeout)
+
+    def _sample_again(self, request: Any, timeout: float) -> Arrays:
+        result = self._persist(lambda: self._kernel.sample(*request), timeout, reader=request[0])
+        assert result is not None, "the kernel declined a request that Python had checked"
+        return result
+
+    def read(self, slots: Any, as_torch: bool) -> Arrays:
+        deadline = time.monotonic() + _READ_PATIENCE_S
+        while True:
+            result = self._persist(lambda: self._kernel.read(slots, as_torch), 0)
+            if isinstance(result, list):
+                return result
+            assert result is not None, "the kernel declined slots that Python had checked"
+            status, slot = result
+            if status == _native.NO_SUCH_ROW:
+                raise NoSuchRow(
+                    f"Slot {slot:,} holds no row: its writer has not finished, or died first. "
+                    "Read another slot; sample() skips such holes."
+                )
+            if time.monotonic() > deadline:
+                raise NoSuchRow(f"Slot {slot:,} is being written. Read it again later.")
+            time.sleep(0.001)
+
+    def latest(self, newer_than: int, as_torch: bool) -> Arrays | None:
+        result = self._kernel.latest(newer_than, as_torch)
+        if isinstance(result, int):
+            return self._persist(lambda: self._kernel.latest(newer_than, as_torch), 0)
+        return result
+
+    def update_priority(self, targets: Any, by_slot: bool, priority: Any) -> bool:
+        while status := self._kernel.update_priority(targets, by_slot, priority):
+            if status == _native.MISMATCH:
+                return False
+            if error := reasons.refusal(status):
+                raise error
+            self._check()
+        return True
+
+    def counter(self, name: Counter) -> int:
+        value: int = self._kernel.length() if name == "length" else getattr(self._kernel, name)
+        if self._kernel.status():
+            self._check()
+        return value
+
+    def clear(self) -> None:
+        self.schema()  # Maps the priorities, if there are any yet.
+        self._persist(lambda: self._kernel.clear(0), 0)
+
+    def finish(self) -> None:
+        self._check()
+        self._kernel.finished = 1
+        self._kernel.wake_everyone()
+
+    def close(self) -> None:
+        self.detach()
+        if self._owner:
+            self._owner.close()

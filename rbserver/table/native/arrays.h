@@ -1,0 +1,139 @@
+// Between Python's arrays and plain memory. No address comes from Python: each is read from a
+// live array here, along with its type and shape. Whatever is not exactly as expected is declined,
+// and Python then converts it or explains the refusal.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <algorithm>
+#include <cstring>
+#include <span>
+
+#include "pool.h"
+
+namespace rb {
+
+namespace nb = nanobind;
+using Shape = std::span<const i64>;
+
+constexpr dlpack::Type kInt64{dlpack::kInt, 64, 1}, kFloat32{dlpack::kFloat, 32, 1},
+    kFloat64{dlpack::kFloat, 64, 1}, kBoolean{dlpack::kBool, 8, 1};
+
+// A contiguous array in host memory. It is valid while the array is alive.
+struct View {
+  char* data;
+  dlpack::Type type;
+  int ndim;
+  i64 dims[pool::kMaxDims];
+  size_t elements;
+
+  Shape shape() const { return {dims, static_cast<size_t>(ndim)}; }
+};
+
+struct DType {
+  dlpack::Type type;
+  nb::object numpy;  // For a type that NumPy lacks, the unsigned integer that carries its bits.
+};
+
+// The array libraries that Python has loaded. These references last as long as the process.
+struct Libraries {
+  PyTypeObject *ndarray = nullptr, *numpy_scalar = nullptr, *tensor = nullptr, *parameter = nullptr;
+  nb::handle numpy_empty, is_neg, is_conj;
+  const dlpack::Exchange* torch = nullptr;
+};
+inline Libraries libraries;
+
+inline bool set_shape(View& view, int ndim, const auto* dims) {
+  if (ndim > pool::kMaxDims) return false;
+  view.ndim = ndim;
+  view.elements = 1;
+  for (int i = 0; i < ndim; ++i) view.elements *= view.dims[i] = dims[i];
+  return true;
+}
+
+inline bool view_tensor(nb::handle object, View& view) {
+  dlpack::Tensor tensor;
+  if (libraries.torch->lend(object.ptr(), &tensor) != 0) return PyErr_Clear(), false;
+  if (tensor.device_type != dlpack::kCpu || !set_shape(view, tensor.ndim, tensor.shape))
+    return false;
+  view.type = tensor.type;
+  view.data = static_cast<char*>(tensor.data) + tensor.byte_offset;
+  if (view.elements == 0) return true;
+  if (!tensor.data) return false;
+  for (i64 i = tensor.ndim - 1, dense = 1; tensor.strides && i >= 0; dense *= tensor.shape[i--]) {
+    if (tensor.shape[i] != 1 && tensor.strides[i] != dense) return false;
+  }
+  // A lazily negated or conjugated tensor lends memory that does not hold its values.
+  if (view.type.code == dlpack::kComplex && libraries.is_conj(object).is(Py_True)) return false;
+  return view.type == kBoolean || !libraries.is_neg(object).is(Py_True);
+}
+
+inline bool view_numpy(nb::handle object, View& view) {
+  Py_buffer buffer;
+  if (PyObject_GetBuffer(object.ptr(), &buffer, PyBUF_C_CONTIGUOUS | PyBUF_FORMAT) != 0) {
+    return PyErr_Clear(), false;
+  }
+  const char letter = buffer.format[0];
+  const int code = letter == '?'                  ? dlpack::kBool
+                   : letter == 'Z'                ? dlpack::kComplex
+                   : std::strchr("efd", letter)   ? dlpack::kFloat
+                   : std::strchr("bhilq", letter) ? dlpack::kInt
+                   : std::strchr("BHILQ", letter) ? dlpack::kUnsigned
+                                                  : -1;
+  view.type = {static_cast<uint8_t>(code), static_cast<uint8_t>(buffer.itemsize * 8), 1};
+  view.data = static_cast<char*>(buffer.buf);
+  const bool known =
+      code >= 0 && buffer.itemsize <= 16 && set_shape(view, buffer.ndim, buffer.shape);
+  PyBuffer_Release(&buffer);
+  return known;
+}
+
+// Subclasses are declined: they may mean something other than their memory.
+inline bool view_array(nb::handle object, View& view) {
+  PyTypeObject* type = Py_TYPE(object.ptr());
+  if (type == libraries.tensor || type == libraries.parameter) return view_tensor(object, view);
+  if (type == libraries.ndarray) return view_numpy(object, view);
+  return libraries.numpy_scalar && PyType_IsSubtype(type, libraries.numpy_scalar) &&
+         view_numpy(object, view) && view.ndim == 0;
+}
+
+// Makes an uninitialised array of shape `lead + rest`, and points `data` at its memory.
+template <class T>
+nb::object make_array(bool as_torch, const DType& dtype, Shape lead, Shape rest, T*& data) {
+  const size_t ndim = lead.size() + rest.size();
+  const auto dim = [&](size_t i) { return i < lead.size() ? lead[i] : rest[i - lead.size()]; };
+  if (!as_torch) {
+    nb::object shape = nb::steal(PyTuple_New(ndim));
+    if (!shape) throw nb::python_error();
+    for (size_t i = 0; i < ndim; ++i) {
+      PyTuple_SET_ITEM(shape.ptr(), i, nb::int_(dim(i)).release().ptr());
+    }
+    nb::object array = libraries.numpy_empty(shape, dtype.numpy);
+    Py_buffer buffer;
+    if (PyObject_GetBuffer(array.ptr(), &buffer, PyBUF_WRITABLE) != 0) throw nb::python_error();
+    data = static_cast<T*>(buffer.buf);
+    PyBuffer_Release(&buffer);
+    return array;
+  }
+
+  if (!libraries.torch) throw nb::value_error("this torch has no DLPack exchange table");
+  size_t bytes = dtype.type.bits * dtype.type.lanes / 8;
+  for (size_t i = 0; i < ndim; ++i) {
+    if (__builtin_mul_overflow(bytes, dim(i), &bytes) || bytes >> 56) throw std::bad_alloc();
+  }
+  pool::Block* block = pool::take(bytes);
+  for (u64 i = ndim, dense = 1; i-- > 0; dense *= std::max<i64>(dim(i), 1)) {
+    block->shape[i] = dim(i);
+    block->strides[i] = dense;
+  }
+  const dlpack::Tensor tensor{
+      block->data(), dlpack::kCpu,   0, static_cast<int32_t>(ndim), dtype.type,
+      block->shape,  block->strides, 0};
+  block->owned = {1, 0, nullptr, pool::give_back, 0, tensor};
+  data = reinterpret_cast<T*>(block->data());
+  void* object;
+  if (libraries.torch->adopt(&block->owned, &object) != 0) throw nb::python_error();
+  return nb::steal(static_cast<PyObject*>(object));
+}
+
+}  // namespace rb

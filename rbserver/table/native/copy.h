@@ -1,0 +1,52 @@
+// Copies specialised by width. For the short fields of a typical row, calling memcpy costs more
+// than moving the bytes.
+#pragma once
+
+#include <cstring>
+
+#include "ring.h"
+
+namespace rb {
+
+// Copies from kWidth to 2 * kWidth bytes as two moves that may overlap.
+template <size_t kWidth>
+inline void copy_ends(char* to, const char* from, size_t bytes) {
+  std::memcpy(to, from, kWidth);
+  std::memcpy(to + bytes - kWidth, from + bytes - kWidth, kWidth);
+}
+
+// Calls `use` with the fastest function that copies `bytes` bytes.
+template <class Use>
+inline void with_copier(size_t bytes, Use&& use) {
+  if (bytes > 128) return use([=](char* to, const char* from) { std::memcpy(to, from, bytes); });
+  if (bytes > 80) return use([=](char* to, const char* from) { copy_ends<64>(to, from, bytes); });
+  if (bytes > 64) return use([=](char* to, const char* from) { copy_ends<48>(to, from, bytes); });
+  if (bytes > 32) return use([=](char* to, const char* from) { copy_ends<32>(to, from, bytes); });
+  if (bytes > 16) return use([=](char* to, const char* from) { copy_ends<16>(to, from, bytes); });
+  if (bytes >= 8) return use([=](char* to, const char* from) { copy_ends<8>(to, from, bytes); });
+  if (bytes >= 4) return use([=](char* to, const char* from) { copy_ends<4>(to, from, bytes); });
+  if (bytes >= 2) return use([=](char* to, const char* from) { copy_ends<2>(to, from, bytes); });
+  if (bytes == 1) return use([](char* to, const char* from) { *to = *from; });
+}
+
+// Copies one field of `count` rows to consecutive places in its column, starting at `place`.
+inline void gather_field(const Ring& ring, const Field& field, const Seen* rows, size_t count,
+                         char* column, size_t place) {
+  const size_t bytes = field.bytes, stride = ring.stride;
+  const char* first = ring.row(0) + field.offset;
+  with_copier(bytes, [=](auto copy) {
+    char* to = column + place * bytes;
+    for (size_t i = 0; i < count; ++i, to += bytes) copy(to, first + rows[i].slot * stride);
+  });
+}
+
+// Copies place `place` of every column into a slot that the caller holds.
+inline void scatter_row(const Ring& ring, u64 slot, const char* const* columns, size_t place) {
+  char* row = ring.row(slot);
+  for (const Field& field : ring.fields) {
+    const char* from = *columns++ + place * field.bytes;
+    with_copier(field.bytes, [&](auto copy) { copy(row + field.offset, from); });
+  }
+}
+
+}  // namespace rb

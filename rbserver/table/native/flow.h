@@ -1,0 +1,82 @@
+// Flow control, and the bells that waiting processes sleep on.
+//
+// The limiter is one word, `balance`. Rows past min_size add samples_per_insert to it and sampled
+// rows take one away. It reserves nothing, so death leaks nothing, and it admits a whole batch
+// whenever that side is not ahead, so both sides can never be held back together.
+#pragma once
+
+#include "ring.h"
+
+namespace rb::flow {
+
+// Call before the attempt that may fail; sleep on the ticket after it.
+inline u32 arm(Bell& bell) {
+  const u32 ticket = bell.rings.load();
+  bell.armed.store(1);
+  std::atomic_thread_fence(std::memory_order_seq_cst);  // Arming precedes the attempt.
+  return ticket;
+}
+
+inline void wake(Bell& bell) {
+  if (!bell.armed.load()) return;
+  bell.armed.store(0);
+  bell.rings.fetch_add(1);
+  os::wake_all(bell.rings);
+}
+
+inline void wake_everyone(const Ring& ring) {
+  for (Bell& bell : ring.control->bells) wake(bell);
+}
+
+inline bool limited(const Control& control) {
+  return control.samples_per_insert.load(kRelaxed) > 0;
+}
+
+inline bool enough_rows(const Ring& ring) {
+  return static_cast<i64>(ring.length()) >= std::max<i64>(ring.control->min_size, 1);
+}
+
+inline Status admit_write(const Ring& ring, bool paced) {
+  const Control& control = *ring.control;
+  if (control.finished.load(kRelaxed)) return kFinished;
+  const bool ahead = paced && limited(control) && control.balance > control.tolerance;
+  return ahead && enough_rows(ring) ? kHeldBack : kOk;
+}
+
+inline Status admit_sample(const Ring& ring, bool paced) {
+  const Control& control = *ring.control;
+  if (!enough_rows(ring)) return kTooFew;
+  return paced && limited(control) && control.balance < -control.tolerance ? kHeldBack : kOk;
+}
+
+// Call once the rows are published, the last of them as `end_id - 1`.
+inline void count_write(const Ring& ring, i64 rows, i64 end_id, bool paced) {
+  Control& control = *ring.control;
+  control.write_count.fetch_add(rows);
+  if (paced && limited(control)) {
+    const i64 min_size = std::clamp<i64>(control.min_size, 0, ring.capacity);
+    const i64 past_min_size = std::clamp<i64>(end_id - ring.floor() - min_size, 0, rows);
+    control.balance.fetch_add(past_min_size * control.samples_per_insert);
+  }
+  Bell& bell = control.bells[kReaders];
+  if (bell.armed.load() && admit_sample(ring, true) == kOk) wake(bell);
+}
+
+inline void count_sample(const Ring& ring, i64 rows, bool paced) {
+  Control& control = *ring.control;
+  control.sample_count.fetch_add(rows, kRelaxed);
+  if (!paced || !limited(control)) return;
+  if (control.balance.fetch_sub(rows) - rows <= control.tolerance) wake(control.bells[kWriters]);
+}
+
+// A learner that finds nothing to draw cannot pay what it owes, so it lets one more write in.
+inline void forgive(const Ring& ring) {
+  Control& control = *ring.control;
+  double balance = control.balance;
+  if (balance > control.tolerance &&
+      control.balance.compare_exchange_strong(balance, control.tolerance)) {
+    wake(control.bells[kWriters]);
+  }
+}
+
+}  // namespace rb::flow

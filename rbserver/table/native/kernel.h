@@ -1,0 +1,364 @@
+// One process's attachment to a table, as Python calls it. Calls that can fail return a Status,
+// as a plain int, in place of their result.
+#pragma once
+
+#include "columns.h"
+#include "samplers.h"
+#include "write.h"
+
+namespace rb {
+
+// Keeps a Python buffer mapped for as long as the kernel can reach it.
+class Memory {
+ public:
+  Memory(nb::handle source, size_t bytes) {
+    if (PyObject_GetBuffer(source.ptr(), &buffer_, PyBUF_WRITABLE) != 0) throw nb::python_error();
+    if (static_cast<size_t>(buffer_.len) >= bytes &&
+        reinterpret_cast<uintptr_t>(data()) % 128 == 0) {
+      return;
+    }
+    PyBuffer_Release(&buffer_);
+    throw nb::value_error("a section is too small or misaligned");
+  }
+  ~Memory() { PyBuffer_Release(&buffer_); }
+  Memory(const Memory&) = delete;
+
+  char* data() const { return static_cast<char*>(buffer_.buf); }
+
+ private:
+  Py_buffer buffer_;
+};
+
+// Releases the GIL on request. Short calls keep it: getting it back can take a whole time slice.
+class LongWork {
+ public:
+  explicit LongWork(size_t bytes) {
+    if (bytes >= 512 << 10) begin();
+  }
+  void begin() {
+    if (!released_) released_.emplace();
+  }
+
+ private:
+  std::optional<nb::gil_scoped_release> released_;
+};
+
+class Kernel {
+ public:
+  Kernel(nb::handle control, nb::handle clients, u64 capacity) {
+    if (capacity == 0 || capacity >> 40) throw nb::value_error("capacity out of range");
+    ring.control = reinterpret_cast<Control*>(hold(control, sizeof(Control)));
+    ring.clients = reinterpret_cast<Client*>(hold(clients, kMaxClients * sizeof(Client)));
+    ring.capacity = capacity;
+  }
+  Kernel(const Kernel&) = delete;
+
+  // `locks` owns the descriptors, and so outlives every call that could still hold a slot.
+  void join(u64 number, int probe_fd, nb::object locks) {
+    if (number >= kMaxClients) throw nb::value_error("client number out of range");
+    locks_ = std::move(locks);
+    ring.probe_fd = probe_fd;
+    inherited_changes_ = ring.join(number);
+    joined = true;
+    repair_inherited();
+  }
+
+  void map(nb::handle slots, nb::handle links, nb::handle tree, size_t stride,
+           std::vector<Column> columns, double alpha, double eps) {
+    if (ring.slots) return;
+    std::vector<Field> fields;
+    size_t row_bytes = 0, all_bytes;
+    for (const Column& column : columns) {
+      size_t bytes = column.dtype.type.bits * column.dtype.type.lanes / 8;
+      bool bad = column.shape.size() > pool::kMaxDims - 2;
+      for (i64 dim : column.shape) bad |= dim < 0 || __builtin_mul_overflow(bytes, dim, &bytes);
+      if (bad || bytes > stride) throw nb::value_error("a field does not fit its row");
+      fields.push_back({row_bytes, bytes});
+      row_bytes += bytes;
+    }
+    if (stride % 8 || stride < sizeof(Slot) + row_bytes ||
+        __builtin_mul_overflow(stride, ring.capacity, &all_bytes)) {
+      throw nb::value_error("the rows do not fit their slots");
+    }
+    const nb::object dtype = nb::module_::import_("numpy").attr("dtype");
+    DType int64{kInt64, dtype("int64")}, float32{kFloat32, dtype("float32")};
+    DType boolean{kBoolean, dtype("bool")};
+    if (ring.slots) return;  // Another thread may have run during the import.
+    int64_ = int64, float32_ = float32, boolean_ = boolean;
+    char* slot_memory = hold(slots, all_bytes);
+    ring.links = reinterpret_cast<Links*>(hold(links, ring.capacity * sizeof(Links)));
+    if (!tree.is_none())
+      tree_.emplace(ring, hold(tree, Tree::bytes_for(ring.capacity)), alpha, eps);
+    columns_ = std::move(columns);
+    ring.fields = std::move(fields);
+    ring.stride = stride;
+    ring.row_bytes = row_bytes;
+    ring.slots = slot_memory;
+    repair_inherited();
+  }
+
+  Status usable() const {
+    if (left || ring.control->closed.load(kRelaxed)) return kClosed;
+    return joined ? kOk : kForked;
+  }
+
+  // The leaves' batch axes are [env] if `env_axis`, then [step] if `step_axis`. Returns
+  // [slots] or, with `want_ids`, [slots, row ids].
+  nb::object write(const nb::list& leaves, bool env_axis, bool step_axis, bool carriers,
+                   Streams* streams, nb::handle env_ids, nb::handle priority, bool paced,
+                   bool want_ids, bool as_torch) {
+    if (const Status status = ready()) return fail(status);
+    Inputs inputs;
+    if (!inputs.match(columns_, leaves, env_axis + step_axis, carriers)) return fail(kMismatch);
+    const Shape lead = inputs.lead();
+    const size_t envs = env_axis ? lead.front() : 1, steps = step_axis ? lead.back() : 1;
+
+    Priorities priorities;
+    if (!priority.is_none()) {
+      if (const Status status = read_priorities(priority, lead, priorities)) return fail(status);
+    }
+    std::vector<Stream*> selected;
+    if (streams && envs && steps) {
+      View ids;
+      ids.data = nullptr;
+      if (!env_ids.is_none() && !(view_ids(env_ids, ids) && ids.elements == envs)) {
+        return fail(kMismatch);
+      }
+      if (!streams->select(reinterpret_cast<i64*>(ids.data), envs, selected))
+        return fail(kBadStreams);
+    }
+    if (const Status status = flow::admit_write(ring, paced)) return fail(status);
+
+    Write write{inputs.pointers(),
+                envs,
+                steps,
+                selected.empty() ? nullptr : selected.data(),
+                priorities.masses.empty() ? nullptr : priorities.masses.data(),
+                paced,
+                nullptr,
+                nullptr};
+    nb::list result;
+    result.append(make_array(as_torch, int64_, lead, {}, write.slots));
+    if (want_ids) result.append(make_array(as_torch, int64_, lead, {}, write.ids));
+    Status status;
+    {
+      const LongWork work(envs * steps * ring.stride);
+      status = write_rows(ring, tree(), write);
+    }
+    if (status) return fail(status);
+    if (write.masses) tree_->note_priority(std::ranges::max(priorities.values));
+    if (write.streams && env_ids.is_none()) streams->unnamed_envs = envs;
+    return result;
+  }
+
+  // Returns the fields, then with `want_info`: slots, row ids, weights (if prioritized), and the
+  // window's own (mask and anchor ids, or discounts). Within a pass, the rows filled come last.
+  nb::object sample(Reader& reader, i64 count, double beta, i64 within_pass, bool paced,
+                    bool want_info, bool as_torch) {
+    if (const Status status = ready()) return fail(status);
+    const bool prioritized = reader.kind == Reader::kPrioritized;
+    if (count < 1 || (prioritized && !tree_) || !fits(reader.window)) return fail(kMismatch);
+    if (const Status status = flow::admit_sample(ring, paced)) return fail(status);
+
+    const WindowSpec& window = reader.window;
+    const bool slices = window.kind == WindowSpec::kSlice;
+    const i64 dims[] = {count, static_cast<i64>(window.length)};
+    const Shape each_row(dims, slices ? 2 : 1), each_draw(dims, 1);
+    Outputs outputs(*this, each_row, want_info, as_torch);
+    if (want_info && prioritized) outputs.add(float32_, each_draw, outputs.batch.masses);
+    if (want_info && slices) {
+      outputs.add(boolean_, each_row, outputs.batch.mask);
+      outputs.add(int64_, each_draw, outputs.batch.anchor_ids);
+    }
+    if (want_info && window.kind == WindowSpec::kNStep) {
+      outputs.add(float32_, each_draw, outputs.batch.discounts);
+    }
+
+    Request request{static_cast<size_t>(count), within_pass, {}};
+    const size_t rows_each = slices ? window.length : 1;
+    Status status;
+    {
+      LongWork work(count * rows_each * ring.stride);
+      request.before_long_work = [&work] { work.begin(); };
+      status =
+          sample_rows(ring, prioritized ? tree() : nullptr, reader, outputs.batch, request, beta);
+      if (!status) flow::count_sample(ring, request.filled * rows_each, paced);
+    }
+    if (status) return fail(status);
+    if (within_pass >= 0) outputs.arrays.append(request.filled);
+    return outputs.arrays;
+  }
+
+  // Returns the fields of the rows in `slots`, or (status, the slot that holds no whole row).
+  nb::object read(nb::handle slots, bool as_torch) {
+    if (const Status status = ready()) return fail(status);
+    View view;
+    if (!view_ids(slots, view) || view.ndim > 2) return fail(kMismatch);
+    std::vector<Draw> draws(view.elements);
+    for (size_t i = 0; i < draws.size(); ++i) {
+      draws[i].slot = reinterpret_cast<const i64*>(view.data)[i];
+      if (draws[i].slot >= ring.capacity) return fail(kMismatch);
+    }
+    Outputs outputs(*this, view.shape(), false, as_torch);
+    size_t whole;
+    {
+      const LongWork work(draws.size() * ring.stride);
+      whole = read_slots(ring, draws, outputs.batch);
+    }
+    if (whole == draws.size()) return outputs.arrays;
+    const u64 slot = draws[whole].slot;
+    Seen seen;
+    const bool busy = ring.being_written(slot) || ring.see(slot, ring.floor(), seen);
+    return nb::make_tuple(fail(busy ? kContended : kNoSuchRow), slot);
+  }
+
+  // Returns the fields, the slot and the row id of the newest row, or None.
+  nb::object latest(i64 newer_than, bool as_torch) {
+    if (const Status status = ready()) return fail(status);
+    if (ring.head() - 1 <= newer_than) return nb::none();
+    Outputs outputs(*this, {}, true, as_torch);
+    bool found;
+    {
+      const LongWork work(ring.stride);
+      found = read_latest(ring, newer_than, outputs.batch);
+    }
+    return found ? nb::object(outputs.arrays) : nb::none();
+  }
+
+  int update_priority(nb::handle targets, bool by_slot, nb::handle priority) {
+    if (const Status status = ready()) return status;
+    View view;
+    Priorities priorities;
+    if (!view_ids(targets, view)) return kMismatch;
+    if (const Status status = read_priorities(priority, view.shape(), priorities)) return status;
+    const i64* first = reinterpret_cast<const i64*>(view.data);
+    const std::vector<i64> copied(first, first + view.elements);
+    const u64 limit = by_slot ? ring.length() : ring.control->cursor.load(kRelaxed) & kIdMask;
+    for (const u64 target : copied) {
+      if (target >= limit) return kNoSuchRow;
+    }
+    const LongWork work(copied.size() * 64);
+    update_masses(ring, *tree_, copied, by_slot, priorities.masses.data(),
+                  priorities.values.data());
+    return kOk;
+  }
+
+  int clear(i64 first_id) {
+    if (const Status status = usable()) return status;
+    const LongWork work(tree_ ? ring.capacity * sizeof(u64) : 0);
+    clear_rows(ring, tree(), first_id & kIdMask);
+    return kOk;
+  }
+
+  // Ends the streams of the envs `env_ids`, or all of them if that is None.
+  int cut(Streams& streams, nb::handle env_ids) {
+    if (const Status status = ready()) return status;
+    if (env_ids.is_none()) return streams.cut_all(ring), kOk;
+    View ids;
+    if (!view_ids(env_ids, ids)) return kMismatch;
+    for (size_t i = 0; i < ids.elements; ++i)
+      streams.cut(ring, reinterpret_cast<i64*>(ids.data)[i]);
+    return kOk;
+  }
+
+  Status ready() const {
+    const Status status = usable();
+    return status || ring.slots ? status : kMismatch;
+  }
+
+  const Tree* tree() const { return tree_ ? &*tree_ : nullptr; }
+
+  Ring ring;
+  bool joined = false;
+  bool left = false;  // Closed by this process alone.
+
+ private:
+  struct Priorities {
+    std::vector<double> values;
+    std::vector<float> masses;
+  };
+
+  struct Outputs {
+    Outputs(const Kernel& kernel, Shape lead, bool labelled, bool as_torch)
+        : pointers(kernel.columns_.size()), as_torch(as_torch) {
+      for (size_t i = 0; i < pointers.size(); ++i) {
+        const Column& column = kernel.columns_[i];
+        arrays.append(make_array(as_torch, column.dtype, lead, column.shape, pointers[i]));
+      }
+      batch.columns = pointers.data();
+      if (!labelled) return;
+      add(kernel.int64_, lead, batch.slots);
+      add(kernel.int64_, lead, batch.ids);
+    }
+
+    template <class T>
+    void add(const DType& dtype, Shape shape, T*& data) {
+      arrays.append(make_array(as_torch, dtype, shape, {}, data));
+    }
+
+    nb::list arrays;
+    std::vector<char*> pointers;
+    Batch batch;
+    bool as_torch;
+  };
+
+  static nb::object fail(Status status) { return nb::int_(static_cast<int>(status)); }
+
+  static bool view_ids(nb::handle ids, View& view) {
+    return view_array(ids, view) && view.type == kInt64 &&
+           reinterpret_cast<uintptr_t>(view.data) % alignof(i64) == 0;
+  }
+
+  char* hold(nb::handle source, size_t bytes) {
+    return memory_.emplace_back(std::make_unique<Memory>(source, bytes))->data();
+  }
+
+  void repair_inherited() {
+    if (tree_ && inherited_changes_) tree_->repair_inherited(std::exchange(inherited_changes_, 0));
+  }
+
+  // Takes floats of shape `shape`, with or without a last axis of one.
+  Status read_priorities(nb::handle priority, Shape shape, Priorities& out) const {
+    View view;
+    if (!tree_ || !view_array(priority, view)) return kMismatch;
+    if (view.ndim == std::ssize(shape) + 1 && view.shape().back() == 1) --view.ndim;
+    const bool wide = view.type == kFloat64;
+    if ((!wide && view.type != kFloat32) || !std::ranges::equal(view.shape(), shape))
+      return kMismatch;
+    out.values.resize(view.elements);
+    out.masses.resize(view.elements);
+    for (size_t i = 0; i < view.elements; ++i) {
+      float narrow;
+      if (wide) {
+        std::memcpy(&out.values[i], view.data + i * sizeof(double), sizeof(double));
+      } else {
+        std::memcpy(&narrow, view.data + i * sizeof narrow, sizeof narrow);
+        out.values[i] = narrow;
+      }
+      if (std::isnan(out.masses[i] = tree_->mass_of(out.values[i]))) return kBadPriority;
+    }
+    return kOk;
+  }
+
+  bool fits(const WindowSpec& window) const {
+    const auto inside = [&](const Scalar& scalar) {
+      return scalar.bytes <= std::min<size_t>(8, ring.row_bytes) &&
+             scalar.offset <= ring.row_bytes - scalar.bytes;
+    };
+    if (window.kind == WindowSpec::kRow) return true;
+    const bool fields_known = window.from_last_step.size() == ring.fields.size() &&
+                              window.reward_field < ring.fields.size();
+    return window.length >= 1 && std::ranges::all_of(window.episodes.ends, inside) &&
+           inside(window.episodes.trajectory) && inside(window.terminated) &&
+           inside(window.truncated) && (window.kind == WindowSpec::kSlice || fields_known);
+  }
+
+  nb::object locks_;
+  std::vector<std::unique_ptr<Memory>> memory_;
+  std::vector<Column> columns_;
+  std::optional<Tree> tree_;
+  DType int64_, float32_, boolean_;
+  u32 inherited_changes_ = 0;
+};
+
+}  // namespace rb

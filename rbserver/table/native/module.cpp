@@ -1,0 +1,195 @@
+// The Python bindings. _native.pyi documents them.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "kernel.h"
+#include "structure.h"
+
+namespace rb {
+namespace {
+
+using namespace nb::literals;
+
+PyTypeObject* keep_type(nb::object type) {
+  return reinterpret_cast<PyTypeObject*>(type.release().ptr());
+}
+
+void use_numpy() {
+  if (libraries.ndarray) return;
+  const nb::module_ numpy = nb::module_::import_("numpy");
+  libraries.numpy_empty = nb::object(numpy.attr("empty")).release();
+  libraries.numpy_scalar = keep_type(numpy.attr("generic"));
+  libraries.ndarray = keep_type(numpy.attr("ndarray"));
+}
+
+bool use_torch(nb::handle tensor, nb::handle parameter) {
+  const nb::object capsule = nb::getattr(tensor, "__dlpack_c_exchange_api__", nb::none());
+  if (!PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api")) return false;
+  const auto* table =
+      static_cast<dlpack::Exchange*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
+  if (table->major != 1 || !table->lend || !table->adopt) return false;
+  libraries.is_neg = nb::object(tensor.attr("is_neg")).release();
+  libraries.is_conj = nb::object(tensor.attr("is_conj")).release();
+  libraries.torch = table;
+  libraries.tensor = keep_type(nb::borrow(tensor));
+  libraries.parameter = keep_type(nb::borrow(parameter));
+  return true;
+}
+
+using ColumnArgs = std::tuple<std::tuple<uint8_t, uint8_t, uint16_t>, nb::object, std::vector<i64>>;
+
+void map_rows(Kernel& kernel, nb::handle slots, nb::handle links, nb::handle tree, size_t stride,
+              const std::vector<ColumnArgs>& fields, double alpha, double eps) {
+  use_numpy();
+  const nb::object numpy_dtype = nb::module_::import_("numpy").attr("dtype");
+  std::vector<Column> columns;
+  for (const auto& [type, carrier, shape] : fields) {
+    const auto [code, bits, lanes] = type;
+    const nb::object dtype = numpy_dtype(carrier);
+    if (nb::cast<int>(dtype.attr("itemsize")) * 8 != bits * lanes) {
+      throw nb::value_error("a field's two types differ in width");
+    }
+    columns.push_back({{{code, bits, lanes}, dtype}, shape});
+  }
+  kernel.map(slots, links, tree, stride, std::move(columns), alpha, eps);
+}
+
+using ScalarArgs = std::tuple<size_t, size_t, u64>;
+
+Scalar scalar(const ScalarArgs& args) {
+  return {std::get<0>(args), std::get<1>(args), std::get<2>(args)};
+}
+
+void bind_reader(nb::module_& module) {
+  nb::class_<Reader>(module, "Reader")
+      .def(nb::init<>())
+      .def_rw("seed", &Reader::seed)
+      .def("prioritize", [](Reader& reader) { reader.kind = Reader::kPrioritized; })
+      .def("make_passes",
+           [](Reader& reader, bool shuffle, u64 rank, u64 world_size) {
+             if (rank >= world_size) throw nb::value_error("rank out of range");
+             reader.kind = Reader::kPasses;
+             reader.shuffle = shuffle;
+             reader.rank = rank;
+             reader.world_size = world_size;
+           })
+      .def("set_episodes",
+           [](Reader& reader, const std::vector<ScalarArgs>& ends, const ScalarArgs& trajectory) {
+             for (const ScalarArgs& end : ends) reader.window.episodes.ends.push_back(scalar(end));
+             reader.window.episodes.trajectory = scalar(trajectory);
+           })
+      .def("set_slice",
+           [](Reader& reader, u32 length, const std::string& pad) {
+             reader.window.kind = WindowSpec::kSlice;
+             reader.window.length = length;
+             reader.window.pad = pad == "short"  ? Pad::kShort
+                                 : pad == "tail" ? Pad::kTail
+                                                 : Pad::kNone;
+           })
+      .def("set_n_step",
+           [](Reader& reader, u32 steps, double gamma, size_t reward_field, bool reward_is_double,
+              const ScalarArgs& terminated, const ScalarArgs& truncated,
+              std::vector<bool> from_last) {
+             WindowSpec& window = reader.window;
+             window.kind = WindowSpec::kNStep;
+             window.length = steps;
+             window.gamma = gamma;
+             window.reward_field = reward_field;
+             window.reward_is_double = reward_is_double;
+             window.terminated = scalar(terminated);
+             window.truncated = scalar(truncated);
+             window.from_last_step = std::move(from_last);
+           })
+      .def("begin_pass",
+           [](Reader& reader) {
+             const std::lock_guard lock(reader.pass_mutex);
+             if (reader.pass.size) reader.pass.finish();
+             return reader.pass.number;
+           })
+      .def_ro("world_size", &Reader::world_size)
+      .def_prop_ro("slice_length", [](const Reader& reader) { return reader.window.length; })
+      .def_prop_ro("longest_run", [](const Reader& reader) { return reader.longest_run.load(); });
+}
+
+template <auto kWord>
+void bind_word(nb::class_<Kernel>& kernel, const char* name) {
+  using Value = decltype((std::declval<Control>().*kWord).load());
+  kernel.def_prop_rw(
+      name, [](const Kernel& self) { return (self.ring.control->*kWord).load(); },
+      [](Kernel& self, Value value) { (self.ring.control->*kWord).store(value); });
+}
+
+void bind_kernel(nb::module_& module) {
+  nb::class_<Kernel> kernel(module, "Kernel");
+  kernel.def(nb::init<nb::handle, nb::handle, u64>())
+      .def("join", &Kernel::join, "number"_a, "probe_fd"_a, "locks"_a.none())
+      .def("map", &map_rows, "slots"_a, "links"_a, "tree"_a.none(), "stride"_a, "fields"_a,
+           "alpha"_a, "eps"_a)
+      .def("write", &Kernel::write, "leaves"_a, "env_axis"_a, "step_axis"_a, "carriers"_a,
+           "streams"_a.none(), "env_ids"_a.none(), "priority"_a.none(), "paced"_a, "want_ids"_a,
+           "as_torch"_a)
+      .def("sample", &Kernel::sample)
+      .def("read", &Kernel::read)
+      .def("latest", &Kernel::latest)
+      .def("update_priority", &Kernel::update_priority, "targets"_a.none(), "by_slot"_a,
+           "priority"_a.none())
+      .def("clear", &Kernel::clear)
+      .def("cut", &Kernel::cut, "streams"_a, "env_ids"_a.none())
+      .def("status", [](const Kernel& self) { return static_cast<int>(self.usable()); })
+      .def("length", [](const Kernel& self) { return self.ring.length(); })
+      .def("arm",
+           [](Kernel& self, bool writer) { return flow::arm(self.ring.control->bells[writer]); })
+      .def(
+          "sleep",
+          [](Kernel& self, bool writer, u32 ticket, double timeout_s) {
+            os::sleep_on(self.ring.control->bells[writer].rings, ticket, timeout_s);
+          },
+          nb::call_guard<nb::gil_scoped_release>())
+      .def("wake_everyone", [](Kernel& self) { flow::wake_everyone(self.ring); })
+      .def_rw("joined", &Kernel::joined)
+      .def_rw("left", &Kernel::left);
+  bind_word<&Control::closed>(kernel, "closed");
+  bind_word<&Control::finished>(kernel, "finished");
+  bind_word<&Control::floor>(kernel, "floor");
+  bind_word<&Control::min_size>(kernel, "min_size");
+  bind_word<&Control::samples_per_insert>(kernel, "samples_per_insert");
+  bind_word<&Control::tolerance>(kernel, "tolerance");
+  bind_word<&Control::reserved>(kernel, "reserved");
+  bind_word<&Control::cursor>(kernel, "cursor");
+  bind_word<&Control::head>(kernel, "head");
+  bind_word<&Control::write_count>(kernel, "write_count");
+  bind_word<&Control::sample_count>(kernel, "sample_count");
+  bind_word<&Control::stale_updates>(kernel, "stale_updates");
+  bind_word<&Control::balance>(kernel, "balance");
+}
+
+void bind_statuses(nb::module_& module) {
+  const std::pair<const char*, Status> statuses[] = {
+      {"CLOSED", kClosed},        {"FINISHED", kFinished},      {"FORKED", kForked},
+      {"HELD_BACK", kHeldBack},   {"TOO_FEW", kTooFew},         {"STARVED", kStarved},
+      {"CONTENDED", kContended},  {"NO_MASS", kNoMass},         {"UNLINKED", kUnlinked},
+      {"MISMATCH", kMismatch},    {"BAD_STREAMS", kBadStreams}, {"BAD_PRIORITY", kBadPriority},
+      {"NO_SUCH_ROW", kNoSuchRow}};
+  for (const auto& [name, status] : statuses) module.attr(name) = static_cast<int>(status);
+}
+
+}  // namespace
+}  // namespace rb
+
+NB_MODULE(_native, module) {
+  using namespace rb;
+  nb::set_leak_warnings(false);  // Daemon threads and module globals may hold tables at exit.
+  module.attr("MAX_CLIENTS") = kMaxClients;
+  module.def("use_torch", &use_torch);
+  module.def("tree_bytes", &Tree::bytes_for);
+  nb::class_<Structure>(module, "Structure")
+      .def(nb::init<nb::handle>(), "spec"_a.none())
+      .def("flatten", &Structure::flatten, "tree"_a.none(), "tensordict"_a.none())
+      .def("build", &Structure::build, "leaves"_a, "wrap"_a.none(), "shape"_a.none());
+  nb::class_<Streams>(module, "Streams").def(nb::init<>());
+  bind_statuses(module);
+  bind_reader(module);
+  bind_kernel(module);
+}

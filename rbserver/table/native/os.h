@@ -1,0 +1,46 @@
+// Every call that the kernels make to the operating system.
+#pragma once
+
+#include <fcntl.h>
+#include <linux/futex.h>
+#include <sched.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
+#include <climits>
+
+#include "layout.h"
+
+namespace rb::os {
+
+// Sleeps until a wake, a signal or the timeout, unless `word` no longer holds `expected`.
+inline void sleep_on(atomic<u32>& word, u32 expected, double timeout_s) {
+  const auto whole = static_cast<time_t>(timeout_s);
+  const timespec timeout{whole, static_cast<long>((timeout_s - whole) * 1e9)};
+  syscall(SYS_futex, &word, FUTEX_WAIT, expected, &timeout, nullptr, 0);
+}
+
+inline void wake_all(atomic<u32>& word) {
+  syscall(SYS_futex, &word, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+}
+
+// `fd` must hold no lock itself. A failed probe counts as locked: only proof means death.
+inline bool byte_is_locked(int fd, u64 byte) {
+  struct flock probe{};
+  probe.l_type = F_WRLCK;
+  probe.l_whence = SEEK_SET;
+  probe.l_start = static_cast<off_t>(byte);
+  probe.l_len = 1;
+  return fcntl(fd, F_OFD_GETLK, &probe) != 0 || probe.l_type != F_UNLCK;
+}
+
+inline i64 coarse_clock_ms() {
+  timespec now;
+  clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
+  return now.tv_sec * 1000 + now.tv_nsec / 1000000;
+}
+
+inline void yield() { sched_yield(); }
+
+}  // namespace rb::os

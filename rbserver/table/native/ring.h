@@ -1,0 +1,134 @@
+// The ring of stamped slots: claiming, publishing and checked reading.
+// docs/architecture.md gives the protocol and the reason for each memory ordering.
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "layout.h"
+#include "os.h"
+
+namespace rb {
+
+struct Field {
+  size_t offset;  // Within the row.
+  size_t bytes;
+};
+
+// A row as a reader found it. What is read from the slot counts only if `unchanged` holds after.
+struct Seen {
+  u64 slot;
+  u64 stamp;
+  i64 id;
+};
+
+struct Ring {
+  Control* control = nullptr;
+  Client* clients = nullptr;
+  u64 capacity = 0;
+
+  // Set once the schema is known.
+  char* slots = nullptr;
+  Links* links = nullptr;
+  size_t stride = 0;
+  size_t row_bytes = 0;
+  std::vector<Field> fields;
+
+  // This process's client number and generation, as they appear in a stamp.
+  u64 owner = 0;
+  int probe_fd = -1;  // -1 for a table in private memory, where nobody else can die.
+
+  Slot& at(u64 slot) const { return *reinterpret_cast<Slot*>(slots + slot * stride); }
+  char* row(u64 slot) const { return slots + slot * stride + sizeof(Slot); }
+  u64 slot_of(i64 id) const { return static_cast<u64>(id) % capacity; }
+  i64 floor() const { return control->floor.load(kAcquire) & kIdMask; }
+  i64 head() const { return control->head.load(kAcquire) & kIdMask; }
+  i64 take_ids(i64 count) const { return control->cursor.fetch_add(count) & kIdMask; }
+
+  u64 length() const {
+    const i64 published = head();  // First: a clear in between then gives 0, never too much.
+    return std::clamp<i64>(published - floor(), 0, capacity);
+  }
+
+  // Takes over a client number whose lock the caller holds. Its count of tree changes is kept,
+  // and returned, so that the repair is still owed if this process dies too.
+  u32 join(u64 number) {
+    const u64 state = clients[number].state.fetch_add(u64{1} << 32) + (u64{1} << 32);
+    raise_to(control->clients_used, number + 1);
+    owner = stamp::owner(number, state >> 32);
+    return static_cast<u32>(state);
+  }
+
+  bool number_is_free(u64 number) const {
+    return probe_fd >= 0 && !os::byte_is_locked(probe_fd, number);
+  }
+
+  // Call only after loading `held`: a probe made earlier could predate its holder.
+  bool holder_is_dead(u64 held) const {
+    const u64 holder = held & stamp::kOwnerMask, number = stamp::client(held);
+    if (holder == owner) return false;
+    const u64 generation = clients[number].state.load() >> 32;
+    return holder != stamp::owner(number, generation) || number_is_free(number);
+  }
+
+  bool being_written(u64 slot) const {
+    const u64 now = at(slot).stamp.load(kAcquire);
+    return stamp::held(now) && !holder_is_dead(now);
+  }
+
+  // Returns the stamp now held, or 0 if a live writer holds the slot or a newer row is in it.
+  u64 claim(u64 slot, i64 id) const {
+    Slot& target = at(slot);
+    u64 before = target.stamp.load(kAcquire);
+    for (;;) {
+      if (stamp::held(before) && !holder_is_dead(before)) return 0;
+      if (target.id_plus_one.load(kRelaxed) > static_cast<u64>(id)) return 0;
+      const u64 mine = stamp::next_version(before) | owner | stamp::kHeld;
+      if (target.stamp.compare_exchange_weak(before, mine, std::memory_order_acq_rel, kAcquire)) {
+        std::atomic_thread_fence(kRelease);  // Whoever sees a new byte then sees the claim.
+        target.id_plus_one.store(id + 1, kRelaxed);
+        return mine;
+      }
+    }
+  }
+
+  void publish(u64 slot, u64 held, bool linked) const {
+    const u64 flags = stamp::kReady | (linked ? stamp::kLinked : 0);
+    at(slot).stamp.store((held & ~stamp::kStateMask) | flags, kRelease);
+  }
+
+  bool see(u64 slot, i64 floor, Seen& seen) const {
+    const Slot& source = at(slot);
+    seen.slot = slot;
+    seen.stamp = source.stamp.load(kAcquire);
+    seen.id = (source.id_plus_one.load(kRelaxed) & kIdMask) - 1;
+    return stamp::ready(seen.stamp) && seen.id >= floor;
+  }
+
+  bool unchanged(const Seen& seen) const {
+    std::atomic_thread_fence(kAcquire);  // The copy precedes the recheck.
+    return at(seen.slot).stamp.load(kRelaxed) == seen.stamp;
+  }
+
+  // Longer rows are left to the hardware, which follows a sequential copy by itself.
+  template <int kForWriting = 0>
+  void prefetch(u64 slot) const {
+    const auto start = reinterpret_cast<uintptr_t>(&at(slot));
+    const uintptr_t end = start + std::min<size_t>(stride, 512);
+    for (uintptr_t line = start & ~uintptr_t{63}; line < end; line += 64) {
+      __builtin_prefetch(reinterpret_cast<const void*>(line), kForWriting);
+    }
+  }
+
+  // Kills every row. Ids never go back, so no writer in flight can bring one to life.
+  void raise_floor(i64 at_least) const {
+    i64 cursor = control->cursor.load(), floor;
+    do {
+      const u64 lowest = std::max(cursor & kIdMask, at_least);
+      floor = (lowest + capacity - 1) / capacity * capacity;
+    } while (!control->cursor.compare_exchange_weak(cursor, floor));
+    raise_to(control->floor, floor);
+  }
+};
+
+}  // namespace rb

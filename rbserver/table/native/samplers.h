@@ -1,0 +1,254 @@
+// Samplers: which rows a batch is made of. Each is written once, for any window.
+#pragma once
+
+#include <functional>
+#include <mutex>
+#include <utility>
+
+#include "flow.h"
+#include "random.h"
+#include "windows.h"
+
+namespace rb {
+
+// How far a handle has got through its passes.
+struct Pass {
+  u64 number = 0;
+  u64 size = 0;  // The slots that it covers; 0 until it begins.
+  u64 position = 0;
+  i64 floor = 0;
+
+  void finish() { *this = {number + 1}; }
+};
+
+// One handle's way of reading a table. Threads may share it.
+struct Reader {
+  enum Kind { kUniform, kPrioritized, kPasses } kind = kUniform;
+  WindowSpec window;
+  u64 seed = 0;
+  atomic<u64> calls = 0;
+  atomic<u64> longest_run = 0;  // As of the last sample that found no slice.
+  atomic<i64> last_repair_ms = 0;
+
+  // For kPasses.
+  bool shuffle = true;
+  u64 rank = 0, world_size = 1;
+  Pass pass;
+  std::mutex pass_mutex;  // Between this process's threads only.
+};
+
+struct Request {
+  size_t count;
+  i64 within_pass;  // Stop short when this pass ends; -1 to run on into the next.
+  std::function<void()> before_long_work;
+  size_t filled = 0;  // Out.
+};
+
+// Why nothing could be drawn, given that no valid row was found.
+inline Status explain_nothing(const Ring& ring, Status otherwise) {
+  for (u64 slot = 0, length = ring.length(); slot < length; ++slot) {
+    if (ring.being_written(slot)) return kContended;
+  }
+  return otherwise;
+}
+
+// An exact list of the rows that can be drawn, for when blind draws rarely find one.
+class Candidates {
+ public:
+  template <class Window>
+  Status find(const Ring& ring, const Tree* tree, Window& window) {
+    draws_.clear();
+    totals_.clear();
+    bool any = false;
+    window.scan(ring.length(), [&](u64 slot) {
+      any = true;
+      const u64 word = tree ? tree->leaf_at(slot).load(kRelaxed) : leaf::make(0, 1);
+      if (!(leaf::mass(word) > 0)) return;
+      draws_.push_back({slot, word});
+      totals_.push_back((totals_.empty() ? 0 : totals_.back()) + leaf::mass(word));
+    });
+    return draws_.empty() ? explain_nothing(ring, any ? kNoMass : kStarved) : kOk;
+  }
+
+  bool empty() const { return draws_.empty(); }
+
+  Draw draw(Random& random) const {
+    const double point = random.fraction() * totals_.back();
+    return draws_[std::upper_bound(totals_.begin(), totals_.end() - 1, point) - totals_.begin()];
+  }
+
+ private:
+  std::vector<Draw> draws_;
+  std::vector<double> totals_;
+};
+
+constexpr size_t kDrawsAtOnce = 256;
+
+// Independent draws: uniform, or by mass if `tree` is set. Draws that miss are made again, until
+// the misses have cost as much as a scan would.
+template <class Window>
+Status draw_independently(const Ring& ring, const Tree* tree, Reader& reader, Window& window,
+                          Request& request) {
+  constexpr int kFruitlessScans = 4;
+  Random random(reader.seed, reader.calls.fetch_add(1, kRelaxed));
+  const u64 length = ring.length();
+  Candidates candidates;
+  Draw draws[kDrawsAtOnce];
+  double points[kDrawsAtOnce];
+  u64 wasted = 0;
+  for (int scans = 0; request.filled < request.count;) {
+    const size_t count = std::min(request.count - request.filled, kDrawsAtOnce);
+    const double total = tree ? tree->total() : 0;
+    if (!candidates.empty()) {
+      for (size_t i = 0; i < count; ++i) draws[i] = candidates.draw(random);
+    } else if (tree) {
+      for (size_t i = 0; i < count; ++i) points[i] = random.fraction() * total;
+      tree->descend({points, count}, draws);
+    } else {
+      for (size_t i = 0; i < count; ++i) draws[i] = {random.below(length), 0};
+    }
+    const u64 visited = window.rows_visited(), before = request.filled;
+    request.filled = window.read({draws, count}, before);
+    const u64 hits = request.filled - before;
+    if (hits) scans = 0;
+    wasted += (window.rows_visited() - visited) * (count - hits) / count;
+    if (wasted > 4096) request.before_long_work();
+    if (wasted <= length + 16 || request.filled == request.count) continue;
+
+    if (++scans > kFruitlessScans) return kContended;
+    if (const Status status = candidates.find(ring, tree, window)) return status;
+    wasted = 0;
+  }
+  return kOk;
+}
+
+// The next slots of this rank's share. Slots that fit are dealt to the ranks in turn, and a last
+// round that would not reach every rank is dropped.
+template <class Window>
+size_t deal(Reader& reader, Window& window, Draw* draws, size_t count) {
+  Pass& pass = reader.pass;
+  const Permutation shuffled(pass.size, Random(reader.seed, pass.number));
+  size_t dealt = 0;
+  for (u64 turn = 0; dealt < count && pass.position < pass.size;) {
+    const u64 slot = reader.shuffle ? shuffled(pass.position) : pass.position;
+    ++pass.position;
+    if (reader.world_size > 1 && !window.fits(slot)) continue;
+    if (turn == reader.rank) draws[dealt] = {slot, 0};
+    if (++turn == reader.world_size) turn = 0, ++dealt;
+  }
+  return dealt;
+}
+
+// Each slot once a pass. A call that fails leaves the position as it was, so that ranks which
+// waited and ranks which did not stay in step.
+template <class Window>
+Status draw_passes(const Ring& ring, Reader& reader, Window& window, Request& request) {
+  const std::lock_guard lock(reader.pass_mutex);
+  Pass& pass = reader.pass;
+  const Pass before = pass;
+  Draw draws[kDrawsAtOnce];
+  bool fruitless = false;  // Whether this call began the pass and has had nothing from it.
+  while (request.filled < request.count) {
+    if (pass.size && (pass.position >= pass.size || pass.floor != ring.floor())) {
+      if (fruitless) break;
+      pass.finish();
+    }
+    if (request.within_pass >= 0 && pass.number != static_cast<u64>(request.within_pass)) {
+      return kOk;
+    }
+    if (pass.size == 0) {
+      fruitless = true;
+      pass.floor = ring.floor();
+      if (!(pass.size = ring.length())) break;
+    }
+    const size_t wanted = std::min(request.count - request.filled, kDrawsAtOnce);
+    const size_t filled = window.read({draws, deal(reader, window, draws, wanted)}, request.filled);
+    fruitless &= filled == request.filled;
+    request.filled = filled;
+    if (window.rows_visited() > request.count + 4096) request.before_long_work();
+  }
+  if (request.filled == request.count) return kOk;
+  pass = before;
+  u64 windows = 0;
+  window.scan(ring.length(), [&](u64) { ++windows; });
+  return windows >= reader.world_size ? kContended : explain_nothing(ring, kStarved);
+}
+
+template <class Window>
+Status draw_with(const Ring& ring, const Tree* tree, Reader& reader, const Batch& batch,
+                 Request& request) {
+  Window window(ring, tree, reader.window, batch);
+  const Status status = reader.kind == Reader::kPasses
+                            ? draw_passes(ring, reader, window, request)
+                            : draw_independently(ring, tree, reader, window, request);
+  if (status == kOk) return kOk;
+  reader.longest_run = window.longest_run;
+  flow::forgive(ring);
+  return status;
+}
+
+inline bool holds_unlinked_rows(const Ring& ring) {
+  const i64 oldest = std::max<i64>(ring.floor(), ring.head() - ring.capacity);
+  return ring.control->unlinked_head.load(kRelaxed) > oldest;
+}
+
+// Fills the batch. `tree` is set only for a prioritized reader, whose importance weights replace
+// `batch.masses`.
+inline Status sample_rows(const Ring& ring, const Tree* tree, Reader& reader, const Batch& batch,
+                          Request& request, double beta) {
+  constexpr i64 kRepairEveryMs = 50;
+  if (tree && os::coarse_clock_ms() - reader.last_repair_ms >= kRepairEveryMs) {
+    reader.last_repair_ms = os::coarse_clock_ms();
+    tree->repair_after_dead();
+  }
+  const WindowSpec::Kind kind = reader.window.kind;
+  if (kind != WindowSpec::kRow && holds_unlinked_rows(ring)) return kUnlinked;
+  const auto draw = kind == WindowSpec::kRow     ? draw_with<RowWindow>
+                    : kind == WindowSpec::kSlice ? draw_with<SliceWindow>
+                                                 : draw_with<NStepWindow>;
+  if (const Status status = draw(ring, tree, reader, batch, request)) return status;
+  if (!batch.masses) return kOk;
+
+  // The tree may lag behind a leaf, so the batch's own masses bound the minimum too.
+  float* masses = batch.masses;
+  double least = *std::min_element(masses, masses + request.filled);
+  if (const float in_tree = tree->least_mass(); in_tree > 0)
+    least = std::min<double>(least, in_tree);
+  for (size_t i = 0; i < request.filled; ++i) masses[i] = std::pow(masses[i] / least, -beta);
+  return kOk;
+}
+
+// Reads the rows in given slots. Returns the place of the first that holds none, or the count.
+inline size_t read_slots(const Ring& ring, std::span<const Draw> draws, const Batch& batch) {
+  constexpr int kTries = 64;
+  const WindowSpec spec;
+  RowWindow window(ring, nullptr, spec, batch);
+  if (window.read(draws, 0) == draws.size()) return draws.size();
+  for (size_t place = 0; place < draws.size(); ++place) {
+    for (int tries = 0; window.read(draws.subspan(place, 1), place) == place; os::yield()) {
+      if (++tries == kTries) return place;
+    }
+  }
+  return draws.size();
+}
+
+// Reads the newest whole row whose id is above `newer_than`. `batch.ids` must be set.
+inline bool read_latest(const Ring& ring, i64 newer_than, const Batch& batch) {
+  constexpr int kTries = 16;
+  const WindowSpec spec;
+  RowWindow window(ring, nullptr, spec, batch);
+  i64 head = ring.head();
+  for (int tries = 0; tries < kTries; ++tries) {
+    const i64 oldest = std::max<i64>({newer_than + 1, ring.floor(), head - i64(ring.capacity)});
+    for (i64 id = head - 1; id >= oldest; --id) {
+      const Draw draw{ring.slot_of(id), 0};
+      Seen seen;
+      if (ring.see(draw.slot, id, seen) && window.read({&draw, 1}, 0)) return true;
+    }
+    const i64 before = std::exchange(head, ring.head());
+    if (before == head) break;
+  }
+  return false;
+}
+
+}  // namespace rb

@@ -1,0 +1,61 @@
+// Where each of one thread's streams has got to. Private to that thread.
+#pragma once
+
+#include <unordered_map>
+
+#include "ring.h"
+
+namespace rb {
+
+struct Stream {
+  i64 id = -1;  // -1 until its first row.
+  i64 next_step = 0;
+  i64 last_row = kNoRow;
+  u64 last_write = 0;
+};
+
+// Sets the `next` link of a stream's last row, unless that row has been replaced.
+inline void link_forward(const Ring& ring, i64 row, i64 next) {
+  if (row == kNoRow) return;
+  i64 open = open_end(row);
+  ring.links[ring.slot_of(row)].next.compare_exchange_strong(open, next, kRelease, kRelaxed);
+}
+
+class Streams {
+ public:
+  // Finds the streams of the envs `ids`, or of envs 0..count-1 if that is null. Refuses ids that
+  // repeat, and an unnamed set of envs whose size has changed: either would join different envs.
+  bool select(const i64* ids, size_t count, std::vector<Stream*>& selected) {
+    if (!ids && unnamed_envs && unnamed_envs != count) return false;
+    ++writes_;
+    selected.resize(count);
+    for (size_t i = 0; i < count; ++i) {
+      Stream& stream = by_env_[ids ? ids[i] : static_cast<i64>(i)];
+      if (stream.last_write == writes_) return false;
+      stream.last_write = writes_;
+      selected[i] = &stream;
+    }
+    return true;
+  }
+
+  void cut(const Ring& ring, i64 env) {
+    const auto found = by_env_.find(env);
+    if (found == by_env_.end()) return;
+    link_forward(ring, found->second.last_row, kCut);
+    by_env_.erase(found);
+  }
+
+  void cut_all(const Ring& ring) {
+    for (const auto& [env, stream] : by_env_) link_forward(ring, stream.last_row, kCut);
+    by_env_.clear();
+    unnamed_envs = 0;
+  }
+
+  size_t unnamed_envs = 0;  // The size of the last write that named no ids.
+
+ private:
+  std::unordered_map<i64, Stream> by_env_;
+  u64 writes_ = 0;
+};
+
+}  // namespace rb

@@ -1,0 +1,269 @@
+// The shared priority tree: sums to draw by, and minima for importance weights. It has no lock.
+//
+// A leaf is one word, {lap tag, float32 mass}; the tag ties the mass to one row of its slot.
+// Parents are recomputed from their children, never adjusted, and are exact once writers rest.
+#pragma once
+
+#include <bit>
+#include <cfloat>
+#include <cmath>
+#include <span>
+
+#include "ring.h"
+
+namespace rb {
+
+namespace leaf {
+inline u64 make(u32 tag, float mass) { return u64{tag} << 32 | std::bit_cast<u32>(mass); }
+inline u32 tag(u64 leaf) { return leaf >> 32; }
+inline float mass(u64 leaf) { return std::bit_cast<float>(static_cast<u32>(leaf)); }
+}  // namespace leaf
+
+// A slot that a sampler picked and, for a prioritized one, the leaf that it was picked by.
+struct Draw {
+  u64 slot;
+  u64 leaf;
+};
+
+class Tree {
+ public:
+  static constexpr u64 kFanout = 8;
+
+  // The leaves, then each level's sums, then each level's minima, all padded to whole groups.
+  static size_t bytes_for(u64 capacity) {
+    size_t bytes = padded(capacity) * sizeof(u64);
+    do {
+      capacity = padded(capacity) / kFanout;
+      bytes += padded(capacity) * (sizeof(double) + sizeof(u32));
+    } while (capacity > 1);
+    return bytes;
+  }
+
+  Tree(const Ring& ring, char* memory, double alpha, double eps)
+      : ring_(ring), leaves_(reinterpret_cast<atomic<u64>*>(memory)), alpha_(alpha), eps_(eps) {
+    u64 count = ring.capacity;
+    memory += padded(count) * sizeof(u64);
+    do {
+      count = padded(count) / kFanout;
+      levels_.push_back({reinterpret_cast<atomic<double>*>(memory), nullptr, count});
+      memory += padded(count) * sizeof(double);
+    } while (count > 1);
+    for (Level& level : levels_) {
+      level.least = reinterpret_cast<atomic<u32>*>(memory);
+      memory += padded(level.count) * sizeof(u32);
+    }
+  }
+
+  // Marks this client as changing the tree, so that its death is followed by a repair.
+  class Change {
+   public:
+    explicit Change(const Tree& tree) : state_(tree.own_state()) { state_.fetch_add(1); }
+    ~Change() { state_.fetch_sub(1); }
+    Change(const Change&) = delete;
+
+   private:
+    atomic<u64>& state_;
+  };
+
+  // NaN for a priority that is negative, not finite, or too large for a float32 mass.
+  float mass_of(double priority) const {
+    if (!(priority >= 0 && priority <= DBL_MAX)) return NAN;
+    const double base = priority + eps_, mass = alpha_ == 1 ? base : std::pow(base, alpha_);
+    if (mass > FLT_MAX) return NAN;
+    return base > 0 ? std::max<float>(mass, FLT_MIN) : mass;
+  }
+
+  double max_priority() const {
+    const u64 word = ring_.control->max_priority.load(kRelaxed);
+    return word ? std::bit_cast<double>(word - 1) : 1.0;
+  }
+
+  // Non-negative doubles order as their bits do.
+  void note_priority(double priority) const {
+    raise_to(ring_.control->max_priority, std::bit_cast<u64>(std::fabs(priority)) + 1);
+  }
+
+  u32 tag_of(i64 id) const { return static_cast<u64>(id) / ring_.capacity + 1; }
+  atomic<u64>& leaf_at(u64 slot) const { return leaves_[slot]; }
+  double total() const { return levels_.back().sums[0].load(kRelaxed); }
+  float least_mass() const { return std::bit_cast<float>(levels_.back().least[0].load(kRelaxed)); }
+
+  // Sets a mass, unless the slot has passed to another row than `tag`'s.
+  bool set_if_tagged(u64 slot, u32 tag, float mass) const {
+    u64 seen = leaves_[slot].load(kRelaxed);
+    while (leaf::tag(seen) == tag) {
+      if (leaves_[slot].compare_exchange_weak(seen, leaf::make(tag, mass))) return true;
+    }
+    return false;
+  }
+
+  void prefetch_path(u64 slot) const {
+    __builtin_prefetch(&leaves_[slot], 1);
+    __builtin_prefetch(&levels_[0].sums[slot / kFanout], 1);
+    __builtin_prefetch(&levels_[0].least[slot / kFanout], 1);
+  }
+
+  // Brings the ancestors of `nodes` (slots, on entry) up to date. The caller holds a Change.
+  void propagate(std::vector<u64>& nodes) const {
+    for (size_t depth = 0; depth < levels_.size(); ++depth) {
+      if (nodes.size() >= levels_[depth].count) return rebuild_from(depth);
+      for (u64& node : nodes) node /= kFanout;
+      nodes.erase(std::unique(nodes.begin(), nodes.end()), nodes.end());
+      settle(depth, nodes.size(), [&](size_t i) { return nodes[i]; });
+    }
+  }
+
+  // Finds the leaf at each point of the running total. While the tree changes, or by rounding,
+  // a point may land on a leaf with no mass; the caller then draws again.
+  void descend(std::span<double> points, Draw* draws) const {
+    for (size_t i = 0; i < points.size(); ++i) draws[i].slot = 0;
+    for (size_t depth = levels_.size() - 1; depth-- > 0;) {
+      const Level& level = levels_[depth];
+      const void* below = depth ? static_cast<void*>(levels_[depth - 1].sums) : leaves_;
+      for (size_t i = 0; i < points.size(); ++i) {
+        const u64 first = draws[i].slot * kFanout;
+        const auto sum = [&](u64 child) { return level.sums[first + child].load(kRelaxed); };
+        draws[i].slot = std::min(first + pick(points[i], sum), level.count - 1);
+        __builtin_prefetch(static_cast<const u64*>(below) + draws[i].slot * kFanout);
+      }
+    }
+    for (size_t i = 0; i < points.size(); ++i) {
+      const u64 first = draws[i].slot * kFanout;
+      const auto mass = [&](u64 child) {
+        return leaf::mass(leaves_[first + child].load(kRelaxed));
+      };
+      const u64 slot = std::min(first + pick(points[i], mass), ring_.capacity - 1);
+      draws[i] = {slot, leaves_[slot].load(kRelaxed)};
+    }
+  }
+
+  // Takes the mass off a slot that a draw found dead: cleared, or held by a dead writer.
+  void mend(u64 slot) const {
+    const Change change(*this);
+    if (!drop_if_dead(slot, true)) return;
+    std::vector<u64> nodes{slot};
+    propagate(nodes);
+  }
+
+  // Takes the mass off cleared rows and recomputes every parent. The caller holds a Change.
+  void rebuild() const {
+    for (u64 slot = 0; slot < ring_.capacity; ++slot) drop_if_dead(slot, false);
+    rebuild_from(0);
+  }
+
+  // Repairs after the last holder of this client's number, who left `changes` unfinished.
+  void repair_inherited(u32 changes) const {
+    rebuild();
+    own_state().fetch_sub(changes);
+  }
+
+  // Repairs after clients that died while changing the tree.
+  void repair_after_dead() const {
+    const u64 used = std::min(ring_.control->clients_used.load(), kMaxClients);
+    for (u64 number = 0; number < used; ++number) {
+      atomic<u64>& state = ring_.clients[number].state;
+      u64 seen = state.load();
+      if (static_cast<u32>(seen) == 0 || !ring_.number_is_free(number)) continue;
+      const Change change(*this);  // First, so that the debt is never nobody's.
+      if (state.compare_exchange_strong(seen, seen >> 32 << 32)) rebuild();
+    }
+  }
+
+ private:
+  struct Level {
+    atomic<double>* sums;
+    atomic<u32>* least;  // The bits of the smallest positive mass below; 0 if there is none.
+    u64 count;
+  };
+
+  struct Node {
+    double sum;
+    u32 least;
+  };
+
+  static u64 padded(u64 count) { return (count + kFanout - 1) / kFanout * kFanout; }
+
+  atomic<u64>& own_state() const { return ring_.clients[stamp::client(ring_.owner)].state; }
+
+  // Returns the child that `point` falls in and makes `point` relative to it, without a branch.
+  template <class Mass>
+  static u64 pick(double& point, Mass mass) {
+    double before[kFanout] = {0};
+    u64 child = 0;
+    for (u64 i = 1; i < kFanout; ++i) {
+      before[i] = before[i - 1] + mass(i - 1);
+      child += before[i] <= point;
+    }
+    point -= before[child];
+    return child;
+  }
+
+  // Positive floats order as their bits do; subtracting one sends zero to the top.
+  template <bool kAboveLeaves>
+  Node compute(size_t depth, u64 node) const {
+    double sums[kFanout];
+    u32 least = ~u32{0};
+    for (u64 i = 0; i < kFanout; ++i) {
+      const u64 child = node * kFanout + i;
+      if constexpr (kAboveLeaves) {
+        const u64 word = leaves_[child].load(kRelaxed);
+        sums[i] = leaf::mass(word);
+        least = std::min(least, static_cast<u32>(word) - 1);
+      } else {
+        sums[i] = levels_[depth - 1].sums[child].load(kRelaxed);
+        least = std::min(least, levels_[depth - 1].least[child].load(kRelaxed) - 1);
+      }
+    }
+    return {
+        ((sums[0] + sums[1]) + (sums[2] + sums[3])) + ((sums[4] + sums[5]) + (sums[6] + sums[7])),
+        least + 1};
+  }
+
+  // Stores parents until a whole round finds them right. One store is not enough: it may be
+  // computed from children that a racing client has since changed, and land after that client's.
+  template <class NodeAt>
+  void settle(size_t depth, size_t count, NodeAt node_at) const {
+    const Level& level = levels_[depth];
+    for (bool stored = true; stored;) {
+      stored = false;
+      std::atomic_thread_fence(std::memory_order_seq_cst);  // Earlier stores precede these loads.
+      for (size_t i = 0; i < count; ++i) {
+        const u64 node = node_at(i);
+        const Node fresh = depth ? compute<false>(depth, node) : compute<true>(depth, node);
+        const double sum = level.sums[node].load(kRelaxed);
+        if (std::bit_cast<u64>(sum) == std::bit_cast<u64>(fresh.sum) &&
+            level.least[node].load(kRelaxed) == fresh.least) {
+          continue;
+        }
+        level.sums[node].store(fresh.sum, kRelaxed);
+        level.least[node].store(fresh.least, kRelaxed);
+        stored = true;
+      }
+    }
+  }
+
+  void rebuild_from(size_t depth) const {
+    for (; depth < levels_.size(); ++depth) {
+      settle(depth, levels_[depth].count, [](size_t i) { return i; });
+    }
+  }
+
+  // The leaf is loaded first, so the swap fails if a newer row has come to the slot since.
+  bool drop_if_dead(u64 slot, bool probe_holder) const {
+    u64 seen = leaves_[slot].load(kAcquire);
+    if (static_cast<u32>(seen) == 0) return false;
+    bool dead = static_cast<int32_t>(leaf::tag(seen) - tag_of(ring_.floor())) < 0;
+    if (!dead && probe_holder) {
+      const u64 now = ring_.at(slot).stamp.load(kAcquire);
+      dead = stamp::held(now) && ring_.holder_is_dead(now);
+    }
+    return dead && leaves_[slot].compare_exchange_strong(seen, 0);
+  }
+
+  const Ring& ring_;
+  atomic<u64>* leaves_;
+  std::vector<Level> levels_;  // The parents, lowest first.
+  double alpha_, eps_;
+};
+
+}  // namespace rb

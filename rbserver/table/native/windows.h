@@ -1,0 +1,297 @@
+// Windows: what is read around each row that a sampler picks. Each has the same three calls:
+//
+//   read(draws, place)  copies the windows of those draws that are valid to consecutive places
+//                       of the batch, and returns the next free place
+//   fits(slot)          whether a window can be read there, without copying
+//   scan(length, found) calls `found` with every such slot, visiting each row a bounded number of
+//                       times
+#pragma once
+
+#include "copy.h"
+#include "episodes.h"
+#include "tree.h"
+
+namespace rb {
+
+// The batch being filled. Every pointer but `columns` may be null.
+struct Batch {
+  char* const* columns = nullptr;
+  i64* slots = nullptr;
+  i64* ids = nullptr;
+  float* masses = nullptr;  // Of the drawn rows.
+  bool* mask = nullptr;
+  i64* anchor_ids = nullptr;
+  float* discounts = nullptr;
+};
+
+enum class Pad { kNone, kShort, kTail };
+
+struct WindowSpec {
+  enum Kind { kRow, kSlice, kNStep } kind = kRow;
+  size_t length = 1;
+  EpisodeRule episodes;
+  Pad pad = Pad::kNone;
+
+  // For kNStep.
+  double gamma = 1;
+  size_t reward_field = 0;
+  bool reward_is_double = false;
+  Scalar terminated, truncated;  // With no `terminated`, any end that is no truncation is one.
+  std::vector<bool> from_last_step;
+};
+
+class WindowBase {
+ public:
+  // `tree` is set when the draws are prioritized.
+  WindowBase(const Ring& ring, const Tree* tree, const WindowSpec& spec, const Batch& batch)
+      : ring_(ring),
+        tree_(tree),
+        spec_(spec),
+        batch_(batch),
+        floor_(ring.floor()),
+        walker_(ring, spec.episodes, floor_) {}
+
+  u64 rows_visited() const { return walker_.rows_visited; }
+  u64 longest_run = 0;  // Set by a Slice's scan.
+
+ protected:
+  // A prioritized draw counts only for the row whose mass it was drawn by.
+  bool drawn_fairly(const Draw& draw, bool found, const Seen& seen) const {
+    if (!tree_) return found;
+    if (!found) tree_->mend(draw.slot);
+    return found && leaf::mass(draw.leaf) > 0 && leaf::tag(draw.leaf) == tree_->tag_of(seen.id);
+  }
+
+  void gather(const Seen* rows, size_t count, size_t place) const {
+    for (size_t i = 0; i < ring_.fields.size(); ++i) {
+      gather_field(ring_, ring_.fields[i], rows, count, batch_.columns[i], place);
+    }
+  }
+
+  bool all_unchanged(const Seen* rows, size_t count) const {
+    return std::all_of(rows, rows + count, [&](const Seen& row) { return ring_.unchanged(row); });
+  }
+
+  void label(const Seen* rows, size_t count, size_t place) const {
+    for (size_t i = 0; batch_.ids && i < count; ++i) {
+      batch_.slots[place + i] = rows[i].slot;
+      batch_.ids[place + i] = rows[i].id;
+    }
+  }
+
+  template <class ReadOne>
+  size_t read_each(std::span<const Draw> draws, size_t place, ReadOne read_one) {
+    for (size_t i = 0; i < draws.size(); ++i) {
+      if (i + 4 < draws.size()) {
+        ring_.prefetch(draws[i + 4].slot);
+        __builtin_prefetch(&ring_.links[draws[i + 4].slot]);
+      }
+      Step anchor;
+      const bool found = walker_.load(draws[i].slot, anchor);
+      if (!drawn_fairly(draws[i], found, anchor.seen) || !read_one(anchor, place)) continue;
+      if (batch_.masses) batch_.masses[place] = leaf::mass(draws[i].leaf);
+      ++place;
+    }
+    return place;
+  }
+
+  const Ring& ring_;
+  const Tree* tree_;
+  const WindowSpec& spec_;
+  const Batch& batch_;
+  const i64 floor_;
+  Walker walker_;
+  std::vector<Seen> rows_;
+};
+
+// The drawn row alone.
+class RowWindow : public WindowBase {
+ public:
+  using WindowBase::WindowBase;
+
+  // Short rows are copied a field at a time in groups, while the next group is prefetched.
+  size_t read(std::span<const Draw> draws, size_t place) {
+    const size_t group = ring_.stride <= 1024 ? kGroup : 1;
+    walker_.rows_visited += draws.size();
+    for (size_t i = 0; i < std::min(kAhead, draws.size()); ++i) ring_.prefetch(draws[i].slot);
+    for (size_t next = 0; next < draws.size();) {
+      Seen rows[kGroup];
+      float masses[kGroup];
+      size_t count = 0;
+      for (; count < group && next < draws.size(); ++next) {
+        if (next + kAhead < draws.size()) ring_.prefetch(draws[next + kAhead].slot);
+        const bool found = ring_.see(draws[next].slot, floor_, rows[count]);
+        masses[count] = leaf::mass(draws[next].leaf);
+        count += drawn_fairly(draws[next], found, rows[count]);
+      }
+      for (;;) {
+        gather(rows, count, place);
+        size_t whole = 0;
+        while (whole < count && ring_.unchanged(rows[whole])) ++whole;
+        if (whole == count) break;
+        std::copy(rows + whole + 1, rows + count, rows + whole);
+        std::copy(masses + whole + 1, masses + count, masses + whole);
+        --count;
+      }
+      label(rows, count, place);
+      if (batch_.masses) std::copy_n(masses, count, batch_.masses + place);
+      place += count;
+    }
+    return place;
+  }
+
+  // Every slot counts, so that ranks agree on their shares whatever writers are doing.
+  bool fits(u64) const { return true; }
+
+  template <class Found>
+  void scan(u64 length, Found found) const {
+    Seen seen;
+    for (u64 slot = 0; slot < length; ++slot) {
+      if (ring_.see(slot, floor_, seen)) found(slot);
+    }
+  }
+
+ private:
+  static constexpr size_t kGroup = 8, kAhead = 16;
+};
+
+// Consecutive steps of one episode. A prioritized anchor may stand anywhere in its window; any
+// other is the window's first row, so that each window is equally likely.
+class SliceWindow : public WindowBase {
+ public:
+  using WindowBase::WindowBase;
+
+  size_t read(std::span<const Draw> draws, size_t place) {
+    return read_each(draws, place, [&](const Step& anchor, size_t at) {
+      return find_rows(anchor) && copy_rows(anchor, at);
+    });
+  }
+
+  bool fits(u64 slot) {
+    Step anchor;
+    return walker_.load(slot, anchor) && find_rows(anchor);
+  }
+
+  template <class Found>
+  void scan(u64 length, Found found) {
+    for (u64 slot = 0; slot < length; ++slot) {
+      Step at;
+      if (!walker_.load(slot, at)) continue;
+      Step before = at;
+      const Hop start = walker_.back(before);
+      if (start == kMoved) continue;
+      const Hop end = collect(at, ring_.capacity);
+      const size_t run = rows_.size();
+      longest_run = std::max<u64>(longest_run, run);
+      const bool whole = spec_.pad == Pad::kShort && start == kEdge && end == kEdge;
+      size_t anchors = run >= spec_.length ? run - spec_.length + 1 : whole;
+      if (spec_.pad == Pad::kTail || (tree_ && anchors)) anchors = run;
+      for (size_t i = 0; i < anchors; ++i) found(rows_[i].slot);
+    }
+  }
+
+ private:
+  // Sets `rows_` to at most `limit` rows from `at` on, and says what stopped it.
+  Hop collect(Step at, size_t limit) {
+    rows_.assign(1, at.seen);
+    Hop hop = kMoved;
+    while (rows_.size() < limit && (hop = walker_.forward(at)) == kMoved) rows_.push_back(at.seen);
+    return hop;
+  }
+
+  bool find_rows(Step at) {
+    const Hop end = collect(at, spec_.length);
+    if (rows_.size() == spec_.length || spec_.pad == Pad::kTail) return true;
+    const bool may_be_whole = spec_.pad == Pad::kShort && end == kEdge;
+    if (!tree_) return may_be_whole && walker_.back(at) == kEdge;
+
+    const size_t ahead = rows_.size();
+    Hop start = kMoved;
+    while (rows_.size() < spec_.length && (start = walker_.back(at)) == kMoved) {
+      rows_.push_back(at.seen);
+    }
+    std::reverse(rows_.begin() + ahead, rows_.end());
+    std::rotate(rows_.begin(), rows_.begin() + ahead, rows_.end());
+    return rows_.size() == spec_.length || (may_be_whole && start == kEdge);
+  }
+
+  bool copy_rows(const Step& anchor, size_t place) {
+    const size_t first = place * spec_.length, count = rows_.size();
+    const size_t padding = spec_.length - count;
+    gather(rows_.data(), count, first);
+    if (!all_unchanged(rows_.data(), count)) return false;
+    for (size_t i = 0; padding && i < ring_.fields.size(); ++i) {
+      const size_t bytes = ring_.fields[i].bytes;
+      std::fill_n(batch_.columns[i] + (first + count) * bytes, padding * bytes, 0);
+    }
+    if (!batch_.ids) return true;
+    label(rows_.data(), count, first);
+    std::fill_n(batch_.slots + first + count, padding, kNoRow);
+    std::fill_n(batch_.ids + first + count, padding, kNoRow);
+    std::fill_n(std::fill_n(batch_.mask + first, count, true), padding, false);
+    batch_.anchor_ids[place] = anchor.seen.id;
+    return true;
+  }
+};
+
+// The drawn row, with the rewards of up to n steps summed and the outcome of the last of them.
+class NStepWindow : public WindowBase {
+ public:
+  using WindowBase::WindowBase;
+
+  size_t read(std::span<const Draw> draws, size_t place) {
+    return read_each(draws, place, [&](const Step& anchor, size_t at) { return fold(anchor, at); });
+  }
+
+  bool fits(u64 slot) {
+    Step anchor;
+    return walker_.load(slot, anchor);
+  }
+
+  template <class Found>
+  void scan(u64 length, Found found) {
+    for (u64 slot = 0; slot < length; ++slot) {
+      if (fits(slot)) found(slot);
+    }
+  }
+
+ private:
+  bool fold(Step at, size_t place) {
+    rows_.assign(1, at.seen);
+    double discount = spec_.gamma;
+    for (; rows_.size() < spec_.length && walker_.forward(at) == kMoved; discount *= spec_.gamma) {
+      rows_.push_back(at.seen);
+    }
+    for (size_t i = 0; i < ring_.fields.size(); ++i) {
+      const Seen& source = spec_.from_last_step[i] ? rows_.back() : rows_.front();
+      gather_field(ring_, ring_.fields[i], &source, 1, batch_.columns[i], place);
+    }
+    spec_.reward_is_double ? sum_rewards<double>(place) : sum_rewards<float>(place);
+    const char* last = ring_.row(at.seen.slot);
+    const bool terminated = spec_.terminated.bytes ? spec_.terminated.read(last) != 0
+                                                   : at.ends && !spec_.truncated.read(last);
+    if (!all_unchanged(rows_.data(), rows_.size())) return false;
+    label(rows_.data(), 1, place);
+    if (batch_.discounts) batch_.discounts[place] = terminated ? 0 : discount;
+    return true;
+  }
+
+  template <class Real>
+  void sum_rewards(size_t place) const {
+    const Field& field = ring_.fields[spec_.reward_field];
+    char* out = batch_.columns[spec_.reward_field] + place * field.bytes;
+    for (size_t at = 0; at + sizeof(Real) <= field.bytes; at += sizeof(Real)) {
+      double sum = 0, weight = 1;
+      Real value;
+      for (const Seen& row : rows_) {
+        std::memcpy(&value, ring_.row(row.slot) + field.offset + at, sizeof value);
+        sum += weight * value;
+        weight *= spec_.gamma;
+      }
+      value = sum;
+      std::memcpy(out + at, &value, sizeof value);
+    }
+  }
+};
+
+}  // namespace rb

@@ -1,0 +1,172 @@
+// Writing rows, and changing their priorities.
+#pragma once
+
+#include <optional>
+
+#include "copy.h"
+#include "flow.h"
+#include "streams.h"
+#include "tree.h"
+
+namespace rb {
+
+// A write of `steps` rows for each of `envs` envs, laid out [env, step] in every column.
+struct Write {
+  const char* const* columns;
+  size_t envs, steps;
+  Stream* const* streams;  // One for each env; null for unrelated rows.
+  const float* masses;     // One for each row; null for the table's largest priority.
+  bool paced;
+  i64* slots;  // Out.
+  i64* ids;    // Out; may be null.
+};
+
+// Hands out slots that this writer holds, in rising order of id.
+class Claims {
+ public:
+  Claims(const Ring& ring, i64 first_id, i64 count) : ring_(ring) { start(first_id, count); }
+
+  // Gives up any id whose slot cannot be claimed. Fails only after finding every slot taken,
+  // twice over; any rows that this writer had stored have then been replaced.
+  bool next(i64 rows_left) {
+    for (u64 failures = 0; failures < 2 * ring_.capacity + 8; ++failures) {
+      if (next_id_ == end_id_) start(ring_.take_ids(rows_left), rows_left);
+      id = next_id_++;
+      slot = next_slot_;
+      if (++next_slot_ == ring_.capacity) next_slot_ = 0;
+      if (slot + kAhead < ring_.capacity) ring_.prefetch<1>(slot + kAhead);
+      if ((held = ring_.claim(slot, id))) return true;
+    }
+    return false;
+  }
+
+  i64 id = kNoRow;
+  u64 slot = 0, held = 0;
+
+ private:
+  static constexpr u64 kAhead = 6;
+
+  void start(i64 first_id, i64 count) {
+    next_id_ = first_id;
+    end_id_ = first_id + count;
+    next_slot_ = ring_.slot_of(first_id);
+  }
+
+  const Ring& ring_;
+  i64 next_id_, end_id_;
+  u64 next_slot_;
+};
+
+inline void set_links(Links& links, i64 stream, i64 step, i64 previous, i64 next) {
+  links.stream.store(stream, kRelaxed);
+  links.step.store(step, kRelaxed);
+  links.previous.store(previous, kRelaxed);
+  links.next.store(next, kRelaxed);
+}
+
+// Rows take ids step by step, across envs, so that the ring drops each env's oldest steps first.
+inline Status write_rows(const Ring& ring, const Tree* tree, const Write& write) {
+  const i64 count = write.envs * write.steps;
+  if (count == 0) return kOk;
+  std::optional<Tree::Change> change;
+  std::vector<u64> touched;
+  float default_mass = 0;
+  // Rows that this same write would replace take ids but are never copied.
+  const i64 skipped = std::max<i64>(count - ring.capacity, 0);
+  if (tree) {
+    touched.reserve(count - skipped);
+    default_mass = write.masses ? 0 : tree->mass_of(tree->max_priority());
+    change.emplace(*tree);
+  }
+
+  const i64 first_id = ring.take_ids(count);
+  Claims claims(ring, first_id + skipped, count - skipped);
+  i64 done = 0;
+  for (size_t step = 0, env = 0; done < count; ++done) {
+    const size_t place = env * write.steps + step;
+    Stream* stream = write.streams ? write.streams[env] : nullptr;
+    if (++env == write.envs) env = 0, ++step;
+    if (stream && stream->id < 0) stream->id = ring.control->stream_count.fetch_add(1) & kIdMask;
+
+    const bool stored = done >= skipped;
+    if (stored && !claims.next(count - done)) break;
+    const i64 id = stored ? claims.id : first_id + done;
+    const u64 slot = stored ? claims.slot : ring.slot_of(id);
+    if (stored) {
+      scatter_row(ring, slot, write.columns, place);
+      if (stream) {
+        set_links(ring.links[slot], stream->id, stream->next_step, stream->last_row, open_end(id));
+      }
+      if (tree) {
+        const float mass = write.masses ? write.masses[place] : default_mass;
+        tree->leaf_at(slot).store(leaf::make(tree->tag_of(id), mass), kRelease);
+        touched.push_back(slot);
+      }
+      ring.publish(slot, claims.held, stream != nullptr);
+      if (stream) link_forward(ring, stream->last_row, id);
+    }
+    if (stream) stream->last_row = id, ++stream->next_step;
+    write.slots[place] = slot;
+    if (write.ids) write.ids[place] = id;
+  }
+
+  if (done == count) {
+    if (!write.streams) raise_to(ring.control->unlinked_head, claims.id + 1);
+    raise_to(ring.control->head, claims.id + 1);
+  }
+  if (tree) tree->propagate(touched);
+  if (done == count) {
+    flow::count_write(ring, count, claims.id + 1, write.paced);
+    return kOk;
+  }
+  // The caller will write these steps again, and they must not follow their own first copies.
+  for (size_t env = 0; write.streams && env < write.envs; ++env) {
+    write.streams[env]->last_row = kNoRow;
+  }
+  return kContended;
+}
+
+// `targets` are row ids, or slots if `by_slot`. Updates for rows that are gone are counted.
+inline void update_masses(const Ring& ring, const Tree& tree, std::span<const i64> targets,
+                          bool by_slot, const float* masses, const double* priorities) {
+  std::vector<u64> slots(targets.size());
+  std::vector<u32> tags(targets.size());
+  for (size_t i = 0; i < targets.size(); ++i) {
+    slots[i] = ring.slot_of(targets[i]);
+    tags[i] = tree.tag_of(targets[i]);
+    tree.prefetch_path(slots[i]);
+  }
+  const i64 floor = ring.floor();
+  const Tree::Change change(tree);
+  double largest = -1;
+  size_t applied = 0;
+  for (size_t i = 0; i < targets.size(); ++i) {
+    Seen seen{slots[i], 0, targets[i]};
+    if (by_slot) {
+      if (!ring.see(slots[i], floor, seen)) continue;
+      tags[i] = tree.tag_of(seen.id);
+    }
+    if (seen.id < floor || !tree.set_if_tagged(slots[i], tags[i], masses[i])) continue;
+    slots[applied++] = slots[i];
+    largest = std::max(largest, priorities[i]);
+  }
+  if (applied < targets.size()) ring.control->stale_updates.fetch_add(targets.size() - applied);
+  if (applied == 0) return;
+  tree.note_priority(largest);
+  slots.resize(applied);
+  tree.propagate(slots);
+}
+
+// Kills every row. The next id is the first multiple of the capacity from `first_id` on.
+inline void clear_rows(const Ring& ring, const Tree* tree, i64 first_id) {
+  std::optional<Tree::Change> change;
+  if (tree) change.emplace(*tree);
+  ring.raise_floor(first_id);
+  ring.control->balance.store(0);
+  ring.control->max_priority.store(0);
+  ring.control->finished.store(0);
+  if (tree) tree->rebuild();
+  flow::wake_everyone(ring);
+}
+
+}  // namespace rb

@@ -1,0 +1,153 @@
+"""Creating, adopting and removing a table's files, which one process does at a time."""
+
+import contextlib
+import errno
+import os
+from pathlib import Path
+
+from rbserver.errors import ArgumentError, FormatError, StorageError
+from rbserver.table import system
+from rbserver.table.header import MAGIC, Header
+from rbserver.table.settings import Settings
+from rbserver.table.stores import TEMPORARY_PREFIX, FileStore, publish_file
+
+_FILES = ("data", "schema", "header")  # In the order of removal.
+
+
+class Owner:
+    """Holds a table's folder. Constructing one checks the files and changes none of them."""
+
+    def __init__(
+        self,
+        folder: Path,
+        settings: Settings,
+        if_exists: str = "resume",
+        *,
+        any_priorities: bool = False,
+    ) -> None:
+        self._any_priorities = any_priorities
+        self._folder = folder
+        self._settings = settings
+        self._name = repr(str(folder))
+        self._created = False
+        self._store: FileStore | None = None
+        with system.explained(f"keep a table in {self._name}"):
+            lock, self._made = system.lock_folder(folder)
+            if lock is None:
+                raise StorageError(
+                    f"The table in {self._name} is already open. Close it there, or, to share a "
+                    "table between processes, run `rbserver serve --dir` and use connect()."
+                )
+            self._lock = lock
+            try:
+                self._check(if_exists)
+            except BaseException:
+                self.abandon()
+                raise
+
+    def _check(self, if_exists: str) -> None:
+        names = [name for name in os.listdir(self._folder) if not name.startswith(TEMPORARY_PREFIX)]
+        if not names:
+            return
+        if not self._holds_table():
+            raise FormatError(
+                f"{self._name} is not an rbserver table, and is not empty. Choose another path."
+            )
+        if if_exists == "error":
+            raise StorageError(
+                f'{self._name} already holds a table. Pass if_exists="resume" to go on with it, '
+                'or if_exists="replace" to delete it.'
+            )
+        if if_exists == "resume":
+            store = FileStore(self._folder)
+            if not store.words.closed:  # Or else its last owner died while removing it.
+                self._check_agreement(store)
+                self._store = store
+
+    def _holds_table(self) -> bool:
+        path = self._folder / "header"
+        if not path.is_file():
+            return False
+        with path.open("rb") as file:
+            return MAGIC.startswith(file.read(len(MAGIC)))
+
+    def _check_agreement(self, store: FileStore) -> None:
+        found, wanted = store.header, self._settings
+        advice = "Ask for what it has, or delete that folder to start afresh."
+        if found.capacity != wanted.capacity:
+            raise ArgumentError(
+                f"The table in {self._name} has capacity {found.capacity:,}, "
+                f"not {wanted.capacity:,}. {advice}"
+            )
+        if found.priorities != wanted.priorities and not self._any_priorities:
+            raise ArgumentError(
+                f"The table in {self._name} has {found.priorities or 'no priorities'}, "
+                f"but the settings ask for {wanted.priorities or 'none'}. {advice}"
+            )
+        schema = store.read_schema()
+        if schema and wanted.schema:
+            schema.require_same(wanted.schema, "the declared schema")
+        if schema and store.words.reserved:
+            store.open_data(schema)
+
+    def open(self) -> FileStore:
+        """Create the table or adopt it, and apply the settings."""
+        settings = self._settings
+        try:
+            with system.explained(f"create a table in {self._name}"):
+                if self._store is None:
+                    self._remove_files()
+                    self._created = True
+                    header = Header(settings.capacity, settings.priorities)
+                    publish_file(self._lock, "header", header.encode())
+                    self._store = FileStore(self._folder)
+            store = self._store
+            if settings.schema and not store.words.reserved:
+                store.open_data(store.publish_schema(settings.schema))
+        except BaseException:
+            self.abandon()
+            raise
+        words = store.words
+        words.min_size = settings.min_size
+        words.samples_per_insert = settings.samples_per_insert
+        words.tolerance = settings.tolerance
+        if not store.has_clients():  # A new run.
+            words.finished = 0
+        words.wake_everyone()
+        return store
+
+    def _remove_files(self) -> None:
+        with contextlib.suppress(FormatError, StorageError):
+            words = FileStore(self._folder).words
+            words.closed = 1
+            words.wake_everyone()
+        temporary = [name for name in os.listdir(self._folder) if name.startswith(TEMPORARY_PREFIX)]
+        for name in (*temporary, *_FILES):
+            # Clients may still have these mapped, and truncating would give them SIGBUS.
+            (self._folder / name).unlink(missing_ok=True)
+
+    def close(self) -> None:
+        """Let go, and leave the files."""
+        self._store = None
+        self._lock.close()
+
+    def remove(self) -> None:
+        """Tell the clients that the table is gone, and delete it."""
+        for _ in range(10):  # A first writer may be adding files.
+            try:
+                self._remove_files()
+                self._folder.rmdir()
+            except OSError as error:
+                if error.errno == errno.ENOTEMPTY:
+                    continue
+            break
+        self.close()
+
+    def abandon(self) -> None:
+        """Let go after a failed start, deleting only what this owner made."""
+        if self._lock.fd < 0:
+            return
+        if self._created:
+            self._remove_files()
+        system.remove_if_empty(self._made)
+        self.close()

@@ -1,0 +1,77 @@
+"""How a handle reads a table, as plain data that any kind of table can act on."""
+
+from typing import NamedTuple
+
+from rbserver.table import _native
+from rbserver.table.dtypes import DTYPES
+from rbserver.table.schema import Schema
+
+
+class Passes(NamedTuple):
+    shuffle: bool
+    rank: int
+    world_size: int
+
+
+class Episodes(NamedTuple):
+    """Fields, by their place in the schema, that mark where episodes end."""
+
+    ends: tuple[int, ...]
+    trajectory: int | None = None
+
+
+class SlicePlan(NamedTuple):
+    length: int
+    pad: str | None
+    episodes: Episodes
+
+
+class NStepPlan(NamedTuple):
+    steps: int
+    gamma: float
+    episodes: Episodes
+    reward: int
+    terminated: int | None
+    truncated: int | None
+    from_last_step: frozenset[int]
+
+
+class Reading(NamedTuple):
+    seed: int
+    prioritized: bool = False
+    passes: Passes | None = None
+    window: SlicePlan | NStepPlan | None = None
+
+
+def native_reader(reading: Reading, schema: Schema) -> _native.Reader:
+    def scalar(place: int | None, flag: bool = True) -> tuple[int, int, int]:
+        if place is None:
+            return 0, 0, 0
+        dtype = schema.fields[place].dtype
+        size = DTYPES[dtype].itemsize
+        signed_zero = flag and "float" in dtype
+        return schema.offsets[place], size, (1 << (8 * size - signed_zero)) - 1
+
+    reader = _native.Reader()
+    reader.seed = reading.seed
+    if reading.prioritized:
+        reader.prioritize()
+    if reading.passes:
+        reader.make_passes(*reading.passes)
+    window = reading.window
+    if window:
+        ends, trajectory = window.episodes
+        reader.set_episodes([scalar(place) for place in ends], scalar(trajectory, flag=False))
+    if isinstance(window, SlicePlan):
+        reader.set_slice(window.length, window.pad or "")
+    elif window:
+        reader.set_n_step(
+            window.steps,
+            window.gamma,
+            window.reward,
+            schema.fields[window.reward].dtype == "float64",
+            scalar(window.terminated),
+            scalar(window.truncated),
+            [place in window.from_last_step for place in range(len(schema.fields))],
+        )
+    return reader

@@ -1,0 +1,98 @@
+"""The error to raise for each reason that a kernel gives for doing nothing."""
+
+from rbserver.errors import (
+    ArgumentError,
+    Empty,
+    Finished,
+    NoSuchRow,
+    ReplayError,
+    WaitTimeout,
+)
+from rbserver.table import _native
+
+
+def bad_priority() -> ArgumentError:
+    return ArgumentError(
+        "Priorities must be finite and at least 0, and (priority + eps) ** alpha must fit a "
+        "float32. Nothing was changed; look for NaN, inf or a missing abs()."
+    )
+
+
+def refusal(status: int) -> ReplayError | None:
+    """The error for a status that waiting will not change."""
+    match status:
+        case _native.FINISHED:
+            return Finished(
+                "The run is over: finish() was called on this table. Exit, or call clear() to "
+                "begin another."
+            )
+        case _native.UNLINKED:
+            return ArgumentError(
+                "A window needs to know which rows follow which, but this table holds rows that "
+                'were written with no layout. Give every writer layout="time", "env" or '
+                '"env_time", and clear() the table.'
+            )
+        case _native.NO_MASS:
+            return Empty(
+                "Every row that could be drawn has priority 0. Give some a positive priority, or "
+                "use an eps above 0."
+            )
+        case _native.BAD_PRIORITY:
+            return bad_priority()
+        case _native.BAD_STREAMS:
+            return ArgumentError(
+                "This write's envs cannot be matched to streams: `streams` repeats an id, or the "
+                "number of envs differs from the last write's. Name each env once with "
+                "streams=ids, or call new_stream() first."
+            )
+        case _native.NO_SUCH_ROW:
+            return NoSuchRow(
+                "A priority is for a slot or row id that this table has never filled. Nothing was "
+                "changed; pass the info that sample() returned."
+            )
+    return None
+
+
+def timeout(
+    status: int, writing: bool, kernel: _native.Kernel, reader: _native.Reader | None, waited: float
+) -> WaitTimeout:
+    """The error for a wait that ended with `status`."""
+    after = f" after {waited:g} s" if waited else ""
+    length = kernel.length()
+    if status == _native.HELD_BACK:
+        ratio, balance = kernel.samples_per_insert, kernel.balance
+        limit = f"samples_per_insert={ratio:g}, tolerance={kernel.tolerance:g}"
+        if writing:
+            return WaitTimeout(
+                f"The write is still held back{after}: the learners are behind by {balance:,.0f} "
+                f"samples ({limit}). Check that a learner is sampling, or pre-fill inside "
+                "`with rb.unthrottled():`."
+            )
+        return WaitTimeout(
+            f"The sample is still held back{after}: the collectors are behind by "
+            f"{-balance / (ratio or 1):,.1f} rows ({limit}). Check that a collector is writing."
+        )
+    if status == _native.TOO_FEW and kernel.min_size > 1:
+        return Empty(
+            f"The table holds {length:,} rows{after} and min_size is {kernel.min_size:,}: the "
+            f"collectors are behind by {kernel.min_size - length:,} rows. Check that they run."
+        )
+    if status == _native.TOO_FEW:
+        return Empty(f"The table is empty{after}. Write some rows before sampling.")
+    if status == _native.STARVED and reader is not None:
+        return Empty(f"None of the table's {length:,} rows can be drawn{after}{_shortfall(reader)}")
+    return WaitTimeout(
+        f"Writers still hold every slot that this call needs{after}. Resume or end any that are "
+        "stopped, or raise the capacity."
+    )
+
+
+def _shortfall(reader: _native.Reader) -> str:
+    if reader.longest_run and reader.longest_run < reader.slice_length:
+        return (
+            f": a slice takes {reader.slice_length:,} steps of one episode, and the longest run is "
+            f"{reader.longest_run:,}. Shorten the Slice, or give it a `pad`."
+        )
+    if reader.world_size > 1:
+        return f": there are too few to give each of {reader.world_size:,} ranks one. Write more."
+    return ". Write more rows."

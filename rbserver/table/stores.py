@@ -1,0 +1,189 @@
+"""Where a table's bytes live: in private memory, or in a folder of three files."""
+
+import contextlib
+import os
+import secrets
+import threading
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+from rbserver.errors import FormatError, StorageError
+from rbserver.table import _native, system
+from rbserver.table.header import CLIENTS, CONTROL, HEADER_BYTES, PAGE, Header
+from rbserver.table.schema import MAX_FILE_BYTES, Schema
+from rbserver.table.system import Descriptor, Lock
+
+TEMPORARY_PREFIX = ".tmp-"
+
+
+class Membership(NamedTuple):
+    number: int
+    probe_fd: int
+    descriptors: object  # Holds the number for as long as it is referenced.
+
+
+class Store(Protocol):
+    header: Header
+    header_memory: memoryview
+
+    def read_schema(self) -> Schema | None: ...
+
+    def publish_schema(self, schema: Schema) -> Schema:
+        """Fix the schema unless somebody has, and return whichever is in force."""
+
+    def map_data(self, schema: Schema) -> memoryview: ...
+
+    def join(self) -> Membership: ...
+
+
+def new_kernel(store: Store) -> _native.Kernel:
+    memory = store.header_memory
+    return _native.Kernel(CONTROL.of(memory), CLIENTS.of(memory), store.header.capacity)
+
+
+def _no_room(header: Header, schema: Schema, free: int, place: str, advice: str) -> StorageError:
+    return StorageError(
+        f"A capacity of {header.capacity:,} rows of {schema.row_bytes:,} bytes needs "
+        f"{header.data_bytes(schema):,} bytes, but {place} has {free:,} free. "
+        f"Lower the capacity, or {advice}."
+    )
+
+
+def _check_memory(header: Header, schema: Schema) -> None:
+    if header.data_bytes(schema) > (free := system.free_memory()):
+        advice = "raise the memory limit, or keep the table on a disk with path= or --dir"
+        raise _no_room(header, schema, free, "memory", advice)
+
+
+class MemoryStore:
+    def __init__(self, header: Header) -> None:
+        self.header = header
+        self.header_memory = system.map_memory(HEADER_BYTES)
+        self._contents: tuple[Schema, memoryview] | None = None
+        self._first_write = threading.Lock()
+
+    def read_schema(self) -> Schema | None:
+        return self._contents[0] if self._contents else None
+
+    def publish_schema(self, schema: Schema) -> Schema:
+        with self._first_write, system.explained("allocate the table"):
+            if self._contents is None:
+                _check_memory(self.header, schema)
+                self._contents = schema, system.map_memory(self.header.data_bytes(schema))
+            return self._contents[0]
+
+    def map_data(self, schema: Schema) -> memoryview:
+        assert self._contents is not None
+        return self._contents[1]
+
+    def join(self) -> Membership:
+        return Membership(0, -1, None)
+
+
+def publish_file(folder: Descriptor, name: str, contents: bytes) -> None:
+    """Make a file appear whole, unless it exists. Of racing callers, exactly one succeeds."""
+    temporary = TEMPORARY_PREFIX + secrets.token_hex(8)
+    file = Descriptor(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, folder)
+    try:
+        with open(file.fd, "wb", closefd=False) as stream:
+            stream.write(contents)
+        with contextlib.suppress(FileExistsError):
+            os.link(temporary, name, src_dir_fd=folder.fd, dst_dir_fd=folder.fd)
+    finally:
+        os.unlink(temporary, dir_fd=folder.fd)
+
+
+class FileStore:
+    """A folder with `header`, and from the first write on, `schema` and `data`."""
+
+    def __init__(self, folder: Path) -> None:
+        self.path = folder
+        with system.explained(f"open the table in {str(folder)!r}"):
+            self._folder = Descriptor(folder, os.O_RDONLY | os.O_DIRECTORY)
+            self._file = Descriptor("header", os.O_RDWR, self._folder)
+            size = os.fstat(self._file.fd).st_size
+            self.header = Header.decode(
+                os.pread(self._file.fd, PAGE, 0), size, self._name("header")
+            )
+            self.header_memory = system.map_memory(HEADER_BYTES, self._file)
+        self.words = new_kernel(self)  # For the control words; it never joins.
+
+    def _name(self, file: str) -> str:
+        return repr(str(self.path / file))
+
+    def has_clients(self) -> bool:
+        return system.any_byte_locked(self._file)
+
+    def read_schema(self) -> Schema | None:
+        expected = self.words.reserved
+        with system.explained(f"read {self._name('schema')}"):
+            try:
+                file = Descriptor("schema", os.O_RDONLY, self._folder)
+            except FileNotFoundError:
+                if expected:
+                    raise self._lost("schema", "missing") from None
+                return None
+            size = min(os.fstat(file.fd).st_size, MAX_FILE_BYTES)
+            return Schema.decode(os.pread(file.fd, size, 0), self._name("schema"))
+
+    def _lost(self, file: str, problem: str) -> FormatError:
+        return FormatError(f"{self._name(file)} is {problem}. Restore it, or start a new table.")
+
+    def _check_room(self, schema: Schema) -> None:
+        in_memory = system.file_system(self._folder) == "tmpfs"
+        if self.header.data_bytes(schema) > (free := system.free_space(self._folder)):
+            advice = "free some space there"
+            if in_memory:
+                advice = (
+                    "enlarge that file system (docker run --shm-size, or mount -o remount,size=), "
+                    "or keep the table on a disk with --dir or path="
+                )
+            raise _no_room(self.header, schema, free, repr(str(self.path)), advice)
+        if in_memory:
+            _check_memory(self.header, schema)
+
+    def publish_schema(self, schema: Schema) -> Schema:
+        with system.explained(f"write {self._name('schema')}"):
+            try:
+                self._check_room(schema)
+            except StorageError:
+                if self.read_schema() is None:  # Or else a racing writer has just taken the room.
+                    raise
+            else:
+                publish_file(self._folder, "schema", schema.encode())
+        return self.read_schema() or schema
+
+    def open_data(self, schema: Schema) -> Descriptor:
+        """Open the data file, giving it its full size if nobody has yet."""
+        needed = self.header.data_bytes(schema)
+        with system.explained(f"reserve {needed:,} bytes for {self._name('data')}"):
+            if not self.words.reserved:
+                file = Descriptor("data", os.O_RDWR | os.O_CREAT, self._folder)
+                system.reserve(file, needed)
+                self.words.reserved = 1
+                return file
+            try:
+                file = Descriptor("data", os.O_RDWR, self._folder)
+            except FileNotFoundError:
+                raise self._lost("data", "missing") from None
+        size = os.fstat(file.fd).st_size
+        if size != needed:
+            problem = "truncated to" if size < needed else "too long for its schema, at"
+            raise self._lost("data", f"{problem} {size:,} bytes, not {needed:,}")
+        return file
+
+    def map_data(self, schema: Schema) -> memoryview:
+        with system.explained(f"map {self._name('data')}"):
+            return system.map_memory(self.header.data_bytes(schema), self.open_data(schema))
+
+    def join(self) -> Membership:
+        with system.explained(f"attach to {str(self.path)!r}"):
+            # A mapping would keep a lock alive, so the lock has a description of its own.
+            lock = Lock(self._file.path, os.O_RDWR)
+            for number in range(_native.MAX_CLIENTS):
+                if lock.take_byte(number):
+                    return Membership(number, self._file.fd, (lock, self._file))
+        raise StorageError(
+            f"The table in {str(self.path)!r} already has {_native.MAX_CLIENTS:,} clients, "
+            "the most it can take. Close a handle, or share one between threads."
+        )

@@ -1,0 +1,199 @@
+"""What the Python side needs of Linux: locks, forks, mappings and free space."""
+
+import contextlib
+import errno
+import fcntl
+import mmap
+import os
+import struct
+import threading
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Protocol
+
+from rbserver.errors import ReplayError, StorageError
+
+_FLOCK = struct.Struct("hhqqi4x")
+
+
+class ForkAware(Protocol):
+    def after_fork(self) -> None:
+        """Called in the child. It must not raise or wait."""
+
+
+_fork_aware: "weakref.WeakValueDictionary[int, ForkAware]" = weakref.WeakValueDictionary()
+_no_fork = threading.RLock()
+forks = 0  # How many times this process and its ancestors have forked.
+
+
+def watch_forks(watcher: ForkAware) -> None:
+    with _no_fork:
+        _fork_aware[id(watcher)] = watcher
+
+
+def _before_fork() -> None:
+    global forks
+    _no_fork.acquire()
+    forks += 1
+
+
+def _in_child() -> None:
+    _no_fork.release()
+    for watcher in list(_fork_aware.values()):
+        watcher.after_fork()
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=_no_fork.release, after_in_child=_in_child)
+
+
+class Descriptor:
+    """An open file that closes when dropped."""
+
+    fd = -1
+
+    def __init__(self, path: str | Path, flags: int, folder: "Descriptor | None" = None) -> None:
+        # Without O_NONBLOCK, a pipe in a file's place would hang the open.
+        self.fd = os.open(path, flags | os.O_NONBLOCK, 0o600, dir_fd=folder.fd if folder else None)
+
+    @property
+    def path(self) -> str:
+        """A short path to this very file, wherever it has moved."""
+        return f"/proc/self/fd/{self.fd}"
+
+    def close(self, _close: object = os.close) -> None:
+        fd, self.fd = self.fd, -1
+        if fd >= 0 and callable(_close):  # Bound early: `os` may be gone at interpreter exit.
+            _close(fd)
+
+    __del__ = close
+
+
+class Lock(Descriptor):
+    """A descriptor to hold locks on. The kernel drops them when this process dies.
+
+    A forked child would keep them alive, so it closes its copy.
+    """
+
+    def __init__(self, path: str | Path, flags: int) -> None:
+        with _no_fork:
+            super().__init__(path, flags)
+            watch_forks(self)
+
+    def after_fork(self) -> None:
+        self.close()
+
+    def take_whole(self) -> bool:
+        try:
+            fcntl.flock(self.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        return True
+
+    def take_byte(self, byte: int) -> bool:
+        try:
+            fcntl.fcntl(self.fd, fcntl.F_OFD_SETLK, _FLOCK.pack(fcntl.F_WRLCK, 0, byte, 1, 0))
+        except (BlockingIOError, PermissionError):
+            return False
+        return True
+
+
+def any_byte_locked(file: Descriptor) -> bool:
+    reply = fcntl.fcntl(file.fd, fcntl.F_OFD_GETLK, _FLOCK.pack(fcntl.F_WRLCK, 0, 0, 0, 0))
+    return bool(_FLOCK.unpack(reply)[0] != fcntl.F_UNLCK)
+
+
+def lock_folder(folder: Path) -> tuple[Lock | None, list[Path]]:
+    """Make a private folder if need be, and lock it. No lock means that somebody else has it.
+
+    Also returns the folders that were made, innermost first.
+    """
+    while True:
+        made = [path for path in (folder, *folder.parents) if not path.exists()]
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        with contextlib.suppress(FileNotFoundError):  # Its last owner may be removing it.
+            lock = Lock(folder, os.O_RDONLY | os.O_DIRECTORY)
+            if not lock.take_whole():
+                return None, []
+            if os.path.samestat(os.fstat(lock.fd), folder.stat()):
+                return lock, made
+
+
+def remove_if_empty(folders: list[Path]) -> None:
+    with contextlib.suppress(OSError):
+        for folder in folders:
+            folder.rmdir()
+
+
+def map_memory(size: int, file: Descriptor | None = None) -> memoryview:
+    """Map a file, shared, or else private zeros. It is unmapped when the last view is dropped."""
+    memory = mmap.mmap(file.fd, size) if file else mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    if file is None or file_system(file) == "tmpfs":
+        with contextlib.suppress(OSError):  # Not every kernel has huge pages.
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return memoryview(memory)
+
+
+def reserve(file: Descriptor, size: int) -> None:
+    """Give a file all its blocks now, so that a full disk is an error here and no SIGBUS later."""
+    os.posix_fallocate(file.fd, 0, size)
+
+
+def file_system(file: Descriptor) -> str:
+    """The type of the file system that holds `file`, or "" if that cannot be told."""
+    with contextlib.suppress(OSError, IndexError):
+        info = Path(f"/proc/self/fdinfo/{file.fd}").read_text()
+        mount_id = info.split("mnt_id:")[1].split()[0]
+        for line in Path("/proc/self/mountinfo").read_text(errors="replace").splitlines():
+            if line.startswith(f"{mount_id} "):
+                return line.split(" - ")[1].split()[0]
+    return ""
+
+
+def _figures(path: Path) -> dict[str, int]:
+    rows = (line.split() for line in path.read_text().splitlines())
+    return {row[0].rstrip(":"): int(row[1]) for row in rows}
+
+
+def total_memory() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def free_memory() -> int:
+    """Bytes that can be had without the OOM killer, within any cgroup v2 limit."""
+    info = _figures(Path("/proc/meminfo"))
+    free = (info.get("MemAvailable", info["MemFree"]) + info.get("SwapFree", 0)) * 1024
+    with contextlib.suppress(OSError, IndexError):
+        own = Path(Path("/proc/self/cgroup").read_text().split("0::/")[1].strip())
+        for group in (Path("/sys/fs/cgroup", part) for part in (own, *own.parents)):
+            with contextlib.suppress(OSError, ValueError, KeyError):  # "max" means no limit.
+                limit = int((group / "memory.max").read_text())
+                stat = _figures(group / "memory.stat")
+                free = min(free, limit - stat["anon"] - stat["shmem"])
+    return max(free, 0)
+
+
+def free_space(folder: Descriptor) -> int:
+    stat = os.fstatvfs(folder.fd)
+    return stat.f_bavail * stat.f_frsize if stat.f_blocks else 2**63
+
+
+_ADVICE = {
+    errno.EACCES: "Check its owner and permissions.",
+    errno.EMFILE: "Close some handles, or raise `ulimit -n`.",
+    errno.ENOSPC: "Free some space, or choose another place.",
+    errno.ENOMEM: "Lower the capacity, or raise `ulimit -v`.",
+    errno.EEXIST: "A file is in the way; choose another path.",
+}
+
+
+@contextlib.contextmanager
+def explained(action: str) -> Iterator[None]:
+    """Turn the system's errors into ours. `action` completes "Cannot ..."."""
+    try:
+        yield
+    except ReplayError:
+        raise
+    except OSError as error:
+        advice = _ADVICE.get(error.errno or 0, "Check the path.")
+        raise StorageError(f"Cannot {action}: {error.strerror or error}. {advice}") from error

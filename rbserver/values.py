@@ -1,0 +1,100 @@
+"""Checking the numbers and names that people give, in code, flags and configs alike."""
+
+import difflib
+import math
+import operator
+import re
+import reprlib
+from collections.abc import Iterable
+from decimal import Decimal
+from typing import Any
+
+from rbserver.errors import ArgumentError
+
+_SIZE = re.compile(r"(\d+(?:\.\d+)?(?:e\+?\d{1,2})?)\s*([kmg]?)", re.ASCII)
+_COMMA_GROUPS = re.compile(r"[1-9]\d{0,2}(,\d{3})+", re.ASCII)
+_DOT_GROUP = re.compile(r"[1-9]\d{0,2}\.\d{3}", re.ASCII)
+_SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9}
+_NAME = re.compile(r"\w[\w.-]*")
+_MAX_NAME_BYTES = 100
+
+_short = reprlib.Repr()
+_short.maxstring = _short.maxother = 80
+
+
+def show(value: object) -> str:
+    """A value for a message: quoted, escaped and short."""
+    return str(value) if isinstance(value, Decimal) else _short.repr(value)
+
+
+def suggest(given: object, known: Iterable[str]) -> str:
+    """A sentence that names the nearest of `known`, or else lists them."""
+    options = list(known)
+    near = difflib.get_close_matches(str(given).lower(), options, n=1)
+    if near:
+        return f"Did you mean {near[0]!r}?"
+    return f"Choose from {', '.join(map(repr, options))}."
+
+
+def choice(name: str, value: object, options: tuple[str | None, ...]) -> None:
+    if not (value is None or isinstance(value, str)) or value not in options:
+        known = [option for option in options if option]
+        raise ArgumentError(f"{name}={show(value)} is unknown. {suggest(value, known)}")
+
+
+def whole(name: str, value: Any, lowest: int = 0, highest: int = 2**62) -> int:
+    """An integer of any integer type, within bounds."""
+    try:
+        number = None if isinstance(value, bool) else operator.index(value)
+    except TypeError:
+        number = None
+    if number is None or number < lowest:
+        raise ArgumentError(f"{name} must be a whole number, at least {lowest}, not {show(value)}.")
+    if number > highest:
+        raise ArgumentError(f"{name} must be at most {highest:,}, not {show(value)}.")
+    return number
+
+
+def size(name: str, value: object, lowest: int = 0, highest: int = 2**62) -> int:
+    """A count written as 1_000_000, 1e6 or "1M"."""
+    if not isinstance(value, str | float | Decimal):
+        return whole(name, value, lowest, highest)
+    text = str(value).strip().lower().replace("_", "")
+    if _DOT_GROUP.fullmatch(text):
+        raise ArgumentError(
+            f"{name} = {text} is ambiguous. Write thousands as {text.replace('.', '_')}."
+        )
+    match = _SIZE.fullmatch(text.replace(",", "") if _COMMA_GROUPS.fullmatch(text) else text)
+    number = Decimal(match[1]) * _SUFFIXES[match[2]] if match and len(text) < 40 else None
+    if number is None or number != int(number):
+        raise ArgumentError(
+            f'{name} must be a whole number such as 1_000_000, 1e6 or "1M", not {show(value)}.'
+        )
+    return whole(name, int(number), lowest, highest)
+
+
+def real(name: str, value: Any, highest: float = math.inf) -> float:
+    """A finite number from 0 to `highest`."""
+    try:
+        number = math.nan if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        number = math.nan
+    if not (math.isfinite(number) and 0 <= number <= highest):
+        bounds = "at least 0" if highest == math.inf else f"from 0 to {highest:g}"
+        raise ArgumentError(f"{name} must be a finite number, {bounds}, not {show(value)}.")
+    return number
+
+
+def seconds(value: object) -> float:
+    """A timeout, with None as infinity."""
+    return math.inf if value is None or value == math.inf else real("timeout", value)
+
+
+def file_name(what: str, value: object) -> str:
+    """A name that is safe as one part of a path."""
+    if isinstance(value, str) and _NAME.fullmatch(value) and len(value.encode()) <= _MAX_NAME_BYTES:
+        return value
+    raise ArgumentError(
+        f"{show(value)} cannot be {what}. Use up to {_MAX_NAME_BYTES} letters, digits, "
+        "'_', '-' and '.', starting with a letter, a digit or '_'."
+    )

@@ -1,0 +1,1 @@
+"""Addresses, and the messages that pass between clients and a server."""
