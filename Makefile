@@ -25,6 +25,7 @@ format: .venv/.has-test
 
 bench: .venv-bench/.has-bench .venv-bench/.built
 	.venv-bench/bin/python benchmarks/run.py $(ARGS)
+	.venv-bench/bin/python benchmarks/server.py
 
 clean:
 	rm -rf .venv .venv-bench build dist

@@ -19,6 +19,7 @@ from rbserver.table import system
 from rbserver.table.interface import Arrays, Counter, Table
 from rbserver.table.reading import Passes, Reading
 from rbserver.table.schema import Schema
+from rbserver.table.settings import Priorities
 
 
 class Handle:
@@ -89,6 +90,7 @@ class Handle:
 
     def _load_libraries(self) -> None:
         self._as_torch = not self.numpy and arrays.kernels_use_torch()
+        tracing.register_waiting()
         if library := sys.modules.get("tensordict"):
             self._tensordict = library.TensorDict
 
@@ -138,13 +140,12 @@ class Handle:
         if streams is not None:
             streams = self._env_ids(streams, rows.lead[0] if axes[0] else 1)
         if priority is not None:
-            self._require_priorities()
+            kept = self._require_priorities()
             priority = priorities.fit(priority, rows.lead)
+            priorities.check(priority, kept)
         form = self.find_form()
         leaves = rows.conform(form.schema if form else rows.schema)
         if form is None:  # Only a write that has passed its checks may fix the schema.
-            if priority is not None:
-                priorities.check(priority)
             form = self.fix_form(rows.schema)
             if form.schema is not rows.schema:
                 leaves = rows.conform(form.schema)
@@ -300,9 +301,10 @@ class Handle:
         row = build(results, 0)
         return (row, {"index": results[-2], "row_id": results[-1]}) if return_info else row
 
-    def _require_priorities(self) -> None:
+    def _require_priorities(self) -> Priorities:
         if self.table.header.priorities is None:
             raise samplers.no_priorities()
+        return self.table.header.priorities
 
     def update_priority(
         self, targets: Any, by_slot: bool, mask: Any, priority: Any, reduce: str

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from rbclient import arrays
 from rbserver.errors import ArgumentError
 from rbserver.table.reasons import bad_priority
+from rbserver.table.settings import Priorities
 from rbserver.values import show
 
 
@@ -49,7 +50,9 @@ def _reduce(steps: NDArray[np.float64], real: NDArray[np.bool_], how: str) -> ND
     return np.where((steps < 0).any(-1), np.nan, reduced)  # The kernel refuses NaN.
 
 
-def check(priority: NDArray[np.float64]) -> None:
+def check(priority: NDArray[np.float64], table: Priorities) -> None:
     """The kernel's own check, for a first write, which must pass it before it fixes the schema."""
-    if not (np.isfinite(priority) & (priority >= 0)).all():
+    with np.errstate(all="ignore"):
+        fits = (priority + table.eps) ** table.alpha <= np.finfo(np.float32).max
+    if not (np.isfinite(priority) & (priority >= 0) & fits).all():
         raise bad_priority()

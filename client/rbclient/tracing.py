@@ -1,6 +1,8 @@
 """Telling traced calls from eager ones, and naming handles to the ops, without importing torch."""
 
+import contextlib
 import functools
+import inspect
 import sys
 import weakref
 from collections.abc import Callable
@@ -43,6 +45,7 @@ def register(handle: "Handle") -> None:
     if torch is None or not hasattr(torch, "inference_mode"):
         _tokenless.add(handle)
         return
+    _hide_from_dynamo(type(handle))
     with torch.inference_mode(False):  # Every token must pass the same guards.
         handle.token = torch.frombuffer(handle.table.control_memory(), dtype=torch.int64)
     _by_address[handle.token.data_ptr()] = handle
@@ -50,8 +53,20 @@ def register(handle: "Handle") -> None:
 
 def register_waiting() -> None:
     """For the handles that were made before torch was imported."""
-    while _tokenless:
-        register(_tokenless.pop())
+    for _ in range(len(_tokenless)):
+        with contextlib.suppress(KeyError):
+            register(_tokenless.pop())
+
+
+@functools.cache
+def _hide_from_dynamo(handle_type: Any) -> None:
+    """Where dynamo gives up on a frame, it still compiles the frames that it calls. That would
+    trace the eager code piecemeal, NumPy calls and all."""
+    with contextlib.suppress(AttributeError):  # Older torch.
+        frames = sys.modules["torch"]._C._dynamo.eval_frame
+        never = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+        for method in filter(inspect.isfunction, vars(handle_type).values()):
+            frames.set_code_exec_strategy(method.__code__, never)
 
 
 def handle_of(token: Any) -> "Handle":

@@ -57,8 +57,8 @@ def _text(raw: bytes) -> str:
         except UnicodeDecodeError:
             text = raw.decode("cp1252", "replace")
     text = re.sub(r"\r+\n?", "\n", text).rstrip("\x1a")
-    # Indents pasted from a web page are often no-break spaces.
-    return re.sub(r"(?m)^[ \t\xa0]+", " ", text)
+    # Text pasted from a web page has no-break spaces. Only those within quotes are meant.
+    return re.sub(r"""("(?:\\.|[^"\\\n])*"|'[^'\n]*')|\xa0""", lambda m: m[1] or " ", text)
 
 
 def _parse(file: Path) -> dict[str, Any]:

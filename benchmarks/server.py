@@ -1,0 +1,35 @@
+"""Measure how soon `rbserver serve` is ready, its memory, and its CPU time while idle."""
+
+import os
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+CONFIG = Path(__file__).resolve().parent.parent / "configs" / "cartpole.toml"
+IDLE_S = 2
+
+
+def cpu_ns(pid):
+    tasks = Path(f"/proc/{pid}/task").glob("*/schedstat")
+    return sum(int(task.read_text().split()[0]) for task in tasks)
+
+
+def measure():
+    command = [sys.executable, "-m", "rbserver", "serve", CONFIG, "--name", f"bench-{os.getpid()}"]
+    started = time.perf_counter()
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as server:
+        server.stdout.readline()
+        ready_s = time.perf_counter() - started
+        time.sleep(0.5)
+        before = cpu_ns(server.pid)
+        time.sleep(IDLE_S)
+        idle_ns = cpu_ns(server.pid) - before
+        peak_kib = int(Path(f"/proc/{server.pid}/status").read_text().split("VmHWM:")[1].split()[0])
+        server.terminate()
+    return ready_s, peak_kib * 1024 / 1e6, idle_ns / 1000
+
+
+ready_s, peak_mb, idle_us = map(statistics.median, zip(*(measure() for _ in range(5)), strict=True))
+print(f"ready in {ready_s:.2f} s, {peak_mb:.0f} MB resident, {idle_us:.0f} us of CPU in {IDLE_S} s")

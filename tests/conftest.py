@@ -1,0 +1,81 @@
+import contextlib
+import itertools
+
+import hypothesis
+import pytest
+import torch
+
+import rbserver
+from rbclient import Prioritized, ReplayBuffer, connect
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+@pytest.fixture
+def cleanup():
+    with contextlib.ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def serve(cleanup):
+    """Starts servers that stop with the test."""
+    return lambda *args, **settings: cleanup.enter_context(rbserver.start(*args, **settings))
+
+
+@pytest.fixture(params=["memory", "file", "served"])
+def make(request, tmp_path, serve, cleanup):
+    """Makes buffers, in each of the three modes."""
+    numbers = itertools.count()
+
+    def make(capacity, **options):
+        if request.param == "served":
+            settings = {}
+            if isinstance(sampler := options.get("sampler"), Prioritized):
+                settings = {"alpha": 0.6 if sampler.alpha is None else sampler.alpha}
+                settings["eps"] = sampler.eps
+            rb = connect(serve(capacity=capacity, **settings).address, **options)
+        else:
+            path = tmp_path / f"table{next(numbers)}" if request.param == "file" else None
+            rb = ReplayBuffer(capacity, path=path, **options)
+        return cleanup.enter_context(rb)
+
+    make.mode = request.param
+    return make
+
+
+@pytest.fixture
+def compiler():
+    """Compiles whole graphs from a clean slate, and counts them."""
+    from torch._dynamo.testing import CompileCounterWithBackend
+    from torch._dynamo.utils import counters
+
+    class Compiler:
+        def __init__(self):
+            self._backends = []
+
+        def __call__(self, function, backend="aot_eager", fullgraph=True, **options):
+            self._backends.append(CompileCounterWithBackend(backend))
+            return torch.compile(
+                function, backend=self._backends[-1], fullgraph=fullgraph, **options
+            )
+
+        @property
+        def graphs(self):
+            return sum(backend.frame_count for backend in self._backends)
+
+        @property
+        def breaks(self):
+            return sum(counters["graph_break"].values())
+
+    torch.compiler.reset()
+    counters.clear()
+    return Compiler()

@@ -1,0 +1,90 @@
+import contextlib
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import numpy as np
+from scipy import stats
+
+ROOT = Path(__file__).resolve().parent.parent
+FORK = multiprocessing.get_context("fork")
+
+
+def python(code, *args, prefix=(), **options):
+    """Run code in a fresh interpreter and return what it printed."""
+    command = [*prefix, sys.executable, "-c", textwrap.dedent(code), *map(str, args)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=200, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()
+
+
+@contextlib.contextmanager
+def background(*arguments, **options):
+    """A Python process that is killed at the end of the block."""
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    command = [sys.executable, *map(str, arguments)]
+    with subprocess.Popen(command, text=True, **pipes, **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def script(code, *args, **options):
+    return background("-u", "-c", textwrap.dedent(code), *args, **options)
+
+
+def in_fork(function):
+    """Call a function in a forked child, and return the repr of its result or its error."""
+    reader, writer = os.pipe()
+    if (pid := os.fork()) == 0:
+        try:
+            result = function()
+        except BaseException as error:
+            result = error
+        os.write(writer, repr(result).encode())
+        os._exit(0)
+    os.close(writer)
+    with open(reader) as pipe:
+        result = pipe.read()
+    assert os.waitpid(pid, 0)[1] == 0
+    return result
+
+
+def eventually(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.005)
+
+
+def process_state(pid):
+    return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
+
+
+def freeze(process):
+    process.send_signal(signal.SIGSTOP)
+    eventually(lambda: process_state(process.pid) == "T")
+
+
+def folder_of(server):
+    from rbserver.wire.address import Address
+
+    return Address.parse(server.address).folder
+
+
+def assert_distribution(draws, weights):
+    """A chi-square test of `draws` against {value: weight}. Nothing else may be drawn."""
+    values, counts = np.unique(np.asarray(draws), return_counts=True)
+    seen = dict(zip(values.tolist(), counts.tolist(), strict=True))
+    possible = {value: weight for value, weight in weights.items() if weight > 0}
+    assert set(seen) <= set(possible)
+    if len(possible) > 1:
+        expected = np.array(list(possible.values()), float)
+        expected *= counts.sum() / expected.sum()
+        assert stats.chisquare([seen.get(value, 0) for value in possible], expected).pvalue > 1e-4

@@ -1,0 +1,70 @@
+"""The examples and the docs' code, run as people run them."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from helpers import ROOT, background, python
+from rbclient import Finished, connect
+
+EXAMPLES = ROOT / "examples"
+
+
+def leftovers(demo):
+    name = f"cartpole-{demo.pid}"
+    found = [entry for entry in os.listdir("/dev/shm") if entry.endswith(name)]
+    for command in Path("/proc").glob("[0-9]*/cmdline"):
+        try:
+            found += [command] * (name.encode() in command.read_bytes().split(b"\0"))
+        except OSError:
+            continue
+    return found
+
+
+@pytest.mark.parametrize("options", [[], ["--prioritized", "--n-step", "3"]], ids=["plain", "both"])
+def test_the_demo_learns_and_leaves_nothing_behind(options):
+    # Random play returns about 22. `make demo` goes on to 450.
+    with background(EXAMPLES / "demo.py", "--goal", 150, *options) as demo:
+        output, errors = demo.communicate(timeout=280)
+    assert (demo.returncode, errors) == (0, "")
+    assert float(re.search(r"Solved: a mean return of ([\d.]+)", output)[1]) >= 150
+    assert leftovers(demo) == []
+
+
+def test_an_interrupted_demo_leaves_nothing_behind():
+    with background(EXAMPLES / "demo.py") as demo:
+        assert demo.stdout.readline().startswith("Ready")
+        assert leftovers(demo)
+        demo.send_signal(signal.SIGINT)
+        demo.communicate(timeout=60)
+    assert leftovers(demo) == []
+
+
+def test_the_collector_and_the_learner_each_run_alone_against_a_plain_server(serve):
+    address = serve(capacity=1000).address
+    for example, *options in (
+        ("collector.py", "--steps", "300"),
+        ("learner.py", "--updates", "3", "--goal", "0"),
+    ):
+        subprocess.run([sys.executable, EXAMPLES / example, address, *options], check=True)
+    rb = connect(address)
+    assert len(rb) == 300
+    with pytest.raises(Finished):
+        rb.add(rb[0])
+
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def code_of(page):
+    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+
+
+@pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.name)
+def test_the_code_in_the_docs_runs(page, tmp_path):
+    assert python(code_of(page) + "\nprint('ran')", cwd=tmp_path).endswith("ran")

@@ -1,0 +1,129 @@
+"""WithoutReplacement gives each row once a pass."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import rbserver
+from helpers import assert_distribution
+from rbclient import ArgumentError, Empty, ReplayBuffer, Slice, WithoutReplacement, connect
+
+
+def holding(rows, batch_size=None, capacity=None, make=ReplayBuffer, **sampler):
+    sampler = WithoutReplacement(**sampler)
+    rb = make(capacity or rows, sampler=sampler, batch_size=batch_size, output="numpy", seed=0)
+    rb.extend(np.arange(rows))
+    return rb
+
+
+def one_pass(rb):
+    return [value for batch in rb for value in batch.tolist()]
+
+
+def test_iteration_ends_with_the_pass_and_each_pass_is_shuffled_anew(make):
+    rb = holding(10, 2, make=make)
+    passes = [[batch.tolist() for batch in rb] for _ in range(2)]
+    for batches in passes:
+        assert len(batches) == 5
+        assert np.sort(batches, axis=None).tolist() == list(range(10))
+    assert passes[0] != passes[1]
+
+
+@given(st.integers(1, 700), st.integers(1, 300), st.booleans(), st.booleans())
+def test_a_pass_has_each_row_once(rows, batch_size, shuffle, drop_last):
+    rb = holding(rows, batch_size, rows + 5, shuffle=shuffle, drop_last=drop_last)
+    for _ in range(2):
+        values = one_pass(rb)
+        assert len(values) == len(set(values)) == rows - drop_last * (rows % batch_size)
+        assert shuffle or values == list(range(len(values)))
+
+
+@given(st.integers(1, 40), st.lists(st.integers(1, 100), min_size=1, max_size=6), st.booleans())
+def test_sample_is_always_full_and_runs_on_into_the_next_pass(rows, sizes, drop_last):
+    rb = holding(rows, drop_last=drop_last)
+    values = np.concatenate([rb.sample(size) for size in sizes])
+    assert len(values) == sum(sizes)
+    for start in range(0, len(values), rows):
+        assert len(set(values[start:][:rows])) == len(values[start:][:rows])
+
+
+def test_every_order_is_equally_likely():
+    orders = holding(4).sample(4 * 24_000).reshape(-1, 4) @ 4 ** np.arange(4)
+    assert len(set(orders)) == 24
+    assert_distribution(orders, dict.fromkeys(set(orders.tolist()), 1))
+
+
+def test_places_and_neighbours_are_uniform_in_a_larger_table():
+    passes = holding(300).sample(300 * 6000).reshape(-1, 300)
+    assert_distribution(passes[:, 0], dict.fromkeys(range(300), 1))
+    assert_distribution((passes[:, 1] - passes[:, 0]) % 300, dict.fromkeys(range(1, 300), 1))
+
+
+def test_a_new_loop_starts_a_whole_pass():
+    rb = holding(10, 3)
+    next(iter(rb))
+    assert sorted(one_pass(rb)) == list(range(10))
+
+
+@settings(max_examples=15)
+@given(st.integers(20, 90), st.integers(2, 5), st.booleans())
+def test_ranks_get_disjoint_equal_shares(rows, world_size, sliced):
+    with rbserver.start(capacity=100) as server:
+        steps = np.arange(rows)
+        connect(server.address, layout="time").extend({"t": steps, "done": steps % 5 == 4})
+        valid = {t for t in range(rows) if not sliced or (t % 5 < 3 and t + 2 < rows)}
+        ranks = [
+            connect(
+                server.address,
+                sampler=WithoutReplacement(rank=rank, world_size=world_size),
+                window=Slice(3) if sliced else None,
+                batch_size=4,
+                seed=7,
+            )
+            for rank in range(world_size)
+        ]
+        for _ in range(2):
+            shares = [[int(t.min()) for batch in rb for t in batch["t"]] for rb in ranks]
+            assert {len(share) for share in shares} == {len(valid) // world_size}
+            dealt = [t for share in shares for t in share]
+            assert len(set(dealt)) == len(dealt)
+            assert set(dealt) <= valid
+
+
+def test_a_pass_covers_the_slots_that_were_filled_when_it_began():
+    rb = holding(4, 2, capacity=6, shuffle=False)
+    batches = iter(rb)
+    assert next(batches).tolist() == [0, 1]
+    rb.extend(np.arange(4, 9))
+    assert [batch.tolist() for batch in batches] == [[8, 3]]
+    assert one_pass(rb) == [6, 7, 8, 3, 4, 5]
+
+
+def test_a_clear_ends_the_pass():
+    rb = holding(6, 2)
+    batches = iter(rb)
+    next(batches)
+    rb.clear()
+    rb.extend(np.arange(10, 13))
+    assert list(batches) == []
+    assert sorted(one_pass(rb)) == [10, 11, 12]
+
+
+def test_threads_share_a_pass():
+    rb = ReplayBuffer(400, sampler=WithoutReplacement(), output="numpy")
+    rb.extend(np.arange(400)[:, None].repeat(20_000, 1))
+    with ThreadPoolExecutor(4) as pool:
+        batches = list(pool.map(lambda _: rb.sample(4)[:, 0], range(100)))
+    assert np.sort(batches, axis=None).tolist() == list(range(400))
+
+
+def test_mistakes_are_explained():
+    with pytest.raises(ArgumentError, match="rank must be at most 1"):
+        WithoutReplacement(rank=2, world_size=2)
+    with pytest.raises(ArgumentError, match="same seed"):
+        ReplayBuffer(4, sampler=WithoutReplacement(world_size=2))
+    with pytest.raises(Empty, match="3 ranks"):
+        holding(2, world_size=3).sample(1)
