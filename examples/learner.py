@@ -76,7 +76,7 @@ def learn(args):
             best = policy(batch["next_obs"]).argmax(1, keepdim=True)
             goal = batch["reward"] + discount * target(batch["next_obs"]).gather(1, best)[:, 0]
         value = policy(batch["obs"]).gather(1, batch["action"][:, None])[:, 0]
-        losses = (value - goal).square()
+        losses = nn.functional.huber_loss(value, goal, reduction="none")
         if args.prioritized:
             replay.update_priority(info, (value - goal).abs())
             losses = losses * info["priority_weight"]

@@ -44,8 +44,8 @@ def assert_tree_exact(folder):
     tree = tree_of(folder)
     below, least_below = tree.masses.astype(np.float64), tree.masses
     for sums, minima in zip(tree.sums, tree.minima, strict=True):
-        for _ in range(3):
-            below = below[::2] + below[1::2]
+        a, b, c, d = below.reshape(-1, 4, 2).transpose(1, 0, 2)
+        below = ((a + b) + (c + d)).sum(1)
         least = np.where(least_below > 0, least_below, np.inf).reshape(-1, 8).min(1)
         assert np.array_equal(sums[: len(below)], below)
         assert np.array_equal(minima[: len(least)], np.where(least < np.inf, least, 0))

@@ -45,7 +45,7 @@ def register(handle: "Handle") -> None:
     if torch is None or not hasattr(torch, "inference_mode"):
         _tokenless.add(handle)
         return
-    _hide_from_dynamo(type(handle))
+    _hide_from_dynamo()
     with torch.inference_mode(False):  # Every token must pass the same guards.
         handle.token = torch.frombuffer(handle.table.control_memory(), dtype=torch.int64)
     _by_address[handle.token.data_ptr()] = handle
@@ -59,13 +59,15 @@ def register_waiting() -> None:
 
 
 @functools.cache
-def _hide_from_dynamo(handle_type: Any) -> None:
+def _hide_from_dynamo() -> None:
     """Where dynamo gives up on a frame, it still compiles the frames that it calls. That would
     trace the eager code piecemeal, NumPy calls and all."""
+    from rbclient.handle import Handle
+
     with contextlib.suppress(AttributeError):  # Older torch.
         frames = sys.modules["torch"]._C._dynamo.eval_frame
         never = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
-        for method in filter(inspect.isfunction, vars(handle_type).values()):
+        for method in filter(inspect.isfunction, vars(Handle).values()):
             frames.set_code_exec_strategy(method.__code__, never)
 
 

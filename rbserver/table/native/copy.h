@@ -29,11 +29,32 @@ inline void with_copier(size_t bytes, Use&& use) {
   if (bytes == 1) return use([](char* to, const char* from) { *to = *from; });
 }
 
+// One long copy from cold memory waits on one stream of cache misses at a time. Taking turns among
+// several rows keeps several in flight, and about halves the time.
+constexpr size_t kStreams = 4, kLongField = 1024;
+
+inline void copy_in_turns(char* to, const char* const (&from)[kStreams], size_t bytes) {
+  constexpr size_t kLine = 64, kAhead = 512;
+  for (size_t next = 0; next < bytes; next += kLine) {
+    const size_t at = std::min(next, bytes - kLine);
+    for (size_t i = 0; i < kStreams; ++i) {
+      __builtin_prefetch(
+          reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(from[i]) + at + kAhead));
+      std::memcpy(to + i * bytes + at, from[i] + at, kLine);
+    }
+  }
+}
+
 // Copies one field of `count` rows to consecutive places in its column, starting at `place`.
 inline void gather_field(const Ring& ring, const Field& field, const Seen* rows, size_t count,
                          char* column, size_t place) {
   const size_t bytes = field.bytes, stride = ring.stride;
   const char* first = ring.row(0) + field.offset;
+  for (; bytes >= kLongField && count >= kStreams; count -= kStreams, place += kStreams) {
+    const char* from[kStreams];
+    for (const char*& source : from) source = first + rows++->slot * stride;
+    copy_in_turns(column + place * bytes, from, bytes);
+  }
   with_copier(bytes, [=](auto copy) {
     char* to = column + place * bytes;
     for (size_t i = 0; i < count; ++i, to += bytes) copy(to, first + rows[i].slot * stride);

@@ -33,17 +33,18 @@ class Random {
 class Permutation {
  public:
   Permutation(u64 size, Random random) : size_(size) {
-    // Halves of under four bits mix badly.
+    // Short halves mix badly, so they get four bits at least, and more rounds.
     const int bits = std::max<int>(std::bit_width(size - 1), 8);
     low_bits_ = bits / 2;
     high_bits_ = bits - low_bits_;
+    rounds_ = bits < 16 ? kMostRounds : 4;
     for (u64& key : keys_) key = random.next();
   }
 
   u64 operator()(u64 place) const {
     do {
       u64 low = place & ((u64{1} << low_bits_) - 1), high = place >> low_bits_;
-      for (int round = 0; round < kRounds; round += 2) {
+      for (int round = 0; round < rounds_; round += 2) {
         high ^= hash(low ^ keys_[round]) >> (64 - high_bits_);
         low ^= hash(high ^ keys_[round + 1]) >> (64 - low_bits_);
       }
@@ -53,7 +54,7 @@ class Permutation {
   }
 
  private:
-  static constexpr int kRounds = 6;
+  static constexpr int kMostRounds = 6;
 
   static u64 hash(u64 x) {
     x *= 0xbf58476d1ce4e5b9;
@@ -61,8 +62,8 @@ class Permutation {
   }
 
   u64 size_;
-  int low_bits_, high_bits_;
-  u64 keys_[kRounds];
+  int low_bits_, high_bits_, rounds_;
+  u64 keys_[kMostRounds];
 };
 
 }  // namespace rb

@@ -214,7 +214,7 @@ inline Status sample_rows(const Ring& ring, const Tree* tree, Reader& reader, co
   double least = *std::min_element(masses, masses + request.filled);
   if (const float in_tree = tree->least_mass(); in_tree > 0)
     least = std::min<double>(least, in_tree);
-  for (size_t i = 0; i < request.filled; ++i) masses[i] = std::pow(masses[i] / least, -beta);
+  for (size_t i = 0; i < request.filled; ++i) masses[i] = power(least / masses[i], beta);
   return kOk;
 }
 

@@ -9,9 +9,16 @@
 #include <cmath>
 #include <span>
 
+#include "lanes.h"
 #include "ring.h"
 
 namespace rb {
+
+// To a float's precision, which takes a third of the time wherever the base fits in one.
+inline double power(double base, double exponent) {
+  if (exponent == 1) return base;
+  return base >= FLT_MIN && base <= FLT_MAX ? powf(base, exponent) : std::pow(base, exponent);
+}
 
 namespace leaf {
 inline u64 make(u32 tag, float mass) { return u64{tag} << 32 | std::bit_cast<u32>(mass); }
@@ -68,7 +75,7 @@ class Tree {
   // NaN for a priority that is negative, not finite, or too large for a float32 mass.
   float mass_of(double priority) const {
     if (!(priority >= 0 && priority <= DBL_MAX)) return NAN;
-    const double base = priority + eps_, mass = alpha_ == 1 ? base : std::pow(base, alpha_);
+    const double base = priority + eps_, mass = power(base, alpha_);
     if (mass > FLT_MAX) return NAN;
     return base > 0 ? std::max<float>(mass, FLT_MIN) : mass;
   }
@@ -99,8 +106,11 @@ class Tree {
 
   void prefetch_path(u64 slot) const {
     __builtin_prefetch(&leaves_[slot], 1);
-    __builtin_prefetch(&levels_[0].sums[slot / kFanout], 1);
-    __builtin_prefetch(&levels_[0].least[slot / kFanout], 1);
+    for (size_t depth = 0; depth < std::min<size_t>(levels_.size(), 2); ++depth) {
+      slot /= kFanout;
+      __builtin_prefetch(&levels_[depth].sums[slot], 1);
+      __builtin_prefetch(&levels_[depth].least[slot], 1);
+    }
   }
 
   // Brings the ancestors of `nodes` (slots, on entry) up to date. The caller holds a Change.
@@ -122,17 +132,16 @@ class Tree {
       const void* below = depth ? static_cast<void*>(levels_[depth - 1].sums) : leaves_;
       for (size_t i = 0; i < points.size(); ++i) {
         const u64 first = draws[i].slot * kFanout;
-        const auto sum = [&](u64 child) { return level.sums[first + child].load(kRelaxed); };
-        draws[i].slot = std::min(first + pick(points[i], sum), level.count - 1);
+        const u64 child = lanes::pick(points[i], lanes::load<lanes::Group>(&level.sums[first]));
+        draws[i].slot = std::min(first + child, level.count - 1);
         __builtin_prefetch(static_cast<const u64*>(below) + draws[i].slot * kFanout);
       }
     }
     for (size_t i = 0; i < points.size(); ++i) {
       const u64 first = draws[i].slot * kFanout;
-      const auto mass = [&](u64 child) {
-        return leaf::mass(leaves_[first + child].load(kRelaxed));
-      };
-      const u64 slot = std::min(first + pick(points[i], mass), ring_.capacity - 1);
+      const auto [low, high] = lanes::masses(&leaves_[first]);
+      const u64 child = lanes::pick(points[i], lanes::widen(low, high));
+      const u64 slot = std::min(first + child, ring_.capacity - 1);
       draws[i] = {slot, leaves_[slot].load(kRelaxed)};
     }
   }
@@ -185,38 +194,18 @@ class Tree {
 
   atomic<u64>& own_state() const { return ring_.clients[stamp::client(ring_.owner)].state; }
 
-  // Returns the child that `point` falls in and makes `point` relative to it, without a branch.
-  template <class Mass>
-  static u64 pick(double& point, Mass mass) {
-    double before[kFanout] = {0};
-    u64 child = 0;
-    for (u64 i = 1; i < kFanout; ++i) {
-      before[i] = before[i - 1] + mass(i - 1);
-      child += before[i] <= point;
-    }
-    point -= before[child];
-    return child;
-  }
-
-  // Positive floats order as their bits do; subtracting one sends zero to the top.
   template <bool kAboveLeaves>
   Node compute(size_t depth, u64 node) const {
-    double sums[kFanout];
-    u32 least = ~u32{0};
-    for (u64 i = 0; i < kFanout; ++i) {
-      const u64 child = node * kFanout + i;
-      if constexpr (kAboveLeaves) {
-        const u64 word = leaves_[child].load(kRelaxed);
-        sums[i] = leaf::mass(word);
-        least = std::min(least, static_cast<u32>(word) - 1);
-      } else {
-        sums[i] = levels_[depth - 1].sums[child].load(kRelaxed);
-        least = std::min(least, levels_[depth - 1].least[child].load(kRelaxed) - 1);
-      }
+    using namespace lanes;
+    if constexpr (kAboveLeaves) {
+      const auto [low, high] = masses(&leaves_[node * kFanout]);
+      return {sum(widen(low, high)), least_positive(low, high)};
+    } else {
+      const Level& below = levels_[depth - 1];
+      const atomic<u32>* least = &below.least[node * kFanout];
+      return {sum(load<Group>(&below.sums[node * kFanout])),
+              least_positive(load<Floats>(least), load<Floats>(least + 4))};
     }
-    return {
-        ((sums[0] + sums[1]) + (sums[2] + sums[3])) + ((sums[4] + sums[5]) + (sums[6] + sums[7])),
-        least + 1};
   }
 
   // Stores parents until a whole round finds them right. One store is not enough: it may be

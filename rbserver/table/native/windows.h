@@ -109,9 +109,12 @@ class RowWindow : public WindowBase {
  public:
   using WindowBase::WindowBase;
 
-  // Short rows are copied a field at a time in groups, while the next group is prefetched.
+  // Rows are copied a field at a time in groups, while the next group is prefetched. The longest
+  // go one by one, which gives a writer the least time to overtake them.
   size_t read(std::span<const Draw> draws, size_t place) {
-    const size_t group = ring_.stride <= 1024 ? kGroup : 1;
+    const size_t group = ring_.stride <= kLongField ? kGroup
+                         : ring_.stride <= 1 << 20  ? kStreams
+                                                    : 1;
     walker_.rows_visited += draws.size();
     for (size_t i = 0; i < std::min(kAhead, draws.size()); ++i) ring_.prefetch(draws[i].slot);
     for (size_t next = 0; next < draws.size();) {
@@ -152,7 +155,7 @@ class RowWindow : public WindowBase {
   }
 
  private:
-  static constexpr size_t kGroup = 8, kAhead = 16;
+  static constexpr size_t kGroup = 8, kAhead = 48;
 };
 
 // Consecutive steps of one episode. A prioritized anchor may stand anywhere in its window; any

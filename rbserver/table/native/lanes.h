@@ -1,0 +1,78 @@
+// Arithmetic on the eight children of a tree node, in the 16-byte vectors that every x86-64 and
+// ARM64 CPU has. Other processes write these words meanwhile. The hardware reads each aligned
+// lane whole, which is all that a relaxed load of it would promise.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstring>
+#include <utility>
+
+#include "layout.h"
+
+namespace rb::lanes {
+
+using Floats = float __attribute__((vector_size(16)));
+using Doubles = double __attribute__((vector_size(16)));
+
+struct Group {
+  Doubles pairs[4];
+};
+
+template <class T>
+T load(const void* from) {
+  T value;
+  std::memcpy(&value, __builtin_assume_aligned(from, 16), sizeof value);
+  return value;
+}
+
+// The masses of eight leaves, without their tags.
+inline std::pair<Floats, Floats> masses(const atomic<u64>* leaves) {
+  const auto four = [](const atomic<u64>* from) {
+    const Floats a = load<Floats>(from), b = load<Floats>(from + 2);
+    return Floats{a[0], a[2], b[0], b[2]};
+  };
+  return {four(leaves), four(leaves + 4)};
+}
+
+inline Group widen(Floats a, Floats b) {
+  return {{Doubles{a[0], a[1]}, Doubles{a[2], a[3]}, Doubles{b[0], b[1]}, Doubles{b[2], b[3]}}};
+}
+
+inline double sum(const Group& group) {
+  const auto& [a, b, c, d] = group.pairs;
+  const Doubles halves = (a + b) + (c + d);
+  return halves[0] + halves[1];
+}
+
+// The bits of the smallest positive lane, or 0 if there is none.
+inline u32 least_positive(Floats a, Floats b) {
+  const Floats none = {INFINITY, INFINITY, INFINITY, INFINITY};
+  a = a > 0 ? a : none;
+  b = b > 0 ? b : none;
+  const Floats both = a < b ? a : b;
+  const float least = std::min(std::min(both[0], both[2]), std::min(both[1], both[3]));
+  const u32 bits = std::bit_cast<u32>(least);
+  return bits == std::bit_cast<u32>(INFINITY) ? 0 : bits;
+}
+
+// Returns the child that `point` falls in and makes `point` relative to it, without a branch.
+// Children take their turns in the order 0, 2, 4, 6, 1, 3, 5, 7, so that both lanes work at once.
+inline u64 pick(double& point, const Group& group) {
+  const auto& [a, b, c, d] = group.pairs;
+  const Doubles ab = a + b, abc = ab + c, all = abc + d;
+  const Doubles start = {0, all[0]}, here = {point, point};
+  const Doubles before[4] = {start, start + a, start + ab, start + abc};
+  const auto passed =
+      (before[0] <= here) + (before[1] <= here) + (before[2] <= here) + (before[3] <= here);
+  const u64 turn = ~(passed[0] + passed[1]) & 7;  // Each comparison that holds gives -1.
+  const u64 child = turn % 4 * 2 + turn / 4;
+  double skipped;
+  std::memcpy(&skipped, reinterpret_cast<const char*>(before) + child * sizeof skipped,
+              sizeof skipped);
+  point -= skipped;
+  return child;
+}
+
+}  // namespace rb::lanes
