@@ -1,5 +1,7 @@
 import contextlib
 import itertools
+import secrets
+import shutil
 
 import hypothesis
 import pytest
@@ -7,6 +9,7 @@ import torch
 
 import rbserver
 from rbclient import Prioritized, ReplayBuffer, connect
+from rbserver.wire.address import Address
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -29,6 +32,14 @@ def cleanup():
 def serve(cleanup):
     """Starts servers that stop with the test."""
     return lambda *args, **settings: cleanup.enter_context(rbserver.start(*args, **settings))
+
+
+@pytest.fixture
+def name():
+    """A server name that nobody has, whose folder is removed after the test."""
+    name = f"test-{secrets.token_hex(4)}"
+    yield name
+    shutil.rmtree(Address.named(name).folder, ignore_errors=True)
 
 
 @pytest.fixture(params=["memory", "file", "served"])

@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pytest
 from scipy import stats
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -88,3 +89,28 @@ def assert_distribution(draws, weights):
         expected = np.array(list(possible.values()), float)
         expected *= counts.sum() / expected.sum()
         assert stats.chisquare([seen.get(value, 0) for value in possible], expected).pvalue > 1e-4
+
+
+def mounted(folder, size):
+    """A command prefix that runs with a small file system of its own on `folder`."""
+    mount = f'mount -t tmpfs -o size={size} small "$0" && exec "$@"'
+    prefix = ["unshare", "-rm", "sh", "-c", mount, str(folder)]
+    if subprocess.run([*prefix, "true"], capture_output=True).returncode:
+        pytest.skip("needs a mount namespace")
+    return prefix
+
+
+def cli(*arguments, status=0):
+    """Run the rbserver command, and return its output."""
+    command = [sys.executable, "-m", "rbserver", *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=100)
+    assert done.returncode == status, done.stderr
+    return done.stderr if status else done.stdout
+
+
+@contextlib.contextmanager
+def server_command(*arguments):
+    """A ready `rbserver serve`, which is killed at the end of the block."""
+    with background("-m", "rbserver", "serve", *arguments) as process:
+        assert process.stdout.readline().startswith("Ready"), process.stderr.read()
+        yield process

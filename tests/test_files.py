@@ -4,14 +4,13 @@ import json
 import os
 import re
 import struct
-import subprocess
 import zlib
 
 import numpy as np
 import pytest
 import torch
 
-from helpers import folder_of, python
+from helpers import folder_of, mounted, python
 from rbclient import (
     ArgumentError,
     Field,
@@ -158,16 +157,6 @@ def test_a_declared_table_too_large_leaves_no_file(tmp_path, serve):
 
 
 def test_a_small_shared_memory_is_a_message_and_no_crash():
-    mount = [
-        "unshare",
-        "-rm",
-        "sh",
-        "-c",
-        'mount -t tmpfs -o size=64m x /dev/shm && exec "$@"',
-        "-",
-    ]
-    if subprocess.run([*mount, "true"], capture_output=True).returncode:
-        pytest.skip("needs a mount namespace")
     code = """
         import os, numpy as np, rbclient, rbserver
         with rbserver.start(capacity=128) as server:
@@ -179,6 +168,6 @@ def test_a_small_shared_memory_is_a_message_and_no_crash():
             print([name for _, _, names in os.walk("/dev/shm") for name in names])
         print(os.listdir("/dev/shm"))
     """
-    message, during, after = python(code, prefix=mount).splitlines()
+    message, during, after = python(code, prefix=mounted("/dev/shm", "64m")).splitlines()
     assert re.search(r"needs 128,0\d\d,\d+ bytes.* has 66,\d+,\d+ free.*--shm-size", message)
     assert (during, after) == ("['control', 'header']", "[]")

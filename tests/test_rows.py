@@ -56,7 +56,10 @@ def test_every_dtype_round_trips(name):
     assert bits(rb[:]) == bits(raw) * 3
 
 
-@given(st.lists(st.integers(0, 300) | st.integers(1000, 1200), min_size=1, max_size=5), st.integers(0, 2**32))
+@given(
+    st.lists(st.integers(0, 300) | st.integers(1000, 1200), min_size=1, max_size=5),
+    st.integers(0, 2**32),
+)
 def test_fields_of_any_width_are_gathered_as_indexing_would(widths, seed):
     random = np.random.default_rng(seed)
     rows = tuple(random.integers(0, 256, (40, width), np.uint8) for width in widths)

@@ -1,11 +1,7 @@
 """The server's life: starting, refusing, idling, dying and stopping."""
 
-import contextlib
 import os
-import secrets
 import signal
-import subprocess
-import sys
 import threading
 import time
 from pathlib import Path
@@ -16,7 +12,7 @@ import torch
 import zmq
 
 import rbserver
-from helpers import background, eventually, folder_of, python, script
+from helpers import cli, eventually, folder_of, python, script, server_command
 from rbclient import (
     ArgumentError,
     Closed,
@@ -31,21 +27,9 @@ from rbclient import (
 from rbserver.wire.address import Address
 
 
-@pytest.fixture
-def name():
-    return f"test-{secrets.token_hex(4)}"
-
-
-@contextlib.contextmanager
-def command(*arguments):
-    with background("-m", "rbserver", "serve", *arguments) as process:
-        assert process.stdout.readline().startswith("Ready")
-        yield process
-
-
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
 def test_a_clean_stop_frees_the_memory_and_tells_the_clients(name, stop):
-    with command("--name", name, "--capacity", "1k") as server:
+    with server_command("--name", name, "--capacity", "1k") as server:
         rb = connect(name)
         rb.add(1)
         server.send_signal(stop)
@@ -79,7 +63,7 @@ def test_with_a_dir_the_files_outlive_the_server_and_a_restart_is_a_new_run(tmp_
 
 
 def test_a_killed_server_stops_nobody_and_a_restart_adopts_its_tables(name, serve):
-    with command("--name", name, "--capacity", 4):
+    with server_command("--name", name, "--capacity", 4):
         rb = connect(name)
     rb.extend([1, 2])
     assert rb.sample(1).item() in (1, 2)
@@ -217,12 +201,9 @@ def test_a_forked_child_does_not_stop_its_parents_server():
     ],
 )
 def test_the_command_explains_mistakes_in_one_line(arguments, message):
-    done = subprocess.run(
-        [sys.executable, "-m", "rbserver", "serve", *arguments], capture_output=True, text=True
-    )
-    assert done.returncode == 1
-    assert message in done.stderr
-    assert done.stderr.count("\n") == 1
+    complaint = cli("serve", *arguments, status=1)
+    assert message in complaint
+    assert complaint.count("\n") == 1
 
 
 def test_start_suggests_a_setting():

@@ -2,11 +2,11 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, Literal, Self
 
-from rbclient import opening, priorities
+from rbclient import checkpoints, opening, priorities
 from rbclient.handle import Handle
 from rbclient.options import DEFAULT, Options, Timeout, branch_seed, is_ranked
 from rbclient.samplers import Sampler
@@ -37,6 +37,7 @@ class ReplayBuffer:
         *,
         path: str | os.PathLike[str] | None = None,
         if_exists: Literal["resume", "error", "replace"] = "resume",
+        recover: bool = False,
         sampler: Sampler | None = None,
         window: Window | None = None,
         batch_size: int | None = None,
@@ -49,7 +50,7 @@ class ReplayBuffer:
         options = Options.checked(
             sampler, window, batch_size, layout, schema, output, seed, timeout
         )
-        self._start(opening.open_own(capacity, path, if_exists, options), None)
+        self._start(opening.open_own(capacity, path, if_exists, recover, options), None)
 
     def _start(self, handle: Handle, served_at: tuple[str, str] | None) -> None:
         self._handle = handle
@@ -209,6 +210,35 @@ class ReplayBuffer:
     def finish(self) -> None:
         """End the run: from now on, everybody's writes and waits raise `Finished`."""
         self._handle.table.finish()
+
+    @untraced
+    def dumps(self, path: str | os.PathLike[str], *, metadata: Any = None) -> None:
+        """Save a snapshot in the folder `path`, while writers and learners keep running.
+
+        An earlier snapshot there stays good until this one is complete. `metadata` is any JSON
+        value, such as the name of the model checkpoint that this goes with.
+        """
+        checkpoints.dumps(self._handle, path, metadata)
+
+    @untraced
+    def loads(self, path: str | os.PathLike[str]) -> Any:
+        """Replace the table's rows by a snapshot's, and return its metadata.
+
+        The whole snapshot is checked first. If it does not all fit, its newest rows are kept.
+        """
+        return checkpoints.loads(self._handle, path)
+
+    @untraced
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of the table, with this handle's sampler and this thread's streams.
+
+        `load_state_dict` resumes a seeded single-process run from it bit for bit.
+        """
+        return checkpoints.state_dict(self._handle)
+
+    @untraced
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        checkpoints.load_state_dict(self._handle, state)
 
     @untraced
     def close(self) -> None:

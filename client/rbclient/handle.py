@@ -50,7 +50,8 @@ class Handle:
         self._read_timeout = self._write_timeout if served or options.timeout is not DEFAULT else 0
         self.seed = secrets.randbits(64) if options.seed is None else options.seed % 2**64
         self._forks = system.forks
-        self._reader: Any = None
+        self.reader: Any = None  # Made by the first sample, from `seed` and `reader_state`.
+        self.reader_state: tuple[int, ...] | None = None
         self._largest_batch = 0
         self._flatten: Callable[[object, type | None], Arrays | None] | None = None
         self._build: Callable[[Arrays, int], Any] | None = None
@@ -67,7 +68,7 @@ class Handle:
     def after_fork(self) -> None:
         if not is_ranked(self.options.sampler):
             self.seed = branch_seed(self.seed, "fork", system.forks - self._forks)
-            self._reader = None
+            self.reader = self.reader_state = None
         self._forks = system.forks
 
     def find_form(self) -> Form | None:
@@ -202,8 +203,10 @@ class Handle:
         )
         steps = (self.options.window_shape or (1,))[0]
         self._largest_batch = system.total_memory() // (steps * (schema.row_bytes + 32))
-        if self._reader is None:  # Another thread may have been quicker.
-            self._reader = reader
+        if self.reader_state:
+            reader.state = self.reader_state
+        if self.reader is None:  # Another thread may have been quicker.
+            self.reader = reader
         wait = self._read_timeout if timeout is DEFAULT else values.seconds(timeout)
         return max(round(wait - (time.monotonic() - began), 2), 0.0)
 
@@ -224,16 +227,16 @@ class Handle:
         self, count: Any, return_info: bool, timeout: Timeout, within_pass: int = -1
     ) -> Arrays:
         """The fields, then any info arrays. Within a pass they may be short, or empty."""
-        if type(count) is not int or not 0 < count <= self._largest_batch or self._reader is None:
+        if type(count) is not int or not 0 < count <= self._largest_batch or self.reader is None:
             count = self.checked_batch_size(count)
-            if self._reader is None:
+            if self.reader is None:
                 timeout = self._start_reading(timeout)
             if count > self._largest_batch:
                 raise ArgumentError(f"A batch of {count:,} would not fit in memory. Lower it.")
         if self._build is None:
             self.builder()
         results = self.table.sample(
-            self._reader,
+            self.reader,
             count,
             self._prioritized._beta if self._prioritized else 0.0,
             within_pass,
@@ -263,9 +266,9 @@ class Handle:
         sampler = self.options.sampler
         number, fewest = -1, count
         if isinstance(sampler, WithoutReplacement):
-            if self._reader is None:
+            if self.reader is None:
                 self._start_reading(DEFAULT)
-            number, fewest = self.table.begin_pass(self._reader), count if sampler.drop_last else 1
+            number, fewest = self.table.begin_pass(self.reader), count if sampler.drop_last else 1
         while len((results := self.sample(count, return_info, DEFAULT, number))[0]) >= fewest:
             yield self.assemble(results, return_info)
 

@@ -6,7 +6,6 @@ from rbclient import samplers
 from rbclient.handle import Handle
 from rbclient.options import CONNECT_S, DEFAULT, Options
 from rbserver import values
-from rbserver.errors import ArgumentError, NoSuchTable
 from rbserver.table.header import Header
 from rbserver.table.mapped import MappedTable
 from rbserver.table.owner import Owner
@@ -15,7 +14,9 @@ from rbserver.table.stores import FileStore, MemoryStore
 from rbserver.wire.address import Address, as_path
 
 
-def open_own(capacity: object, path: object, if_exists: str, options: Options) -> Handle:
+def open_own(
+    capacity: object, path: object, if_exists: str, recover: bool, options: Options
+) -> Handle:
     values.choice("if_exists", if_exists, ("resume", "error", "replace"))
     settings = dataclasses.replace(
         Settings.checked({"capacity": capacity}),
@@ -27,7 +28,7 @@ def open_own(capacity: object, path: object, if_exists: str, options: Options) -
         store = MemoryStore(Header(settings.capacity, settings.priorities))
         return Handle(MappedTable(store, served=False), options, served=False)
     # A table that is resumed keeps its priorities, and the handle checks its sampler against them.
-    owner = Owner(as_path("path", path), settings, if_exists, any_priorities=True)
+    owner = Owner(as_path("path", path), settings, if_exists, recover=recover, any_priorities=True)
     try:
         return _attach(MappedTable(owner.open(), served=False, owner=owner), options, served=False)
     except BaseException:
@@ -43,18 +44,7 @@ def open_served(
 
     address = Address.parse(where)
     timeout = CONNECT_S if options.timeout is DEFAULT else options.timeout
-    names = control.ask(address, timeout, op="describe")["tables"]
-    if table is None and len(names) > 1:
-        raise ArgumentError(
-            f"The server at {str(address)!r} has the tables {', '.join(map(repr, names))}. "
-            "Name one with table=."
-        )
-    if table is not None and table not in names:
-        raise NoSuchTable(
-            f"The server at {str(address)!r} has no table {values.show(table)}. "
-            f"{values.suggest(table, names)}"
-        )
-    name = values.file_name("a table's name", table or names[0])
+    name = control.find_table(address, table, timeout)
     store = FileStore(address.tables / name)
     options.check_capacity(store.header.capacity)
     return _attach(MappedTable(store, served=True), options, served=True), (str(address), name)

@@ -46,6 +46,29 @@ def _parser() -> argparse.ArgumentParser:
     place.add_argument("--dir", help="serve from this directory, whose files outlive the server")
     for key, (metavar, text) in _TABLE_FLAGS.items():
         command.add_argument(f"--{key.replace('_', '-')}", metavar=metavar, help=text)
+    command.add_argument(
+        "--recover",
+        action="store_true",
+        help="keep tables that were open when the machine went down",
+    )
+
+    for name, text in (
+        ("save", "save a served table as a snapshot, while it is in use"),
+        ("load", "replace a served table's rows by a snapshot's"),
+    ):
+        command = commands.add_parser(name, allow_abbrev=False, help=text, description=text)
+        command.set_defaults(run=_stored, action=name)
+        command.add_argument("address", metavar="ADDRESS", help="a server's name or ./directory")
+        command.add_argument("path", metavar="PATH", help="the snapshot's folder")
+        command.add_argument("--table", help="needed if the server has several")
+        if name == "save":
+            command.add_argument("--metadata", default="null", metavar="JSON")
+
+    text = "describe a snapshot, a table or a server's directory"
+    command = commands.add_parser("inspect", allow_abbrev=False, help=text, description=text)
+    command.set_defaults(run=_stored, action="inspect")
+    command.add_argument("path", metavar="PATH")
+    command.add_argument("--verify", action="store_true", help="read all of it, and check it")
     return parser
 
 
@@ -68,7 +91,7 @@ def _summary(settings: Settings) -> str:
 def _serve(arguments: argparse.Namespace) -> None:
     if arguments.config is None and arguments.capacity is None:
         raise ArgumentError("Give a config file, or a size such as --capacity 1M.")
-    flags = {key: getattr(arguments, key) for key in ("name", "dir", *_TABLE_FLAGS)}
+    flags = {key: getattr(arguments, key) for key in ("name", "dir", "recover", *_TABLE_FLAGS)}
     config = configs.load(arguments.config, flags, "default")
 
     def announce() -> None:
@@ -76,6 +99,12 @@ def _serve(arguments: argparse.Namespace) -> None:
         print(f"Ready: connect({str(config.address)!r})", *lines, sep="\n", flush=True)
 
     serve(config, announce)
+
+
+def _stored(arguments: argparse.Namespace) -> None:
+    from rbserver.cli import stored  # It imports NumPy, which a server does without.
+
+    getattr(stored, arguments.action)(arguments)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from rbserver import values
 from rbserver.errors import ArgumentError
@@ -17,25 +17,34 @@ from rbserver.table.settings import Settings
 from rbserver.wire.address import Address, as_path
 
 DEFAULT_TABLE = "replay"
-_TOP_KEYS = ("name", "dir", "tables")
+_TOP_KEYS = ("name", "dir", "tables", "snapshots")
 _MAX_BYTES = 16 << 20
+
+
+class Snapshots(NamedTuple):
+    folder: str
+    every_s: float  # 0 for only on a stop.
+    keep: int
 
 
 @dataclass(frozen=True)
 class Config:
     address: Address
     tables: dict[str, Settings]
+    snapshots: Snapshots | None = None
+    recover: bool = False
 
 
 def load(path: object | None, flags: Mapping[str, object], default_name: str) -> Config:
-    """Flags are `name`, `dir` and a table's settings. They take the place of the file's values."""
+    """Flags are `name`, `dir`, `recover` and a table's settings. They replace the file's values."""
     flags = {key: value for key, value in flags.items() if value is not None}
-    _check_keys(flags, ("name", "dir", *settings.KEYS), "")
+    _check_keys(flags, ("name", "dir", "recover", *settings.KEYS), "")
+    recover = bool(flags.get("recover"))
     table_flags = {key: value for key, value in flags.items() if key in settings.KEYS}
     address = _address(flags, Path.cwd())
     if path is None:
         tables = {DEFAULT_TABLE: Settings.checked(table_flags)}
-        return Config(address or Address.named(default_name), tables)
+        return Config(address or Address.named(default_name), tables, None, recover)
 
     file = as_path("The config", path)
     try:
@@ -43,9 +52,11 @@ def load(path: object | None, flags: Mapping[str, object], default_name: str) ->
         _check_keys(document, _TOP_KEYS, "")
         own_address = _address(document, file.parent)
         tables = _tables(document.get("tables"), table_flags)
+        address = address or own_address or Address.named(default_name)
+        snapshots = _snapshots(document.get("snapshots"), file.parent, address)
     except ArgumentError as error:
         raise type(error)(f"In {str(file)!r}: {error}") from None
-    return Config(address or own_address or Address.named(default_name), tables)
+    return Config(address, tables, snapshots, recover)
 
 
 def _text(raw: bytes) -> str:
@@ -101,10 +112,26 @@ def _address(section: Mapping[str, object], base: Path) -> Address | None:
         )
     if "dir" not in section:
         return Address.named(section["name"]) if "name" in section else None
-    folder = section["dir"]
-    if isinstance(folder, str) and folder and not folder.startswith("~"):
-        folder = base / folder
-    return Address.directory(folder)
+    return Address.directory(_folder(section["dir"], base))
+
+
+def _folder(value: object, base: Path) -> Path:
+    relative = isinstance(value, str) and value and not value.startswith("~")
+    return as_path("dir", base / str(value) if relative else value)
+
+
+def _snapshots(section: object, base: Path, address: Address) -> Snapshots | None:
+    if section is None:
+        return None
+    if isinstance(section, dict):
+        _check_keys(section, ("dir", "every", "keep"), " in [snapshots]")
+    if not isinstance(section, dict) or "dir" not in section:
+        raise ArgumentError('[snapshots] needs a folder. Put a line like dir = "saved" under it.')
+    folder = _folder(section["dir"], base)
+    if folder.resolve().is_relative_to(address.tables.resolve()):
+        raise ArgumentError("the snapshots' dir is among the live tables. Choose another.")
+    every_s = values.real("every (in seconds)", section.get("every", 0), 1e6)
+    return Snapshots(str(folder), every_s, values.size("keep", section.get("keep", 3), 1))
 
 
 def _tables(sections: object, flags: Mapping[str, object]) -> dict[str, Settings]:

@@ -34,7 +34,8 @@ class Server:
         )
         #: The server's process id.
         self.pid = self._process.pid
-        self._stop = weakref.finalize(self, _stop, self._process, os.getpid())
+        patience_s = None if config.snapshots else _STOP_S  # The last snapshot takes what it takes.
+        self._stop = weakref.finalize(self, _stop, self._process, os.getpid(), patience_s)
         _running.add(self)
         system.watch_forks(self)
         try:
@@ -80,12 +81,12 @@ class Server:
 _running: set[Server] = set()  # So that `connect(start(...).address)` keeps its server.
 
 
-def _stop(process: "subprocess.Popen[bytes]", parent: int) -> None:
+def _stop(process: "subprocess.Popen[bytes]", parent: int, patience_s: float | None) -> None:
     if os.getpid() != parent:
         return
     process.terminate()
     try:
-        process.wait(_STOP_S)
+        process.wait(patience_s)
     except subprocess.TimeoutExpired:
         process.kill()
         process.wait()
@@ -114,7 +115,8 @@ def _encode(config: configs.Config) -> bytes:
         name: {**vars(table), "schema": table.schema and table.schema.encode().decode()}
         for name, table in config.tables.items()
     }
-    return json.dumps({"address": str(config.address), "tables": tables}).encode() + b"\n"
+    document = {**vars(config), "address": str(config.address), "tables": tables}
+    return json.dumps(document).encode() + b"\n"
 
 
 def decode(line: bytes) -> configs.Config:
@@ -124,4 +126,7 @@ def decode(line: bytes) -> configs.Config:
         table["schema"] = table["schema"] and Schema.decode(table["schema"].encode(), "The schema")
         table["priorities"] = table["priorities"] and Priorities(*table["priorities"])
     tables = {name: Settings(**table) for name, table in document["tables"].items()}
-    return configs.Config(Address.parse(document["address"]), tables)
+    snapshots = document["snapshots"] and configs.Snapshots(*document["snapshots"])
+    return configs.Config(
+        Address.parse(document["address"]), tables, snapshots, document["recover"]
+    )

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 import zmq
 
 from rbserver.errors import ArgumentError, FormatError, StorageError
+from rbserver.service import keeper
 from rbserver.service.config import Config
 from rbserver.table import system
 from rbserver.table.owner import Owner
@@ -34,9 +35,10 @@ def serve(config: Config, on_ready: Callable[[], None], lifeline: int | None = N
         for source in (channel, stop, lifeline):
             if source is not None:
                 poller.register(source, zmq.POLLIN)
-        while list(dict(poller.poll())) == [channel]:
-            *envelope, request = channel.recv_multipart()
-            channel.send_multipart([*envelope[:2], _answer(config, request)])
+        with keeper.saving(config):
+            while list(dict(poller.poll())) == [channel]:
+                *envelope, request = channel.recv_multipart()
+                channel.send_multipart([*envelope[:2], _answer(config, request)])
 
 
 def _answer(config: Config, frame: bytes) -> bytes:
@@ -86,10 +88,14 @@ def _own_address(address: Address) -> Iterator[system.Lock]:
 
 @contextlib.contextmanager
 def _own_tables(config: Config) -> Iterator[Callable[[], None]]:
-    """Until the yielded function is called, leaving deletes only what this start made."""
+    """An error deletes what this start made, until the yielded function is called; then nothing."""
     folder = config.address.tables
     for name in os.listdir(folder):
-        if name not in config.tables and (folder / name / "header").exists():
+        if (
+            name not in config.tables
+            and not name.startswith(".")
+            and (folder / name / "header").exists()
+        ):
             raise ArgumentError(
                 f"{str(folder)!r} holds the table {name!r}, which the settings leave out. "
                 "Add it to the config, or delete its folder."
@@ -99,14 +105,16 @@ def _own_tables(config: Config) -> Iterator[Callable[[], None]]:
 
     def started() -> None:
         nonlocal leave
-        leave = Owner.remove if config.address.name else Owner.close
+        leave = Owner.close
 
     try:
         for name, settings in config.tables.items():
-            owners.append(Owner(folder / name, settings))
-        for owner in owners:
-            owner.open()
+            owners.append(Owner(folder / name, settings, recover=config.recover))
+        for name, owner in zip(config.tables, owners, strict=True):
+            owner.open(keeper.restorer(config, name))
         yield started
+        if config.address.name:
+            leave = Owner.remove
     finally:
         for owner in owners:
             leave(owner)

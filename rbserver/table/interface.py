@@ -1,9 +1,12 @@
 """What a ReplayBuffer needs of a table."""
 
+from collections.abc import Iterable
 from typing import Any, Literal, Protocol, TypeAlias
 
+from rbserver.table import _native
 from rbserver.table.header import Header
 from rbserver.table.reading import Reading
+from rbserver.table.records import Counters, Saved
 from rbserver.table.schema import Schema
 
 Arrays: TypeAlias = list[Any]
@@ -86,6 +89,18 @@ class Table(Protocol):
     def counter(self, name: Counter) -> int: ...
 
     def clear(self) -> None: ...
+
+    def counters(self) -> Counters: ...
+
+    def export_slots(self, first: int, count: int, out: memoryview) -> int:
+        """Fill `out` with a record for each whole row in these slots, and return how many."""
+
+    def restore(self, saved: Saved, chunks: Iterable[memoryview]) -> _native.Translation:
+        """Replace the rows and counters by saved ones. `chunks` are whole records."""
+
+    @property
+    def streams(self) -> _native.Streams:
+        """The calling thread's."""
 
     def finish(self) -> None: ...
 

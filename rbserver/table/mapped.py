@@ -1,19 +1,22 @@
 """A table that this process reads and writes directly."""
 
+import atexit
 import threading
 import time
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, TypeVar
 
 from rbserver.errors import Closed, NoSuchRow, ReplayError
 from rbserver.table import _native, reasons, system
-from rbserver.table.dtypes import DTYPES
-from rbserver.table.header import CONTROL, Header, slot_bytes
+from rbserver.table.header import CONTROL, Header
 from rbserver.table.interface import Arrays, Counter
 from rbserver.table.owner import Owner
 from rbserver.table.reading import Reading, native_reader
+from rbserver.table.records import Counters, Saved, renumber
 from rbserver.table.schema import Schema
-from rbserver.table.stores import MemoryStore, Store, new_kernel
+from rbserver.table.stores import MemoryStore, Store, map_rows, new_kernel
 
 T = TypeVar("T")
 
@@ -26,6 +29,16 @@ _FORKED = (
     "A single-process ReplayBuffer cannot be used after fork. To share a table, start a server "
     "with rbserver.start() and use connect(server.address)."
 )
+
+
+_owned: "weakref.WeakSet[MappedTable]" = weakref.WeakSet()
+
+
+@atexit.register
+def _close_owned() -> None:
+    """A table in a file is trusted after a restart only if it was closed."""
+    for table in list(_owned):
+        table.close()
 
 
 class _ThreadStreams(threading.local):
@@ -48,6 +61,12 @@ class MappedTable:
         self._kernel = new_kernel(store)
         system.watch_forks(self)
         self._check()
+        if owner:
+            _owned.add(self)
+
+    def __del__(self) -> None:
+        if self._owner:
+            self.close()
 
     def after_fork(self) -> None:
         self._threads = _ThreadStreams()
@@ -132,20 +151,10 @@ class MappedTable:
             schema = find()
             if schema is None:
                 return None
-            data = self._store.map_data(schema)
-        except ReplayError:
+            map_rows(self._kernel, self._store, schema)
+        except (ReplayError, ValueError):
             self._check()  # Files go missing when the server stops.
             raise
-        self._check()
-        sections = self.header.sections
-        self._kernel.map(
-            sections["slots"].of(data),
-            sections["links"].of(data),
-            sections["priorities"].of(data) if self.header.priorities else None,
-            slot_bytes(schema),
-            [(*DTYPES[field.dtype], field.shape) for field in schema.fields],
-            *(self.header.priorities or (0.0, 0.0)),
-        )
         self._schema = schema
         return schema
 
@@ -249,7 +258,50 @@ class MappedTable:
 
     def clear(self) -> None:
         self.schema()  # Maps the priorities, if there are any yet.
-        self._persist(lambda: self._kernel.clear(0), 0)
+        self._persist(lambda: self._kernel.clear(0, 0), 0)
+
+    def _call(self, call: Callable[[], tuple[int] | int]) -> int:
+        result = self._persist(call, 0)
+        assert result is not None, "the kernel declined a request that Python had checked"
+        return result[0]
+
+    def counters(self) -> Counters:
+        counters = Counters(*(getattr(self._kernel, name) for name in Counters._fields))
+        self._check()
+        return counters
+
+    def export_slots(self, first: int, count: int, out: memoryview) -> int:
+        return self._call(lambda: self._kernel.export_slots(first, count, out))
+
+    def restore(self, saved: Saved, chunks: Iterable[memoryview]) -> _native.Translation:
+        schema = self.fix_schema(saved.schema) if saved.schema else self.schema()
+        if schema and saved.schema:
+            schema.require_same(saved.schema, "the snapshot")
+        runs, reserved = renumber(saved, self.header.capacity)
+        floor = self._call(lambda: self._kernel.clear(saved.counters.floor, reserved))
+        translation = _native.Translation(
+            [(old, count, floor + new) for old, count, new in runs],
+            saved.offsets_for(schema),
+            self._kernel.take_streams(saved.counters.stream_count),
+            *(saved.priorities or (0.0, 0.0)),
+        )
+        head = 0
+        for chunk in chunks:
+            count = len(chunk) // saved.record_bytes
+            head = max(head, self._call(partial(self._restore_chunk, translation, chunk, count)))
+        for name in ("write_count", "sample_count", "stale_updates", "balance", "max_priority"):
+            setattr(self._kernel, name, getattr(saved.counters, name))
+        self._kernel.raise_head(head)
+        self._kernel.wake_everyone()
+        self._check()
+        return translation
+
+    def _restore_chunk(self, *request: Any) -> tuple[int] | int:
+        return self._kernel.restore(*request)
+
+    @property
+    def streams(self) -> _native.Streams:
+        return self._threads.streams
 
     def finish(self) -> None:
         self._check()

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 from rbserver.errors import ArgumentError, FormatError, StorageError
@@ -12,6 +13,7 @@ from rbserver.table.settings import Settings
 from rbserver.table.stores import TEMPORARY_PREFIX, FileStore, publish_file
 
 _FILES = ("data", "schema", "header")  # In the order of removal.
+_UNFILLED = TEMPORARY_PREFIX + "unfilled"  # While this exists, the table does not count as made.
 
 
 class Owner:
@@ -23,8 +25,10 @@ class Owner:
         settings: Settings,
         if_exists: str = "resume",
         *,
+        recover: bool = False,
         any_priorities: bool = False,
     ) -> None:
+        self._recover = recover
         self._any_priorities = any_priorities
         self._folder = folder
         self._settings = settings
@@ -58,7 +62,7 @@ class Owner:
                 f'{self._name} already holds a table. Pass if_exists="resume" to go on with it, '
                 'or if_exists="replace" to delete it.'
             )
-        if if_exists == "resume":
+        if if_exists == "resume" and not (self._folder / _UNFILLED).exists():
             store = FileStore(self._folder)
             if not store.words.closed:  # Or else its last owner died while removing it.
                 self._check_agreement(store)
@@ -84,26 +88,40 @@ class Owner:
                 f"The table in {self._name} has {found.priorities or 'no priorities'}, "
                 f"but the settings ask for {wanted.priorities or 'none'}. {advice}"
             )
+        if store.interrupted and not self._recover:
+            raise FormatError(
+                f"The table in {self._name} was open when its machine went down, so some rows may "
+                'be half-written. Delete it (or pass if_exists="replace") and load a snapshot, or '
+                "keep it as it is with recover=True (rbserver serve --recover)."
+            )
         schema = store.read_schema()
         if schema and wanted.schema:
             schema.require_same(wanted.schema, "the declared schema")
         if schema and store.words.reserved:
             store.open_data(schema)
 
-    def open(self) -> FileStore:
-        """Create the table or adopt it, and apply the settings."""
+    def open(self, fill: Callable[[], None] | None = None) -> FileStore:
+        """Adopt the table, or create it and call `fill`. Then apply the settings."""
         settings = self._settings
         try:
             with system.explained(f"create a table in {self._name}"):
                 if self._store is None:
                     self._remove_files()
                     self._created = True
+                    if fill:
+                        (self._folder / _UNFILLED).touch()
                     header = Header(settings.capacity, settings.priorities)
                     publish_file(self._lock, "header", header.encode())
                     self._store = FileStore(self._folder)
-            store = self._store
+                store = self._store
+                if store.interrupted:
+                    store.audit(repair=True)
+                store.mark_open()
             if settings.schema and not store.words.reserved:
                 store.open_data(store.publish_schema(settings.schema))
+            if fill and self._created:
+                fill()
+                (self._folder / _UNFILLED).unlink()
         except BaseException:
             self.abandon()
             raise
@@ -128,8 +146,13 @@ class Owner:
 
     def close(self) -> None:
         """Let go, and leave the files."""
-        self._store = None
-        self._lock.close()
+        store, self._store = self._store, None
+        try:
+            if store and self._lock.fd >= 0:  # A forked child has no lock, and no say.
+                with system.explained(f"sync the table in {self._name}"):
+                    store.seal()
+        finally:
+            self._lock.close()
 
     def remove(self) -> None:
         """Tell the clients that the table is gone, and delete it."""
@@ -149,5 +172,7 @@ class Owner:
             return
         if self._created:
             self._remove_files()
+        if self._created or (self._store and self._store.interrupted):
+            self._store = None
         system.remove_if_empty(self._made)
         self.close()

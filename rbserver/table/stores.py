@@ -9,7 +9,8 @@ from typing import NamedTuple, Protocol
 
 from rbserver.errors import FormatError, StorageError
 from rbserver.table import _native, system
-from rbserver.table.header import CLIENTS, CONTROL, HEADER_BYTES, PAGE, Header
+from rbserver.table.dtypes import DTYPES
+from rbserver.table.header import CLIENTS, CONTROL, HEADER_BYTES, PAGE, Header, slot_bytes
 from rbserver.table.schema import MAX_FILE_BYTES, Schema
 from rbserver.table.system import Descriptor, Lock
 
@@ -39,6 +40,18 @@ class Store(Protocol):
 def new_kernel(store: Store) -> _native.Kernel:
     memory = store.header_memory
     return _native.Kernel(CONTROL.of(memory), CLIENTS.of(memory), store.header.capacity)
+
+
+def map_rows(kernel: _native.Kernel, store: Store, schema: Schema) -> None:
+    data, header = store.map_data(schema), store.header
+    kernel.map(
+        header.sections["slots"].of(data),
+        header.sections["links"].of(data),
+        header.sections["priorities"].of(data) if header.priorities else None,
+        slot_bytes(schema),
+        [(*DTYPES[field.dtype], field.shape) for field in schema.fields],
+        *(header.priorities or (0.0, 0.0)),
+    )
 
 
 def _no_room(header: Header, schema: Schema, free: int, place: str, advice: str) -> StorageError:
@@ -114,6 +127,38 @@ class FileStore:
     def has_clients(self) -> bool:
         return system.any_byte_locked(self._file)
 
+    @property
+    def interrupted(self) -> bool:
+        """Whether the table was open when its machine went down, or when it was copied here."""
+        return self.words.opened >> 32 not in (0, system.boot_tag())
+
+    def mark_open(self) -> None:
+        """Put this boot's tag on the disk, before any row can get there half-written."""
+        while True:
+            before = self.words.opened
+            if self.words.swap_opened(before, system.boot_tag() << 32 | (before + 1) % 2**32):
+                break
+        os.fdatasync(self._file.fd)
+
+    def seal(self) -> None:
+        """If no client is attached, sync the table and mark it safe across a restart."""
+        before = self.words.opened  # A client that joins from now on changes it.
+        if self.has_clients():
+            return
+        for name in ("data", "schema", "header", "."):
+            with contextlib.suppress(FileNotFoundError):
+                file = Descriptor(name, os.O_RDONLY, self._folder)
+                os.fsync(file.fd)
+        self.words.swap_opened(before, 0)
+        os.fdatasync(self._file.fd)
+
+    def audit(self, *, repair: bool) -> list[int]:
+        """How many slots hold a row, are held by a writer, and contradict the rest of the table."""
+        kernel, schema = new_kernel(self), self.read_schema()
+        if schema and self.words.reserved:
+            map_rows(kernel, self, schema)
+        return kernel.audit(repair)
+
     def read_schema(self) -> Schema | None:
         expected = self.words.reserved
         with system.explained(f"read {self._name('schema')}"):
@@ -182,6 +227,7 @@ class FileStore:
             lock = Lock(self._file.path, os.O_RDWR)
             for number in range(_native.MAX_CLIENTS):
                 if lock.take_byte(number):
+                    self.mark_open()
                     return Membership(number, self._file.fd, (lock, self._file))
         raise StorageError(
             f"The table in {str(self.path)!r} already has {_native.MAX_CLIENTS:,} clients, "

@@ -3,11 +3,13 @@
 import contextlib
 import errno
 import fcntl
+import functools
 import mmap
 import os
 import struct
 import threading
 import weakref
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Protocol
@@ -15,6 +17,40 @@ from typing import Protocol
 from rbserver.errors import ReplayError, StorageError
 
 _FLOCK = struct.Struct("hhqqi4x")
+_NETWORK_FILE_SYSTEMS = frozenset(
+    [
+        "9p",
+        "afs",
+        "beegfs",
+        "blobfuse",
+        "blobfuse2",
+        "ceph",
+        "ceph-fuse",
+        "cifs",
+        "daos",
+        "davfs",
+        "gcsfuse",
+        "gfs2",
+        "glusterfs",
+        "gpfs",
+        "juicefs",
+        "lustre",
+        "mountpoint-s3",
+        "nfs",
+        "nfs4",
+        "ocfs2",
+        "panfs",
+        "pvfs2",
+        "rclone",
+        "s3fs",
+        "smb3",
+        "smbfs",
+        "sshfs",
+        "vboxsf",
+        "virtiofs",
+        "wekafs",
+    ]
+)
 
 
 class ForkAware(Protocol):
@@ -103,20 +139,50 @@ def any_byte_locked(file: Descriptor) -> bool:
     return bool(_FLOCK.unpack(reply)[0] != fcntl.F_UNLCK)
 
 
-def lock_folder(folder: Path) -> tuple[Lock | None, list[Path]]:
-    """Make a private folder if need be, and lock it. No lock means that somebody else has it.
+def make_folder(folder: Path) -> list[Path]:
+    """Make a private folder if need be. Returns the folders that were made, innermost first."""
+    made = [path for path in (folder, *folder.parents) if not path.exists()]
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    return made
 
-    Also returns the folders that were made, innermost first.
-    """
+
+def sync_folder(folder: Path) -> None:
+    with contextlib.suppress(OSError):  # Not every file system can.
+        opened = Descriptor(folder, os.O_RDONLY)
+        os.fsync(opened.fd)
+
+
+def start_write_back(fd: int, offset: int, size: int) -> None:
+    """Linux begins writing the dirty pages that it is told are no longer needed."""
+    os.posix_fadvise(fd, offset, size, os.POSIX_FADV_DONTNEED)
+
+
+def lock_folder(folder: Path) -> tuple[Lock | None, list[Path]]:
+    """As `make_folder`, and lock it. No lock means that somebody else has it."""
     while True:
-        made = [path for path in (folder, *folder.parents) if not path.exists()]
-        folder.mkdir(0o700, parents=True, exist_ok=True)
+        _refuse_network(next(path for path in (folder, *folder.parents) if path.exists()))
+        made = make_folder(folder)
         with contextlib.suppress(FileNotFoundError):  # Its last owner may be removing it.
             lock = Lock(folder, os.O_RDONLY | os.O_DIRECTORY)
             if not lock.take_whole():
                 return None, []
             if os.path.samestat(os.fstat(lock.fd), folder.stat()):
                 return lock, made
+
+
+def _refuse_network(folder: Path) -> None:
+    kind = file_system(Descriptor(folder, os.O_PATH))
+    if kind.removeprefix("fuse.") in _NETWORK_FILE_SYSTEMS:
+        raise StorageError(
+            f"{str(folder)!r} is on a network file system ({kind}), where a live table's locks and "
+            "mappings cannot be trusted. Keep the table on a local disk; snapshots may go there."
+        )
+
+
+@functools.cache
+def boot_tag() -> int:
+    """32 bits, never all zero, that change when the machine restarts."""
+    return zlib.crc32(Path("/proc/sys/kernel/random/boot_id").read_bytes()) or 1
 
 
 def remove_if_empty(folders: list[Path]) -> None:

@@ -7,7 +7,8 @@ from typing import Any
 
 import zmq
 
-from rbserver.errors import FormatError, WaitTimeout
+from rbserver import values
+from rbserver.errors import ArgumentError, FormatError, NoSuchTable, WaitTimeout
 from rbserver.table import system
 from rbserver.values import show
 from rbserver.wire import messages
@@ -59,3 +60,19 @@ def _nobody_there(address: Address, timeout: float) -> WaitTimeout:
     if address.name and os.path.isdir(address.name):
         advice = f"For the directory of that name, write {'./' + address.name!r}."
     return WaitTimeout(f"No server answered at {str(address)!r} within {timeout:g} s. {advice}")
+
+
+def find_table(address: Address, table: str | None, timeout: float) -> str:
+    """The name of one of the server's tables: `table`, or else its only one."""
+    names = ask(address, timeout, op="describe")["tables"]
+    if table is None and len(names) > 1:
+        raise ArgumentError(
+            f"The server at {str(address)!r} has the tables {', '.join(map(repr, names))}. "
+            "Name one with table= (or --table)."
+        )
+    if table is not None and table not in names:
+        raise NoSuchTable(
+            f"The server at {str(address)!r} has no table {show(table)}. "
+            f"{values.suggest(table, names)}"
+        )
+    return values.file_name("a table's name", table or names[0])

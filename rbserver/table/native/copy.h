@@ -59,6 +59,7 @@ inline void gather_field(const Ring& ring, const Field& field, const Seen* rows,
     char* to = column + place * bytes;
     for (size_t i = 0; i < count; ++i, to += bytes) copy(to, first + rows[i].slot * stride);
   });
+  RB_STEP("field read");
 }
 
 // Copies place `place` of every column into a slot that the caller holds.
@@ -67,6 +68,7 @@ inline void scatter_row(const Ring& ring, u64 slot, const char* const* columns, 
   for (const Field& field : ring.fields) {
     const char* from = *columns++ + place * field.bytes;
     with_copier(field.bytes, [&](auto copy) { copy(row + field.offset, from); });
+    RB_STEP("field written");
   }
 }
 

@@ -3,18 +3,18 @@
 #pragma once
 
 #include "columns.h"
+#include "records.h"
 #include "samplers.h"
-#include "write.h"
 
 namespace rb {
 
 // Keeps a Python buffer mapped for as long as the kernel can reach it.
 class Memory {
  public:
-  Memory(nb::handle source, size_t bytes) {
+  Memory(nb::handle source, size_t bytes, size_t alignment = 128) {
     if (PyObject_GetBuffer(source.ptr(), &buffer_, PyBUF_WRITABLE) != 0) throw nb::python_error();
     if (static_cast<size_t>(buffer_.len) >= bytes &&
-        reinterpret_cast<uintptr_t>(data()) % 128 == 0) {
+        reinterpret_cast<uintptr_t>(data()) % alignment == 0) {
       return;
     }
     PyBuffer_Release(&buffer_);
@@ -243,11 +243,51 @@ class Kernel {
     return kOk;
   }
 
-  int clear(i64 first_id) {
-    if (const Status status = usable()) return status;
-    const LongWork work(tree_ ? ring.capacity * sizeof(u64) : 0);
-    clear_rows(ring, tree(), first_id & kIdMask);
-    return kOk;
+  // Returns (the new floor,).
+  nb::object clear(i64 at_least, i64 reserved) {
+    if (const Status status = usable()) return fail(status);
+    i64 floor;
+    {
+      const LongWork work(tree_ ? ring.capacity * sizeof(u64) : 0);
+      floor = clear_rows(ring, tree(), at_least & kIdMask, reserved & kIdMask);
+    }
+    return nb::make_tuple(floor);
+  }
+
+  // Fills `out` with the records of `count` slots, and returns (how many there were,).
+  nb::object export_slots(u64 first, u64 count, nb::handle out) {
+    if (const Status status = ready()) return fail(status);
+    if (first > ring.capacity || count > ring.capacity - first) return fail(kMismatch);
+    const Memory memory(out, count * (sizeof(Record) + ring.row_bytes), 1);
+    size_t saved;
+    {
+      const LongWork work(count * ring.stride);
+      saved = export_rows(ring, tree(), first, count, memory.data());
+    }
+    return nb::make_tuple(saved);
+  }
+
+  // Returns (the highest id written, plus one,).
+  nb::object restore(const Translation& translation, nb::handle records, u32 count) {
+    if (const Status status = ready()) return fail(status);
+    bool fits = translation.offsets.size() == ring.fields.size() && count <= 1 << 20;
+    for (size_t i = 0; fits && i < ring.fields.size(); ++i) {
+      fits = translation.offsets[i] <= ring.row_bytes - ring.fields[i].bytes;
+    }
+    if (!fits) return fail(kMismatch);
+    const Memory memory(records, count * (sizeof(Record) + ring.row_bytes), 1);
+    i64 end_id;
+    {
+      const nb::gil_scoped_release released;
+      end_id = restore_rows(ring, tree(), translation, memory.data(), count);
+    }
+    return nb::make_tuple(end_id);
+  }
+
+  std::array<u64, 3> audit(bool repair) const {
+    if (!ring.slots) return {};
+    const nb::gil_scoped_release released;
+    return audit_slots(ring, tree(), repair);
   }
 
   // Ends the streams of the envs `env_ids`, or all of them if that is None.

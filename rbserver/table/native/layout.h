@@ -6,6 +6,11 @@
 #include <cstddef>
 #include <cstdint>
 
+// Names a point in the protocol. Tests build the kernels with a version that stops the process.
+#ifndef RB_STEP
+#define RB_STEP(name)
+#endif
+
 namespace rb {
 
 using i64 = int64_t;

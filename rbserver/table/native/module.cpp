@@ -1,5 +1,6 @@
 // The Python bindings. _native.pyi documents them.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
@@ -62,6 +63,8 @@ Scalar scalar(const ScalarArgs& args) {
   return {std::get<0>(args), std::get<1>(args), std::get<2>(args)};
 }
 
+using ReaderState = std::tuple<u64, u64, u64, u64, i64>;
+
 void bind_reader(nb::module_& module) {
   nb::class_<Reader>(module, "Reader")
       .def(nb::init<>())
@@ -108,6 +111,20 @@ void bind_reader(nb::module_& module) {
              if (reader.pass.size) reader.pass.finish();
              return reader.pass.number;
            })
+      .def_prop_rw(
+          "state",
+          [](Reader& reader) {
+            const std::lock_guard lock(reader.pass_mutex);
+            const Pass& pass = reader.pass;
+            return ReaderState{reader.calls.load(), pass.number, pass.size, pass.position,
+                               pass.floor};
+          },
+          [](Reader& reader, const ReaderState& state) {
+            const std::lock_guard lock(reader.pass_mutex);
+            Pass& pass = reader.pass;
+            std::tie(std::ignore, pass.number, pass.size, pass.position, pass.floor) = state;
+            reader.calls = std::get<0>(state);
+          })
       .def_ro("world_size", &Reader::world_size)
       .def_prop_ro("slice_length", [](const Reader& reader) { return reader.window.length; })
       .def_prop_ro("longest_run", [](const Reader& reader) { return reader.longest_run.load(); });
@@ -136,6 +153,18 @@ void bind_kernel(nb::module_& module) {
       .def("update_priority", &Kernel::update_priority, "targets"_a.none(), "by_slot"_a,
            "priority"_a.none())
       .def("clear", &Kernel::clear)
+      .def("export_slots", &Kernel::export_slots)
+      .def("restore", &Kernel::restore)
+      .def("audit", &Kernel::audit)
+      .def("raise_head", [](Kernel& self, i64 head) { raise_to(self.ring.control->head, head); })
+      .def("take_streams",
+           [](Kernel& self, i64 count) {
+             return self.ring.control->stream_count.fetch_add(count) & kIdMask;
+           })
+      .def("swap_opened",
+           [](Kernel& self, u64 expected, u64 value) {
+             return self.ring.control->opened.compare_exchange_strong(expected, value);
+           })
       .def("cut", &Kernel::cut, "streams"_a, "env_ids"_a.none())
       .def("status", [](const Kernel& self) { return static_cast<int>(self.usable()); })
       .def("length", [](const Kernel& self) { return self.ring.length(); })
@@ -157,12 +186,42 @@ void bind_kernel(nb::module_& module) {
   bind_word<&Control::samples_per_insert>(kernel, "samples_per_insert");
   bind_word<&Control::tolerance>(kernel, "tolerance");
   bind_word<&Control::reserved>(kernel, "reserved");
+  bind_word<&Control::opened>(kernel, "opened");
+  bind_word<&Control::stream_count>(kernel, "stream_count");
+  bind_word<&Control::max_priority>(kernel, "max_priority");
   bind_word<&Control::cursor>(kernel, "cursor");
   bind_word<&Control::head>(kernel, "head");
   bind_word<&Control::write_count>(kernel, "write_count");
   bind_word<&Control::sample_count>(kernel, "sample_count");
   bind_word<&Control::stale_updates>(kernel, "stale_updates");
   bind_word<&Control::balance>(kernel, "balance");
+}
+
+void bind_streams(nb::module_& module) {
+  using Tails = std::vector<std::array<i64, 4>>;
+  nb::class_<Streams>(module, "Streams")
+      .def(nb::init<>())
+      .def_rw("unnamed_envs", &Streams::unnamed_envs)
+      .def_prop_rw(
+          "tails",
+          [](const Streams& streams) {
+            Tails tails;
+            for (const auto& [env, stream] : streams.by_env) {
+              tails.push_back({env, stream.id, stream.next_step, stream.last_row});
+            }
+            return tails;
+          },
+          [](Streams& streams, const Tails& tails) {
+            for (const auto& [env, id, step, row] : tails) streams.by_env[env] = {id, step, row};
+          });
+}
+
+void bind_translation(nb::module_& module) {
+  nb::class_<Translation>(module, "Translation")
+      .def(nb::init<std::vector<std::array<i64, 3>>, std::vector<size_t>, i64, double, double>())
+      .def_ro("stream_base", &Translation::stream_base)
+      .def("new_id", &Translation::new_id);
+  module.attr("RECORD_BYTES") = sizeof(Record);
 }
 
 void bind_statuses(nb::module_& module) {
@@ -188,7 +247,8 @@ NB_MODULE(_native, module) {
       .def(nb::init<nb::handle>(), "spec"_a.none())
       .def("flatten", &Structure::flatten, "tree"_a.none(), "tensordict"_a.none())
       .def("build", &Structure::build, "leaves"_a, "wrap"_a.none(), "shape"_a.none());
-  nb::class_<Streams>(module, "Streams").def(nb::init<>());
+  bind_streams(module);
+  bind_translation(module);
   bind_statuses(module);
   bind_reader(module);
   bind_kernel(module);

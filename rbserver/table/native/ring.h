@@ -83,9 +83,11 @@ struct Ring {
     for (;;) {
       if (stamp::held(before) && !holder_is_dead(before)) return 0;
       if (target.id_plus_one.load(kRelaxed) > static_cast<u64>(id)) return 0;
+      RB_STEP("about to claim");
       const u64 mine = stamp::next_version(before) | owner | stamp::kHeld;
       if (target.stamp.compare_exchange_weak(before, mine, std::memory_order_acq_rel, kAcquire)) {
         std::atomic_thread_fence(kRelease);  // Whoever sees a new byte then sees the claim.
+        RB_STEP("claimed");
         target.id_plus_one.store(id + 1, kRelaxed);
         return mine;
       }
@@ -93,8 +95,10 @@ struct Ring {
   }
 
   void publish(u64 slot, u64 held, bool linked) const {
+    RB_STEP("about to publish");
     const u64 flags = stamp::kReady | (linked ? stamp::kLinked : 0);
     at(slot).stamp.store((held & ~stamp::kStateMask) | flags, kRelease);
+    RB_STEP("published");
   }
 
   bool see(u64 slot, i64 floor, Seen& seen) const {
@@ -120,14 +124,17 @@ struct Ring {
     }
   }
 
-  // Kills every row. Ids never go back, so no writer in flight can bring one to life.
-  void raise_floor(i64 at_least) const {
+  // Kills every row, and returns the new floor. Ids never go back, so no writer in flight can
+  // bring one to life. The first `reserved` ids from the floor on are the caller's.
+  i64 raise_floor(i64 at_least, i64 reserved) const {
     i64 cursor = control->cursor.load(), floor;
     do {
       const u64 lowest = std::max(cursor & kIdMask, at_least);
-      floor = (lowest + capacity - 1) / capacity * capacity;
-    } while (!control->cursor.compare_exchange_weak(cursor, floor));
+      floor = ((lowest + capacity - 1) / capacity * capacity) & kIdMask;
+    } while (!control->cursor.compare_exchange_weak(cursor, floor + reserved));
+    RB_STEP("cursor moved");
     raise_to(control->floor, floor);
+    return floor;
   }
 };
 

@@ -149,7 +149,8 @@ Status draw_passes(const Ring& ring, Reader& reader, Window& window, Request& re
   Draw draws[kDrawsAtOnce];
   bool fruitless = false;  // Whether this call began the pass and has had nothing from it.
   while (request.filled < request.count) {
-    if (pass.size && (pass.position >= pass.size || pass.floor != ring.floor())) {
+    if (pass.size &&
+        (pass.position >= pass.size || pass.floor != ring.floor() || pass.size > ring.capacity)) {
       if (fruitless) break;
       pass.finish();
     }

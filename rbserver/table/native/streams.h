@@ -18,6 +18,7 @@ struct Stream {
 inline void link_forward(const Ring& ring, i64 row, i64 next) {
   if (row == kNoRow) return;
   i64 open = open_end(row);
+  RB_STEP("about to link");
   ring.links[ring.slot_of(row)].next.compare_exchange_strong(open, next, kRelease, kRelaxed);
 }
 
@@ -30,7 +31,7 @@ class Streams {
     ++writes_;
     selected.resize(count);
     for (size_t i = 0; i < count; ++i) {
-      Stream& stream = by_env_[ids ? ids[i] : static_cast<i64>(i)];
+      Stream& stream = by_env[ids ? ids[i] : static_cast<i64>(i)];
       if (stream.last_write == writes_) return false;
       stream.last_write = writes_;
       selected[i] = &stream;
@@ -39,22 +40,22 @@ class Streams {
   }
 
   void cut(const Ring& ring, i64 env) {
-    const auto found = by_env_.find(env);
-    if (found == by_env_.end()) return;
+    const auto found = by_env.find(env);
+    if (found == by_env.end()) return;
     link_forward(ring, found->second.last_row, kCut);
-    by_env_.erase(found);
+    by_env.erase(found);
   }
 
   void cut_all(const Ring& ring) {
-    for (const auto& [env, stream] : by_env_) link_forward(ring, stream.last_row, kCut);
-    by_env_.clear();
+    for (const auto& [env, stream] : by_env) link_forward(ring, stream.last_row, kCut);
+    by_env.clear();
     unnamed_envs = 0;
   }
 
   size_t unnamed_envs = 0;  // The size of the last write that named no ids.
+  std::unordered_map<i64, Stream> by_env;
 
  private:
-  std::unordered_map<i64, Stream> by_env_;
   u64 writes_ = 0;
 };
 

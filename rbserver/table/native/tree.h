@@ -80,6 +80,8 @@ class Tree {
     return base > 0 ? std::max<float>(mass, FLT_MIN) : mass;
   }
 
+  bool has_exponent(double alpha, double eps) const { return alpha == alpha_ && eps == eps_; }
+
   double max_priority() const {
     const u64 word = ring_.control->max_priority.load(kRelaxed);
     return word ? std::bit_cast<double>(word - 1) : 1.0;
@@ -99,6 +101,7 @@ class Tree {
   bool set_if_tagged(u64 slot, u32 tag, float mass) const {
     u64 seen = leaves_[slot].load(kRelaxed);
     while (leaf::tag(seen) == tag) {
+      RB_STEP("about to update");
       if (leaves_[slot].compare_exchange_weak(seen, leaf::make(tag, mass))) return true;
     }
     return false;
@@ -224,8 +227,10 @@ class Tree {
             level.least[node].load(kRelaxed) == fresh.least) {
           continue;
         }
+        RB_STEP("parent computed");
         level.sums[node].store(fresh.sum, kRelaxed);
         level.least[node].store(fresh.least, kRelaxed);
+        RB_STEP("parent stored");
         stored = true;
       }
     }

@@ -80,6 +80,7 @@ inline Status write_rows(const Ring& ring, const Tree* tree, const Write& write)
   }
 
   const i64 first_id = ring.take_ids(count);
+  RB_STEP("ids taken");
   Claims claims(ring, first_id + skipped, count - skipped);
   i64 done = 0;
   for (size_t step = 0, env = 0; done < count; ++done) {
@@ -112,7 +113,9 @@ inline Status write_rows(const Ring& ring, const Tree* tree, const Write& write)
 
   if (done == count) {
     if (!write.streams) raise_to(ring.control->unlinked_head, claims.id + 1);
+    RB_STEP("about to raise head");
     raise_to(ring.control->head, claims.id + 1);
+    RB_STEP("head raised");
   }
   if (tree) tree->propagate(touched);
   if (done == count) {
@@ -157,16 +160,18 @@ inline void update_masses(const Ring& ring, const Tree& tree, std::span<const i6
   tree.propagate(slots);
 }
 
-// Kills every row. The next id is the first multiple of the capacity from `first_id` on.
-inline void clear_rows(const Ring& ring, const Tree* tree, i64 first_id) {
+// As Ring::raise_floor, and resets all that went with the old rows.
+inline i64 clear_rows(const Ring& ring, const Tree* tree, i64 at_least, i64 reserved) {
   std::optional<Tree::Change> change;
   if (tree) change.emplace(*tree);
-  ring.raise_floor(first_id);
+  const i64 floor = ring.raise_floor(at_least, reserved);
+  RB_STEP("floor raised");
   ring.control->balance.store(0);
   ring.control->max_priority.store(0);
   ring.control->finished.store(0);
   if (tree) tree->rebuild();
   flow::wake_everyone(ring);
+  return floor;
 }
 
 }  // namespace rb

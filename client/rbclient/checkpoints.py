@@ -1,0 +1,87 @@
+"""Saving a buffer: its table as a snapshot, or its table and the handle's state as a state_dict."""
+
+import io
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from rbclient import arrays
+from rbclient.handle import Handle
+from rbclient.samplers import Prioritized
+from rbserver import values
+from rbserver.errors import FormatError
+from rbserver.snapshots import transfer
+from rbserver.snapshots.format import Reader
+from rbserver.wire.address import as_path
+
+VERSION = 1
+_WORD = 2**64 - 1
+
+
+def dumps(handle: Handle, path: object, metadata: object) -> None:
+    transfer.save(handle.table, as_path("A snapshot's path", path), metadata)
+
+
+def loads(handle: Handle, path: object) -> Any:
+    metadata = transfer.load(handle.table, as_path("A snapshot's path", path))
+    handle.find_form()
+    return metadata
+
+
+def state_dict(handle: Handle) -> dict[str, Any]:
+    """Only one array and plain values, so that `torch.load(weights_only=True)` takes it."""
+    stream = io.BytesIO()
+    transfer.write(handle.table, stream, None)
+    table = np.frombuffer(stream.getbuffer(), np.uint8)
+    sampler, streams = handle.options.sampler, handle.table.streams
+    return {
+        "version": VERSION,
+        "table": table if handle.numpy else arrays.to_tensor(table),
+        "seed": handle.seed,
+        "position": list(handle.reader.state if handle.reader else handle.reader_state or (0,) * 5),
+        "beta": sampler.beta if isinstance(sampler, Prioritized) else None,
+        "streams": sorted(tail for tail in streams.tails if tail[1] >= 0),
+        "envs": streams.unnamed_envs,
+    }
+
+
+def load_state_dict(handle: Handle, state: Mapping[str, Any]) -> None:
+    try:
+        if state["version"] != VERSION:
+            raise ValueError(f"its version is {values.show(state['version'])}; upgrade rbserver")
+        table = state["table"]
+        stream = io.BytesIO(arrays.tensor_bits(table).data if arrays.is_tensor(table) else table)
+        seed, envs = (values.whole(key, state[key], 0, _WORD) for key in ("seed", "envs"))
+        calls, *pass_, pass_floor = (values.whole("position", n) for n in state["position"])
+        number, size, position = pass_
+        beta = None if state["beta"] is None else values.real("beta", state["beta"])
+        tails = [
+            (
+                values.whole("env", env, -(2**63), 2**63 - 1),
+                *(values.whole("streams", n, -1) for n in (a, b, c)),
+            )
+            for env, a, b, c in state["streams"]
+        ]
+    except (LookupError, TypeError, ValueError, BufferError) as error:
+        raise FormatError(
+            f"This is not a ReplayBuffer's state_dict ({values.show(error)}). Pass what "
+            "state_dict() returned."
+        ) from None
+
+    reader = Reader(stream, "The state_dict's table")
+    translation = transfer.read(handle.table, reader)
+    handle.find_form()
+    # A pass is tied to the floor that it began at, and loading may have moved that.
+    same_rows = pass_floor == reader.counters.floor and size <= handle.table.counter("length")
+    floor = handle.table.counters().floor if same_rows else -1
+    handle.seed, handle.reader_state = seed, (calls, number, size, position, floor)
+    handle.reader = None
+    if beta is not None and isinstance(handle.options.sampler, Prioritized):
+        handle.options.sampler.beta = beta
+    handle.table.cut_streams(None)
+    handle.table.streams.unnamed_envs = envs
+    handle.table.streams.tails = [
+        [env, translation.stream_base + stream_id, step, translation.new_id(row)]
+        for env, stream_id, step, row in tails
+    ]

@@ -1,0 +1,1 @@
+"""Snapshots: their format, their folders, and moving rows between them and tables."""

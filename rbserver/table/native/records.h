@@ -1,0 +1,163 @@
+// Rows as snapshots hold them: copying them out, putting them back, and auditing the slots.
+#pragma once
+
+#include <array>
+
+#include "write.h"
+
+namespace rb {
+
+// Precedes each row's bytes. `stream` is -1 for a row with no links.
+struct __attribute__((packed)) Record {
+  i64 id, stream, step, previous, next;
+  float mass;
+};
+
+// Copies whichever whole row is in each of `count` slots, and returns how many there were.
+inline size_t export_rows(const Ring& ring, const Tree* tree, u64 first, u64 count, char* out) {
+  constexpr int kTries = 3;
+  const i64 floor = ring.floor();
+  size_t saved = 0;
+  for (u64 slot = first; slot < first + count; ++slot) {
+    Seen seen;
+    for (int tries = 0; tries < kTries && ring.see(slot, floor, seen); ++tries) {
+      Record record{seen.id, -1, 0, kNoRow, kNoRow, 0};
+      if (seen.stamp & stamp::kLinked) {
+        const Links& links = ring.links[slot];
+        record = {seen.id,
+                  links.stream.load(kRelaxed),
+                  links.step.load(kRelaxed),
+                  links.previous.load(kRelaxed),
+                  links.next.load(kRelaxed),
+                  0};
+      }
+      if (tree) record.mass = leaf::mass(tree->leaf_at(slot).load(kRelaxed));
+      std::memcpy(out, &record, sizeof record);
+      std::memcpy(out + sizeof record, ring.row(slot), ring.row_bytes);
+      if (!ring.unchanged(seen)) continue;
+      out += sizeof record + ring.row_bytes;
+      ++saved;
+      break;
+    }
+  }
+  return saved;
+}
+
+// How a snapshot's rows become this table's.
+struct Translation {
+  std::vector<std::array<i64, 3>> runs;  // Sorted: first old id, count, first new id.
+  std::vector<size_t> offsets;           // Where each of the table's fields lies in a saved row.
+  i64 stream_base = 0;
+  double alpha = 0, eps = 0;  // The snapshot's; with alpha 0, its masses say nothing.
+
+  // kNoRow for a row that is not being restored.
+  i64 new_id(i64 old) const {
+    const auto after = std::ranges::upper_bound(runs, old, {}, [](auto& run) { return run[0]; });
+    if (after == runs.begin()) return kNoRow;
+    const auto [first, count, renumbered] = *(after - 1);
+    return old - first < count ? renumbered + (old - first) : kNoRow;
+  }
+
+  float new_mass(const Tree& tree, float mass) const {
+    if (alpha == 0) return tree.mass_of(1);
+    if (tree.has_exponent(alpha, eps)) return mass;
+    const float converted = tree.mass_of(std::max(std::pow(mass, 1 / alpha) - eps, 0.0));
+    return std::isnan(converted) ? FLT_MAX : converted;
+  }
+};
+
+// Claims the slot of `id`, which the caller has reserved. A write from before the clear may still
+// hold it. If that writer does not move on, the row goes under a fresh id instead.
+inline bool claim_reserved(const Ring& ring, i64& id, u64& slot, u64& held) {
+  constexpr i64 kPatienceMs = 200;
+  slot = ring.slot_of(id);
+  for (i64 deadline = 0; !(held = ring.claim(slot, id)); os::yield()) {
+    if (ring.at(slot).id_plus_one.load(kRelaxed) > static_cast<u64>(id)) return false;  // Lapped.
+    if (!deadline) deadline = os::coarse_clock_ms() + kPatienceMs;
+    if (os::coarse_clock_ms() < deadline) continue;
+    Claims fresh(ring, 0, 0);
+    if (!fresh.next(1)) return false;
+    id = fresh.id, slot = fresh.slot, held = fresh.held;
+    break;
+  }
+  return true;
+}
+
+// Writes `count` records. Returns the highest id written, plus one; raising `head` is left to the
+// caller, so that learners wait for the whole snapshot.
+inline i64 restore_rows(const Ring& ring, const Tree* tree, const Translation& translation,
+                        const char* records, size_t count) {
+  std::optional<Tree::Change> change;
+  if (tree) change.emplace(*tree);
+  std::vector<u64> touched;
+  i64 end_id = 0, unlinked_end = 0;
+  for (; count--; records += sizeof(Record) + ring.row_bytes) {
+    Record record;
+    std::memcpy(&record, records, sizeof record);
+    i64 id = translation.new_id(record.id);
+    u64 slot, held;
+    if (id == kNoRow || !claim_reserved(ring, id, slot, held)) continue;
+    if (slot + 8 < ring.capacity) ring.prefetch<1>(slot + 8);
+    for (size_t i = 0; i < ring.fields.size(); ++i) {
+      const char* from = records + sizeof record + translation.offsets[i];
+      const Field& field = ring.fields[i];
+      with_copier(field.bytes, [&](auto copy) { copy(ring.row(slot) + field.offset, from); });
+    }
+    const bool linked = record.stream >= 0;
+    if (linked) {
+      const i64 next = translation.new_id(record.next);
+      set_links(ring.links[slot], (record.stream & kIdMask) + translation.stream_base, record.step,
+                translation.new_id(record.previous),
+                next != kNoRow        ? next
+                : record.next == kCut ? kCut
+                                      : open_end(id));
+    }
+    if (tree) {
+      const float mass = translation.new_mass(*tree, record.mass);
+      tree->leaf_at(slot).store(leaf::make(tree->tag_of(id), mass), kRelease);
+      touched.push_back(slot);
+    }
+    ring.publish(slot, held, linked);
+    end_id = std::max(end_id, id + 1);
+    if (!linked) unlinked_end = std::max(unlinked_end, id + 1);
+  }
+  raise_to(ring.control->unlinked_head, unlinked_end);
+  if (tree) tree->propagate(touched);
+  return end_id;
+}
+
+// Counts the slots that hold a row, are held, and contradict the rest of the table.
+// With `repair`, which needs the table to itself, it also puts them right.
+inline std::array<u64, 3> audit_slots(const Ring& ring, const Tree* tree, bool repair) {
+  u64 rows = 0, held = 0, wrong = 0;
+  for (u64 slot = 0; slot < ring.capacity; ++slot) {
+    Seen seen;
+    const bool found = ring.see(slot, ring.floor(), seen);
+    const u64 word = tree ? tree->leaf_at(slot).load(kRelaxed) : 0;
+    const bool usable = found && ring.slot_of(seen.id) == slot;
+    const bool weighed = !tree || (leaf::tag(word) == tree->tag_of(seen.id) &&
+                                   leaf::mass(word) >= 0 && leaf::mass(word) <= FLT_MAX);
+    const bool sound = usable && weighed && seen.id < ring.control->cursor.load();
+    rows += usable;
+    held += stamp::held(seen.stamp);
+    wrong += found && !sound && ring.unchanged(seen) && seen.id >= ring.floor();
+    if (!repair) continue;
+    if (usable) {
+      raise_to(ring.control->cursor, seen.id + 1);
+      raise_to(ring.control->head, seen.id + 1);
+      if (seen.stamp & stamp::kLinked) {
+        raise_to(ring.control->stream_count, (ring.links[slot].stream.load() & kIdMask) + 1);
+      }
+      if (!weighed) tree->leaf_at(slot) = leaf::make(tree->tag_of(seen.id), tree->mass_of(1));
+    } else if (seen.stamp || seen.id >= 0 || word) {
+      ring.at(slot).stamp = 0;
+      ring.at(slot).id_plus_one = 0;
+      if (tree) tree->leaf_at(slot) = 0;
+    }
+  }
+  if (repair) raise_to(ring.control->cursor, std::max(ring.head(), ring.floor()));
+  if (repair && tree) tree->rebuild();
+  return {rows, held, wrong};
+}
+
+}  // namespace rb
