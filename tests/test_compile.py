@@ -15,6 +15,7 @@ from rbclient import (
     Empty,
     Field,
     Finished,
+    Prioritized,
     ReplayBuffer,
     SchemaError,
     connect,
@@ -260,6 +261,49 @@ def test_untraced_calls_are_right_behind_a_break(compiler):
 
     step = compiler(step, fullgraph=False)
     assert [step(torch.tensor(i)).item() for i in (1, 2, 3)] == [2, 3, 4]
+
+
+def test_state_that_ops_read_changes_where_the_code_changes_it(serve, compiler):
+    address = serve(capacity=100, alpha=1, samples_per_insert=1, tolerance=0).address
+    rb = connect(address, sampler=Prioritized(), timeout=0, seed=0)
+
+    def step(data, beta):
+        rb.sampler.beta = beta
+        with rb.unthrottled():
+            rb.extend(data, priority=data)
+            return rb.sample(999, return_info=True)[1]["priority_weight"].min()
+
+    data = torch.tensor([1.0, 4.0])
+    with pytest.raises(Exception, match="runs eagerly"):
+        compiler(step)(data, 1.0)
+    step = compiler(step, fullgraph=False)
+    assert [step(data, beta).item() for beta in (1.0, 0.5, 0.0)] == pytest.approx([0.25, 0.5, 1])
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_memory_mapped_and_lazily_stacked_tensordicts_are_traced(compiler, backend):
+    rows = TensorDict(obs=torch.arange(3), batch_size=[3])
+    for source in (rows.memmap(), TensorDict.lazy_stack(list(rows))):
+        rb = ReplayBuffer(4)
+        compiler(lambda rb, data: rb.extend(data), backend)(rb, source)
+        assert (rb[:] == rows).all()
+
+
+def test_odd_arguments_do_what_they_do_eagerly(compiler):
+    rb = ReplayBuffer(4, sampler=Prioritized())
+    with pytest.raises(SchemaError, match="batch sizes differ"):
+        compiler(lambda: rb.extend({"a": torch.ones(3, 4), "b": torch.ones(2)}))()
+    assert compiler(lambda: rb.extend([]))().shape == (0,)
+    assert rb.schema is None
+    rb.extend(TensorDict(a=torch.ones(2), batch_size=[2]))
+    compiler(lambda: (rb.update_priority([], []), rb.update_priority(range(2), [1.0, 2])))()
+    for call in (
+        lambda: rb.sample(-1),
+        lambda: rb.sample(2.0),
+        lambda: rb.update_priority(rb.sample(2), 1.0),
+    ):
+        with pytest.raises(ArgumentError):
+            compiler(call)()
 
 
 def test_a_handle_made_before_torch_was_imported_compiles():

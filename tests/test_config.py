@@ -71,7 +71,7 @@ def test_sizes(read, size):
         ("1000", "10\nsamples_per_insert = 0", "above 0"),
         ("1000", "10\nsamples_per_insert = nan", "finite"),
         ("1000", "10\nschema.x = {shape = [2], dtyp = 'bool'}", "Did you mean 'dtype'"),
-        ("1000", "10\nschema.x = 'float'", "schema.x.*Did you mean 'float"),
+        ("1000", "10\nschema.x = 'float'", "schema.x.*Did you mean 'float32"),
         ("1000", "10\nschema.x = [2]", "schema.x"),
         ('"a"', '"a"\ndir = "b"', "both set"),
         ('"a"', '"../a"', "cannot be a server's name"),

@@ -15,8 +15,10 @@ from rbclient import (
     ArgumentError,
     Field,
     FormatError,
+    Prioritized,
     ReplayBuffer,
     SchemaError,
+    Slice,
     StorageError,
     connect,
 )
@@ -62,6 +64,9 @@ def test_replace_starts_afresh(table):
     ("options", "error", "message"),
     [
         ({"if_exists": "error"}, StorageError, "resume"),
+        ({"if_exists": "replace", "capacity": 10**12, "schema": Field(99)}, StorageError, "needs"),
+        ({"if_exists": "replace", "window": Slice(2), "schema": Field()}, ArgumentError, "done"),
+        ({"sampler": Prioritized()}, ArgumentError, "has no priorities"),
         ({"capacity": 9}, ArgumentError, "capacity 8, not 9"),
         ({"schema": {"x": Field((2,))}}, SchemaError, "'x'"),
     ],
@@ -77,6 +82,17 @@ def test_a_disagreement_changes_nothing(table, options, error, message):
 def test_one_process_at_a_time_owns_a_table(table):
     with ReplayBuffer(8, path=table), pytest.raises(StorageError, match="already open"):
         ReplayBuffer(8, path=table, if_exists="replace")
+
+
+def test_a_table_can_be_reopened_just_after_a_fork(table):
+    for _ in range(20):
+        rb = ReplayBuffer(8, path=table)
+        if (child := os.fork()) == 0:
+            os._exit(0)
+        rb.close()
+        with ReplayBuffer(8, path=table) as again:
+            assert len(again) == 5
+        os.waitpid(child, 0)
 
 
 @pytest.mark.parametrize("name", ["notes.txt", "header", "data"])

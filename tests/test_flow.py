@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rbserver
-from helpers import eventually, process_state, script
+from helpers import eventually, in_fork, process_state, script
 from rbclient import Empty, Finished, WaitTimeout, connect
 
 
@@ -104,6 +104,18 @@ def test_rows_written_unthrottled_are_owed_no_samples(serve):
     rb.extend(rows(2), timeout=0)
     with pytest.raises(WaitTimeout, match="behind by 4 samples"):
         rb.extend(rows(2), timeout=0)
+
+
+def test_a_child_forked_inside_unthrottled_is_throttled(serve):
+    rb = connect(serve(capacity=100, samples_per_insert=1, tolerance=0).address, timeout=0)
+    with rb.unthrottled():
+        assert in_fork(lambda: [rb.extend(rows(9)) for _ in range(2)]).startswith("WaitTimeout")
+
+
+def test_a_restart_at_another_ratio_forgets_the_balance(serve, tmp_path):
+    for ratio in (1000, 1):
+        with serve(capacity=100, samples_per_insert=ratio, dir=tmp_path):
+            assert len(connect(tmp_path).extend(rows(50), timeout=0)) == 50
 
 
 def test_clear_releases_a_writer_that_is_held_back(serve):

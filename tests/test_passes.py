@@ -1,5 +1,7 @@
 """WithoutReplacement gives each row once a pass."""
 
+import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -8,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rbserver
-from helpers import assert_distribution
+from helpers import assert_distribution, in_fork
 from rbclient import ArgumentError, Empty, ReplayBuffer, Slice, WithoutReplacement, connect
 
 
@@ -107,9 +109,49 @@ def test_a_clear_ends_the_pass():
     batches = iter(rb)
     next(batches)
     rb.clear()
-    rb.extend(np.arange(10, 13))
     assert list(batches) == []
+    rb.extend(np.arange(10, 13))
     assert sorted(one_pass(rb)) == [10, 11, 12]
+
+
+def test_a_loop_ends_with_its_pass_even_if_the_limiter_would_hold_it_back(serve):
+    address = serve(capacity=8, samples_per_insert=1, tolerance=0).address
+    rb = connect(address, sampler=WithoutReplacement(), batch_size=4, timeout=0)
+    rb.extend(np.arange(8))
+    assert sorted(one_pass(rb)) == list(range(8))
+
+
+def test_a_loop_is_whole_whatever_else_the_handle_does():
+    rb = holding(10, 2)
+    outer = []
+    for batch in rb:
+        rb.sample(3)
+        assert sorted(one_pass(rb)) == list(range(10))
+        outer += batch.tolist()
+    assert sorted(outer) == list(range(10))
+
+
+def test_a_child_forked_while_a_thread_samples_can_sample(serve):
+    sampler = WithoutReplacement(world_size=2)
+    rb = connect(serve(capacity=8).address, sampler=sampler, seed=0, output="numpy")
+    rb.extend(np.zeros((8, 200_000)))
+    stop = threading.Event()
+
+    def sample_until_stopped():
+        while not stop.is_set():
+            rb.sample(4)
+
+    def child():
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(20)
+        return len(rb.sample(1))
+
+    with ThreadPoolExecutor() as pool:
+        pool.submit(sample_until_stopped)
+        try:
+            assert [in_fork(child) for _ in range(15)] == ["1"] * 15
+        finally:
+            stop.set()
 
 
 def test_threads_share_a_pass():

@@ -49,6 +49,15 @@ def test_a_draw_at_or_beyond_the_total_still_gives_a_stored_row(tmp_path, excess
     assert_distribution(rb.sample(20_000), {0: 1, 1: 2, 2: 3})
 
 
+def test_a_parent_that_lags_behind_its_leaves_skews_no_draw(tmp_path):
+    rb = filled(lambda *a, **k: ReplayBuffer(*a, path=tmp_path, **k), [10.0] * 640)
+    tree_of(tmp_path).masses[:16] = 1  # As a writer leaves them if it is stopped just here.
+    assert_distribution(
+        torch.cat([rb.sample(500) for _ in range(200)]),
+        {i: 1 if i < 16 else 10 for i in range(640)},
+    )
+
+
 def test_a_new_row_gets_the_largest_priority_given_so_far(make):
     rb = make(8, sampler=Prioritized(1, 1, 0), seed=0)
     rb.add(0)

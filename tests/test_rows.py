@@ -253,6 +253,13 @@ def freed():
     return tensor
 
 
+def shrunk(size):
+    tensor = torch.zeros(100_000, 1)
+    view = tensor[-2:]
+    tensor.untyped_storage().resize_(size)
+    return view
+
+
 OBS = torch.zeros(2, 1)
 BAD_ROWS = {
     "strings": lambda: {"obs": OBS, "task": ["left", "right"]},
@@ -268,6 +275,10 @@ BAD_ROWS = {
     "sparse": lambda: {"obs": OBS, "task": OBS.to_sparse()},
     "meta": lambda: {"obs": OBS, "task": OBS.to("meta")},
     "freed": lambda: {"obs": OBS, "task": freed()},
+    "view of freed": lambda: {"obs": OBS, "task": shrunk(0)},
+    "view of shrunk": lambda: {"obs": OBS, "task": shrunk(8)},
+    "lazy zeros": lambda: {"obs": OBS, "task": torch._efficientzerotensor((4, 1))[2:]},
+    "functional": lambda: {"obs": OBS, "task": torch._to_functional_tensor(torch.ones(4, 1))[2:]},
     "nested": lambda: {"obs": OBS, "task": torch.nested.nested_tensor([OBS[0], OBS[:, 0]])},
     "uneven": lambda: {"obs": OBS, "task": torch.zeros(3, 1)},
     "no batch axis": lambda: {"obs": OBS, "task": 1.0},

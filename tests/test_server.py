@@ -179,6 +179,13 @@ def test_a_started_server_goes_with_its_parent():
     eventually(lambda: not folder.exists())
 
 
+def test_a_started_server_that_was_killed_leaves_nothing_once_stopped():
+    with rbserver.start(capacity=4) as server:
+        connect(server.address).add(1)
+        os.kill(server.pid, signal.SIGKILL)
+    assert not folder_of(server).exists()
+
+
 def test_a_forked_child_does_not_stop_its_parents_server():
     code = """
         import os, sys, rbclient, rbserver
@@ -196,6 +203,7 @@ def test_a_forked_child_does_not_stop_its_parents_server():
     [
         ([], "--capacity"),
         (["--capacity", "many"], "whole number"),
+        (["--min_size", "5"], "Did you mean '--min-size'"),
         (["missing.toml"], "No such file"),
         (["--capacity", "1", "--dir", "/dev/null/x"], "Not a directory"),
     ],

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from helpers import FORK, eventually, freeze, in_fork, python, script
-from rbclient import Closed, NoSuchRow, SchemaError, connect
+from rbclient import Closed, NoSuchRow, Prioritized, SchemaError, Slice, connect
 
 COUNTING_WRITER = """
     import itertools, sys, numpy as np, rbclient
@@ -137,6 +137,41 @@ def test_closing_under_a_busy_thread_is_an_error_there_and_no_crash(make):
         while True:
             rb.add(row)
             assert rb.sample(2).all()
+
+
+@pytest.mark.parametrize("rows", [0, 4], ids=["waiting", "copying"])
+def test_a_daemon_thread_in_a_call_does_not_spoil_the_exit(serve, rows):
+    code = """
+        import sys, threading, time, numpy as np, rbclient
+        rb = rbclient.connect(sys.argv[1], output="numpy")
+        rb.extend(np.zeros((int(sys.argv[2]), 100_000)))
+        def sample():
+            while True:
+                rb.sample(4)
+        class SlowToFinalise:
+            def __del__(self, sleep=time.sleep):
+                sleep(0.3)
+        sys.slow = SlowToFinalise()
+        threading.Thread(target=sample, daemon=True).start()
+        time.sleep(0.1)
+        print("done")
+    """
+    assert python(code, serve(capacity=4).address, rows) == "done"
+
+
+def test_a_clear_is_never_mistaken_for_priorities_of_zero(serve):
+    code = """
+        import sys, numpy as np, rbclient
+        rb = rbclient.connect(sys.argv[1], layout="time", output="numpy")
+        while True:
+            rb.extend(np.zeros(64))
+            rb.clear()
+    """
+    address = serve(capacity=64, alpha=1).address
+    rb = connect(address, sampler=Prioritized(), window=Slice(8, end_key=None), output="numpy")
+    with script(code, address):
+        for _ in range(300):
+            assert rb.sample(64).shape == (64, 8)
 
 
 def test_forked_children_draw_differently_and_reproducibly(serve):

@@ -268,6 +268,7 @@ def test_how_episodes_end(fields, keys, expected):
         (Slice(2, end_key="last"), "done", "'last' names no field"),
         (Slice(2, end_key="obs"), "obs", "one number a row"),
         (NStep(2), "reward next_obs", "terminated_key"),
+        (NStep(2), "reward next_obs terminal truncated", "terminated_key"),
         (NStep(2), "done next_obs", "reward_key"),
         (NStep(2), "done reward obs", "next_keys"),
         (NStep(2, reward_key="done"), "done next_obs", "float32"),
@@ -278,6 +279,21 @@ def test_a_window_asks_for_what_it_cannot_find(window, fields, message):
     schema = {name: kinds.get(name, Field()) for name in fields.split()}
     with pytest.raises(ArgumentError, match=message):
         ReplayBuffer(4, layout="time", window=window, schema=schema)
+    rb = ReplayBuffer(4, layout="time", window=window)
+    with pytest.raises(ArgumentError, match=message):
+        rb.add({name: np.zeros(field.shape, field.dtype) for name, field in schema.items()})
+    assert rb.schema is None
+
+
+def test_a_sample_that_fails_changes_no_later_draw():
+    early, late = (ReplayBuffer(99, layout="time", window=Slice(3), seed=0) for _ in "ab")
+    for rb in (early, late):
+        rb.extend(steps(2))
+    with pytest.raises(Empty):
+        early.sample(4)
+    for rb in (early, late):
+        rb.extend(steps(90, first=2))
+    assert torch.equal(early.sample(4)["t"], late.sample(4)["t"])
 
 
 def test_n_step_keeps_envs_apart_and_needs_a_layout_to(make):

@@ -30,7 +30,7 @@ def torch() -> Any:
 @functools.cache
 def kernels_use_torch() -> bool:
     """Let the kernels take and make tensors themselves, if this torch is new enough."""
-    return _native.use_torch(torch().Tensor, torch().nn.Parameter)
+    return _native.use_torch(torch().Tensor, torch().nn.Parameter, torch().UntypedStorage)
 
 
 def is_tensor(value: object) -> bool:
@@ -47,8 +47,13 @@ def tensor_problem(tensor: Any) -> str | None:
     if tensor.is_meta:
         return "a meta tensor, which has no values. Make it on a real device"
     try:
-        if tensor.numel() and not tensor.untyped_storage().nbytes():
-            return "a tensor whose storage has been freed. Write it before that"
+        storage = tensor.untyped_storage()
+        last = sum(
+            (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
+        )
+        extent = (tensor.storage_offset() + last + 1) * tensor.element_size()
+        if tensor.numel() and (extent > storage.nbytes() or not storage.data_ptr()):
+            return "a tensor whose storage is freed or missing. Write one that holds its values"
     except RuntimeError:
         return "a tensor with no memory of its own, as inside vmap. Write it from outside"
     return None

@@ -188,18 +188,13 @@ class ReplayBuffer:
         form = self._handle.find_form()
         return form.schema.tree() if form else None
 
-    @contextlib.contextmanager
-    def unthrottled(self) -> Iterator[None]:
+    def unthrottled(self) -> contextlib.AbstractContextManager[None]:
         """Lift `samples_per_insert` for this handle: its calls are neither held back nor counted.
 
         >>> with rb.unthrottled():
         ...     rb.extend(demonstrations)
         """
-        self._handle.lifts.append(None)
-        try:
-            yield
-        finally:
-            self._handle.lifts.pop()
+        return _Lift(self._handle)
 
     @untraced
     def clear(self) -> None:
@@ -266,6 +261,20 @@ class ReplayBuffer:
     def __repr__(self) -> str:
         place = "" if self._served_at is None else " at {!r}, table {!r}".format(*self._served_at)
         return f"<ReplayBuffer of capacity {self.capacity:,}{place}>"
+
+
+class _Lift:
+    def __init__(self, handle: Handle) -> None:
+        self._handle = handle
+
+    @untraced
+    def __enter__(self) -> None:
+        self._handle.lifts.append(self)
+
+    @untraced
+    def __exit__(self, *_: object) -> None:
+        if self in self._handle.lifts:  # It is not, in a child that was forked inside the block.
+            self._handle.lifts.remove(self)
 
 
 def _traced() -> Any:

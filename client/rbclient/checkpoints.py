@@ -40,6 +40,7 @@ def state_dict(handle: Handle) -> dict[str, Any]:
         "table": table if handle.numpy else arrays.to_tensor(table),
         "seed": handle.seed,
         "position": list(handle.reader.state if handle.reader else handle.reader_state or (0,) * 5),
+        "loops": handle.loops,
         "beta": sampler.beta if isinstance(sampler, Prioritized) else None,
         "streams": sorted(tail for tail in streams.tails if tail[1] >= 0),
         "envs": streams.unnamed_envs,
@@ -52,7 +53,8 @@ def load_state_dict(handle: Handle, state: Mapping[str, Any]) -> None:
             raise ValueError(f"its version is {values.show(state['version'])}; upgrade rbserver")
         table = state["table"]
         stream = io.BytesIO(arrays.tensor_bits(table).data if arrays.is_tensor(table) else table)
-        seed, envs = (values.whole(key, state[key], 0, _WORD) for key in ("seed", "envs"))
+        seed = values.whole("seed", state["seed"], 0, _WORD)
+        envs, loops = (values.whole(key, state[key]) for key in ("envs", "loops"))
         calls, *pass_, pass_floor = (values.whole("position", n) for n in state["position"])
         number, size, position = pass_
         beta = None if state["beta"] is None else values.real("beta", state["beta"])
@@ -76,7 +78,7 @@ def load_state_dict(handle: Handle, state: Mapping[str, Any]) -> None:
     same_rows = pass_floor == reader.counters.floor and size <= handle.table.counter("length")
     floor = handle.table.counters().floor if same_rows else -1
     handle.seed, handle.reader_state = seed, (calls, number, size, position, floor)
-    handle.reader = None
+    handle.reader, handle.loops = None, loops
     if beta is not None and isinstance(handle.options.sampler, Prioritized):
         handle.options.sampler.beta = beta
     handle.table.cut_streams(None)

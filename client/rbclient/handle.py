@@ -21,6 +21,8 @@ from rbserver.table.reading import Passes, Reading
 from rbserver.table.schema import Schema
 from rbserver.table.settings import Priorities
 
+_LOOP_PASSES = 2**61  # Loops number their passes from here, and `sample` from 0.
+
 
 class Handle:
     """A table, and this process's way of writing and reading it.
@@ -52,6 +54,7 @@ class Handle:
         self._forks = system.forks
         self.reader: Any = None  # Made by the first sample, from `seed` and `reader_state`.
         self.reader_state: tuple[int, ...] | None = None
+        self.loops = 0  # Passes begun by iteration.
         self._largest_batch = 0
         self._flatten: Callable[[object, type | None], Arrays | None] | None = None
         self._build: Callable[[Arrays, int], Any] | None = None
@@ -69,6 +72,9 @@ class Handle:
         if not is_ranked(self.options.sampler):
             self.seed = branch_seed(self.seed, "fork", system.forks - self._forks)
             self.reader = self.reader_state = None
+        elif self.reader:
+            self.reader.after_fork()
+        self.lifts = []  # The child may never leave the block that it was forked in.
         self._forks = system.forks
 
     def find_form(self) -> Form | None:
@@ -83,6 +89,10 @@ class Handle:
         return self.form
 
     def fix_form(self, schema: Schema) -> Form:
+        if self.form is None and self.options.window:
+            windows.plan(
+                self.options.window, schema
+            )  # Refuse now, while the rows can still change.
         return self.form or self._set_form(self.table.fix_schema(schema))
 
     def wait_for_form(self, timeout: Timeout) -> Form:
@@ -189,18 +199,19 @@ class Handle:
             )
         self.table.cut_streams(None if ids is None else arrays.integers("ids", ids))
 
-    def _start_reading(self, timeout: Timeout) -> Timeout:
-        """Make the sampler's state, and return what is left of the timeout."""
-        began = time.monotonic()
-        schema = self.wait_for_form(timeout).schema
+    def _new_reader(self, schema: Schema) -> Any:
         sampler, window = self.options.sampler, self.options.window
         passes = None
         if isinstance(sampler, WithoutReplacement):
             passes = Passes(sampler.shuffle, sampler.rank, sampler.world_size)
         plan = windows.plan(window, schema) if window else None
-        reader = self.table.reader(
-            Reading(self.seed, bool(self._prioritized), passes, plan), schema
-        )
+        return self.table.reader(Reading(self.seed, bool(self._prioritized), passes, plan), schema)
+
+    def _start_reading(self, timeout: Timeout) -> Timeout:
+        """Make the sampler's state, and return what is left of the timeout."""
+        began = time.monotonic()
+        schema = self.wait_for_form(timeout).schema
+        reader = self._new_reader(schema)
         steps = (self.options.window_shape or (1,))[0]
         self._largest_batch = system.total_memory() // (steps * (schema.row_bytes + 32))
         if self.reader_state:
@@ -224,9 +235,9 @@ class Handle:
         return count
 
     def sample(
-        self, count: Any, return_info: bool, timeout: Timeout, within_pass: int = -1
+        self, count: Any, return_info: bool, timeout: Timeout, own_pass: Any = None
     ) -> Arrays:
-        """The fields, then any info arrays. Within a pass they may be short, or empty."""
+        """The fields, then any info arrays. From `own_pass` they may be short, or missing."""
         if type(count) is not int or not 0 < count <= self._largest_batch or self.reader is None:
             count = self.checked_batch_size(count)
             if self.reader is None:
@@ -236,16 +247,16 @@ class Handle:
         if self._build is None:
             self.builder()
         results = self.table.sample(
-            self.reader,
+            own_pass or self.reader,
             count,
             self._prioritized._beta if self._prioritized else 0.0,
-            within_pass,
+            own_pass is not None,
             not self.lifts,
             return_info,
             self._as_torch,
             self._read_timeout if timeout is DEFAULT else values.seconds(timeout),
         )
-        if within_pass >= 0 and (filled := results.pop()) < count:
+        if own_pass and results and (filled := results.pop()) < count:
             results = [array[:filled] for array in results]
         return results if self._as_torch else self._finish(results)
 
@@ -264,12 +275,16 @@ class Handle:
 
     def batches(self, count: int, return_info: bool) -> Iterator[Any]:
         sampler = self.options.sampler
-        number, fewest = -1, count
+        own_pass, fewest = None, count
         if isinstance(sampler, WithoutReplacement):
-            if self.reader is None:
-                self._start_reading(DEFAULT)
-            number, fewest = self.table.begin_pass(self.reader), count if sampler.drop_last else 1
-        while len((results := self.sample(count, return_info, DEFAULT, number))[0]) >= fewest:
+            # A pass of its own, which other loops and `sample` cannot cut short.
+            own_pass = self._new_reader(self.wait_for_form(DEFAULT).schema)
+            self.loops += 1
+            own_pass.state = (0, _LOOP_PASSES + self.loops, 0, 0, 0)
+            fewest = count if sampler.drop_last else 1
+        while results := self.sample(count, return_info, DEFAULT, own_pass):
+            if len(results[0]) < fewest:
+                return
             yield self.assemble(results, return_info)
 
     def read(self, index: object) -> Any:
@@ -317,6 +332,11 @@ class Handle:
         if self.table.update_priority(targets, by_slot, priority):
             return
         self._require_priorities()
+        if targets is None:
+            raise ArgumentError(
+                "The info has no 'row_id'. Pass the info that sample(return_info=True) returned, "
+                "or an array of slots."
+            )
         targets = arrays.integers("The slots" if by_slot else "The row ids", targets)
         priority = priorities.fit(priority, targets.shape, mask, reduce).reshape(-1)
         if targets.size and not (

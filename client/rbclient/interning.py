@@ -85,5 +85,5 @@ def describe(key: str) -> tuple[Outline, str, tuple[int, ...], tuple[str, ...]]:
 
 
 @_at_trace_time
-def no_batch_size(token: torch.Tensor) -> int:
-    return tracing.handle_of(token).checked_batch_size(None)
+def checked_batch_size(token: torch.Tensor, count: object) -> int:
+    return tracing.handle_of(token).checked_batch_size(count)

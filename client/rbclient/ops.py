@@ -119,7 +119,7 @@ def _fake_sample(token: Tensor, key: str, count: int, return_info: bool, timeout
 
 def _update_priority(
     token: Tensor,
-    targets: Tensor,
+    targets: Tensor | None,
     by_slot: bool,
     mask: Tensor | None,
     priority: Tensor,
@@ -144,10 +144,27 @@ _define(
     _fake_sample,
 )
 _define(
-    "update_priority(Tensor token, Tensor targets, bool by_slot, Tensor? mask, Tensor priority, "
+    "update_priority(Tensor token, Tensor? targets, bool by_slot, Tensor? mask, Tensor priority, "
     "str reduce) -> ()",
     _update_priority,
     lambda *_: None,
 )
 _define("counter(Tensor token, str name) -> Tensor", _counter, lambda token, _: token.new_empty(()))
+
+
+def _admit_subclasses() -> None:
+    """A graph's first run checks ops for aliasing, in a mode that fails on tensor subclasses such
+    as a memory-mapped TensorDict's. A write aliases nothing, so it may skip the check."""
+    from torch._functorch._aot_autograd import runtime_wrappers
+
+    if mode := getattr(runtime_wrappers, "_AnalyzeCustomOpInputOutputMode", None):
+        torch.library.register_torch_dispatch(
+            "rbserver::write",
+            mode,
+            lambda _, op, __, args, kwargs: op(*args, **kwargs),
+            lib=_library,
+        )
+
+
+_admit_subclasses()
 tracing.register_waiting()

@@ -7,7 +7,7 @@ from typing import Any, Final, TypeAlias
 
 from rbclient.forms import OUTPUTS
 from rbclient.samplers import Prioritized, Sampler, Uniform, WithoutReplacement
-from rbclient.windows import NStep, Slice, Window
+from rbclient.windows import NStep, Slice, Window, plan
 from rbserver import values
 from rbserver.errors import ArgumentError
 from rbserver.table.schema import Schema
@@ -66,12 +66,15 @@ class Options:
         shuffled = isinstance(sampler, WithoutReplacement) and sampler.shuffle
         if is_ranked(sampler) and shuffled and seed is None:
             raise ArgumentError("Ranks must shuffle alike. Give each of them the same seed=.")
+        declared = None if schema is None else Schema.declared(schema)
+        if declared and window:
+            plan(window, declared)
         return cls(
             sampler,
             window,
             None if batch_size is None else values.whole("batch_size", batch_size, 1),
             layout,
-            None if schema is None else Schema.declared(schema),
+            declared,
             output,
             None if seed is None else values.whole("seed", seed, -(2**63), 2**64 - 1),
             DEFAULT if timeout is DEFAULT else values.seconds(timeout),

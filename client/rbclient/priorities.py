@@ -9,21 +9,18 @@ from rbclient import arrays
 from rbserver.errors import ArgumentError
 from rbserver.table.reasons import bad_priority
 from rbserver.table.settings import Priorities
-from rbserver.values import show
 
 
 def targets_of(info: Any) -> tuple[Any, bool, Any]:
-    """What an update is for, whether those are bare slots, and the mask of any slices."""
+    """What an update is for (None if it does not say), if those are slots, and any mask."""
     if not hasattr(info, "keys"):
         return info, True, None
-    if "anchor_id" in info:
+    keys = list(info.keys())
+    if "anchor_id" in keys:
         return info["anchor_id"], False, info.get("mask")
-    if "row_id" in info:
+    if "row_id" in keys:
         return info["row_id"], False, None
-    raise ArgumentError(
-        f"The info has no 'row_id', only {show(list(info.keys()))}. Pass the info that "
-        "sample(return_info=True) returned, or an array of slots."
-    )
+    return None, False, None
 
 
 def fit(

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from rbclient.tracing import untraced
 from rbserver import values
 from rbserver.errors import ArgumentError
 from rbserver.table.settings import MAX_ALPHA, Priorities
@@ -30,7 +31,7 @@ class Prioritized:
     ) -> None:
         self._alpha = None if alpha is None else values.real("alpha", alpha, MAX_ALPHA)
         self._eps = None if eps is None else values.real("eps", eps, 1.0)
-        self.beta = beta
+        self._beta = values.real("beta", beta)
 
     @property
     def alpha(self) -> float | None:
@@ -45,6 +46,7 @@ class Prioritized:
         return self._beta
 
     @beta.setter
+    @untraced
     def beta(self, value: float) -> None:
         self._beta = values.real("beta", value)
 

@@ -35,7 +35,7 @@ def _seconds(timeout: Timeout) -> float:
 def _tensor(value: Any) -> Any:
     """Numbers go through arithmetic, which dynamo does not specialise on their value."""
     if isinstance(value, torch.Tensor):
-        return value.detach()
+        return value.detach() if value.requires_grad else value
     if isinstance(value, np.ndarray):
         return torch.from_numpy(value)
     if isinstance(value, bool):
@@ -46,7 +46,9 @@ def _tensor(value: Any) -> Any:
         return torch.ones((), dtype=torch.float64, device="cpu") * value
     if isinstance(value, complex):
         return torch.full((), value, dtype=torch.complex128, device="cpu")
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | range):
+        if len(value) == 0:
+            return torch.zeros(0, dtype=torch.int64, device="cpu")
         return torch.stack([_tensor(item) for item in value])
     return value
 
@@ -75,13 +77,18 @@ def write(
     env_axis, step_axis = handle.axes[1 if batched else 0]
     listed = batched and isinstance(rows, list)
     axes = int(env_axis) + int(step_axis) - int(listed)
+    if listed and len(rows) == 0:
+        nothing = torch.zeros((0,) * (axes + 1), dtype=torch.int64, device="cpu")
+        return _outputs(handle, [nothing, nothing.clone()])
     leaves: list[Any] = []
     outline = take_apart(rows, leaves)
     tensors = [_tensor(leaf) for leaf in leaves]
-    kinds = tuple([_kind(leaves[i], tensors[i], axes) for i in range(len(leaves))])
-    tensordict = is_tensordict(rows[0] if listed and rows else rows)
+    leads = [tuple(tensor.shape[:axes]) for tensor in tensors if isinstance(tensor, torch.Tensor)]
+    even = all(lead == leads[0] for lead in leads)  # If not, the refusal needs their sizes.
+    kinds = tuple([_kind(leaves[i], tensors[i], axes if even else 0) for i in range(len(leaves))])
+    tensordict = is_tensordict(rows[0] if listed else rows)
     shipment = interning.prepare_write(handle.token, outline, kinds, batched, tensordict)
-    lead = ([len(rows)] if listed else []) + list(tensors[0].shape[:axes])
+    lead = ([len(rows)] if listed else []) + list(leads[0])
     results = torch.ops.rbserver.write(
         handle.token,
         shipment,
@@ -109,8 +116,8 @@ def _build(outline: Outline, leaves: list[Any], lead: tuple[int, ...] | None) ->
 
 def sample(handle: Handle, batch_size: int | None, return_info: bool, timeout: Timeout) -> Any:
     count = handle.batch_size if batch_size is None else batch_size
-    if count is None:
-        count = interning.no_batch_size(handle.token)
+    if not isinstance(count, int) or isinstance(count, bool) or count < 1:
+        count = interning.checked_batch_size(handle.token, count)
     interning.prepare_sample(handle.token, _seconds(timeout))
     outline, output, window_shape, info_keys = interning.describe(handle.key)
     results = torch.ops.rbserver.sample(

@@ -1,6 +1,7 @@
 """Windows say what to read around each row that a sampler picks."""
 
 import math
+import re
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
@@ -14,6 +15,7 @@ from rbserver.table.schema import Key, Path, Schema, label
 NestedKey: TypeAlias = Key | tuple[Key, ...]
 
 _END_NAMES = ("done", "terminated", "truncated")
+_NEXT_NAME = re.compile("next|next_.*|.*_next")
 _MAX_STEPS = 2**31 - 1
 
 
@@ -148,9 +150,9 @@ def _plan_steps(window: NStep, fields: _Fields) -> NStepPlan:
     for name, key in (("terminated", window.terminated_key), ("truncated", window.truncated_key)):
         if key is not None:
             flags[name] = fields.named(f"{name}_key", key)
-    if not flags:
+    if not flags.keys() - {"truncated"}:
         raise fields.missing(
-            "NStep finds no 'done', 'terminated' or 'truncated' field. Give it terminated_key=."
+            "NStep finds no 'terminated' or 'done' field. Give it terminated_key=."
         )
     reward = _reward(window, fields)
     if window.next_keys is not None:
@@ -159,7 +161,7 @@ def _plan_steps(window: NStep, fields: _Fields) -> NStepPlan:
         outcome = {
             place
             for path, place in fields.places.items()
-            if path and (path[0] == "next" or str(path[0]).startswith("next_"))
+            if path and _NEXT_NAME.fullmatch(str(path[0]))
         }
         if not outcome - {reward, *flags.values()}:
             raise fields.missing(

@@ -9,6 +9,7 @@ from rbserver.errors import ArgumentError, ReplayError
 from rbserver.service import config as configs
 from rbserver.service.server import serve
 from rbserver.table.settings import Settings
+from rbserver.values import show, suggest
 
 _TABLE_FLAGS = {
     "capacity": ("N", "rows that the table holds: 1000000, 1e6 or 1M"),
@@ -18,6 +19,7 @@ _TABLE_FLAGS = {
     "alpha": ("A", "keep priorities, with this exponent"),
     "eps": ("E", "added to each priority (default 1e-8)"),
 }
+_NOT_FLAGS = ("run", "action", "config", "address", "path")
 
 
 class _Version(argparse.Action):
@@ -108,8 +110,14 @@ def _stored(arguments: argparse.Namespace) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    arguments, unknown = _parser().parse_known_args(argv)
     try:
+        if unknown:
+            flags = [
+                f"--{key.replace('_', '-')}" for key in vars(arguments) if key not in _NOT_FLAGS
+            ]
+            advice = suggest(unknown[0].partition("=")[0], flags)
+            raise ArgumentError(f"{show(unknown[0])} is not an option of this command. {advice}")
         arguments.run(arguments)
     except ReplayError as error:
         print(f"rbserver: {error}", file=sys.stderr)

@@ -1,17 +1,21 @@
 """Starting a server process from Python."""
 
+import contextlib
 import json
 import os
 import secrets
 import select
+import shutil
 import subprocess
 import sys
 import weakref
+from dataclasses import replace
 from typing import Any, Self
 
 from rbserver import errors, values
 from rbserver.service import config as configs
 from rbserver.table import system
+from rbserver.table.owner import Owner
 from rbserver.table.schema import Schema
 from rbserver.table.settings import Priorities, Settings
 from rbserver.wire.address import Address
@@ -22,7 +26,7 @@ _STOP_S = 60
 class Server:
     """A running server process, made by `start`. It stops with this process, however that ends."""
 
-    def __init__(self, config: configs.Config, timeout: float) -> None:
+    def __init__(self, config: configs.Config, timeout: float, *, own_name: bool) -> None:
         #: What to pass to `rbclient.connect`.
         self.address = str(config.address)
         self._process = subprocess.Popen(
@@ -35,7 +39,9 @@ class Server:
         #: The server's process id.
         self.pid = self._process.pid
         patience_s = None if config.snapshots else _STOP_S  # The last snapshot takes what it takes.
-        self._stop = weakref.finalize(self, _stop, self._process, os.getpid(), patience_s)
+        self._stop = weakref.finalize(
+            self, _stop, self._process, os.getpid(), patience_s, config if own_name else None
+        )
         _running.add(self)
         system.watch_forks(self)
         try:
@@ -81,7 +87,12 @@ class Server:
 _running: set[Server] = set()  # So that `connect(start(...).address)` keeps its server.
 
 
-def _stop(process: "subprocess.Popen[bytes]", parent: int, patience_s: float | None) -> None:
+def _stop(
+    process: "subprocess.Popen[bytes]",
+    parent: int,
+    patience_s: float | None,
+    own: configs.Config | None,
+) -> None:
     if os.getpid() != parent:
         return
     process.terminate()
@@ -93,6 +104,11 @@ def _stop(process: "subprocess.Popen[bytes]", parent: int, patience_s: float | N
     for pipe in (process.stdin, process.stdout):
         if pipe:
             pipe.close()
+    if own and process.returncode < 0:  # It was killed, and no restart will ask for its name.
+        with contextlib.suppress(errors.ReplayError):
+            for name, settings in own.tables.items():
+                Owner(own.address.tables / name, replace(settings, schema=None), "replace").remove()
+            shutil.rmtree(own.address.folder, ignore_errors=True)
 
 
 def start(
@@ -107,7 +123,8 @@ def start(
     ...     rb = rbclient.connect(server.address)
     """
     own_name = f"{os.getpid()}-{secrets.token_hex(4)}"
-    return Server(configs.load(config, settings, own_name), values.seconds(timeout))
+    loaded = configs.load(config, settings, own_name)
+    return Server(loaded, values.seconds(timeout), own_name=loaded.address.name == own_name)
 
 
 def _encode(config: configs.Config) -> bytes:

@@ -83,7 +83,7 @@ def _own_address(address: Address) -> Iterator[system.Lock]:
         yield lock
     finally:
         system.remove_if_empty([address.tables, *([address.folder] if address.name else made)])
-        lock.close()
+        lock.release()
 
 
 @contextlib.contextmanager

@@ -22,9 +22,10 @@ NO_SUCH_ROW: Final[int]
 
 _Scalar: TypeAlias = tuple[int, int, int]  # Offset in the row, bytes, and mask.
 
-def use_torch(tensor: type, parameter: type, /) -> bool:
+def use_torch(tensor: type, parameter: type, storage: type, /) -> bool:
     """Let the kernels take and make tensors. False if this torch is too old for that."""
 
+def reserve(fd: int, size: int, /) -> int: ...
 def tree_bytes(capacity: int, /) -> int: ...
 
 class Structure:
@@ -75,7 +76,7 @@ class Reader:
         from_last_step: Sequence[bool],
         /,
     ) -> None: ...
-    def begin_pass(self) -> int: ...
+    def after_fork(self) -> None: ...
 
 class Kernel:
     joined: bool
@@ -129,7 +130,7 @@ class Kernel:
         reader: Reader,
         count: int,
         beta: float,
-        within_pass: int,
+        one_pass: bool,
         paced: bool,
         want_info: bool,
         as_torch: bool,

@@ -57,6 +57,10 @@ def dtype_name(dtype: Any) -> str:
         dtype = numpy.dtype(dtype)
     name = str(dtype.name if numpy and isinstance(dtype, numpy.dtype) else dtype)
     name = name.removeprefix("torch.")
+    if name in ("float", "int"):
+        raise SchemaError(
+            f"The dtype {name!r} has no width. Did you mean '{name}32' or '{name}64'?"
+        )
     if name not in DTYPES:
         raise SchemaError(f"A field cannot have dtype {show(name)}. {suggest(name, DTYPES)}")
     return name

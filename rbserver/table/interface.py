@@ -57,25 +57,23 @@ class Table(Protocol):
     def cut_streams(self, env_ids: Any) -> None: ...
 
     def reader(self, reading: Reading, schema: Schema) -> Any:
-        """The state of one handle's sampler, to pass to `sample` and `begin_pass`."""
-
-    def begin_pass(self, reader: Any) -> int: ...
+        """The state of one handle's sampler, to pass to `sample`."""
 
     def sample(
         self,
         reader: Any,
         count: int,
         beta: float,
-        within_pass: int,
+        one_pass: bool,
         paced: bool,
         want_info: bool,
         as_torch: bool,
         timeout: float,
     ) -> Arrays:
-        """The fields; then any info; then, unless `within_pass` is -1, the number of rows filled.
+        """The fields; then any info; then, with `one_pass`, the number of rows filled.
 
         The info is slots, row ids, weights if prioritized, and a slice's mask and anchor ids or
-        an n-step window's discounts.
+        an n-step window's discounts. A pass that was already over gives an empty list.
         """
 
     def read(self, slots: Any, as_torch: bool) -> Arrays: ...

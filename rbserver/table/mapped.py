@@ -195,21 +195,18 @@ class MappedTable:
     def reader(self, reading: Reading, schema: Schema) -> _native.Reader:
         return native_reader(reading, schema)
 
-    def begin_pass(self, reader: _native.Reader) -> int:
-        return reader.begin_pass()
-
     def sample(
         self,
         reader: _native.Reader,
         count: int,
         beta: float,
-        within_pass: int,
+        one_pass: bool,
         paced: bool,
         want_info: bool,
         as_torch: bool,
         timeout: float,
     ) -> Arrays:
-        request = (reader, count, beta, within_pass, paced, want_info, as_torch)
+        request = (reader, count, beta, one_pass, paced, want_info, as_torch)
         result = self._kernel.sample(*request)
         return result if type(result) is list else self._sample_again(request, timeout)
 

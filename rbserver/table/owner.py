@@ -10,7 +10,7 @@ from rbserver.errors import ArgumentError, FormatError, StorageError
 from rbserver.table import system
 from rbserver.table.header import MAGIC, Header
 from rbserver.table.settings import Settings
-from rbserver.table.stores import TEMPORARY_PREFIX, FileStore, publish_file
+from rbserver.table.stores import TEMPORARY_PREFIX, FileStore, check_room, publish_file
 
 _FILES = ("data", "schema", "header")  # In the order of removal.
 _UNFILLED = TEMPORARY_PREFIX + "unfilled"  # While this exists, the table does not count as made.
@@ -62,6 +62,11 @@ class Owner:
                 f'{self._name} already holds a table. Pass if_exists="resume" to go on with it, '
                 'or if_exists="replace" to delete it.'
             )
+        wanted = self._settings
+        if if_exists == "replace" and wanted.schema:
+            freed = sum((self._folder / name).stat().st_size for name in names if name in _FILES)
+            header = Header(wanted.capacity, wanted.priorities)
+            check_room(self._folder, self._lock, header, wanted.schema, freed)
         if if_exists == "resume" and not (self._folder / _UNFILLED).exists():
             store = FileStore(self._folder)
             if not store.words.closed:  # Or else its last owner died while removing it.
@@ -83,7 +88,8 @@ class Owner:
                 f"The table in {self._name} has capacity {found.capacity:,}, "
                 f"not {wanted.capacity:,}. {advice}"
             )
-        if found.priorities != wanted.priorities and not self._any_priorities:
+        acceptable = self._any_priorities and (found.priorities or not wanted.priorities)
+        if found.priorities != wanted.priorities and not acceptable:
             raise ArgumentError(
                 f"The table in {self._name} has {found.priorities or 'no priorities'}, "
                 f"but the settings ask for {wanted.priorities or 'none'}. {advice}"
@@ -126,6 +132,8 @@ class Owner:
             self.abandon()
             raise
         words = store.words
+        if words.samples_per_insert != settings.samples_per_insert:
+            words.balance = 0.0  # It was run up at another ratio.
         words.min_size = settings.min_size
         words.samples_per_insert = settings.samples_per_insert
         words.tolerance = settings.tolerance
@@ -152,7 +160,7 @@ class Owner:
                 with system.explained(f"sync the table in {self._name}"):
                     store.seal()
         finally:
-            self._lock.close()
+            self._lock.release()
 
     def remove(self) -> None:
         """Tell the clients that the table is gone, and delete it."""

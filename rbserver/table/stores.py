@@ -62,10 +62,27 @@ def _no_room(header: Header, schema: Schema, free: int, place: str, advice: str)
     )
 
 
-def _check_memory(header: Header, schema: Schema) -> None:
-    if header.data_bytes(schema) > (free := system.free_memory()):
+def _check_memory(header: Header, schema: Schema, freed: int = 0) -> None:
+    if header.data_bytes(schema) > (free := system.free_memory() + freed):
         advice = "raise the memory limit, or keep the table on a disk with path= or --dir"
         raise _no_room(header, schema, free, "memory", advice)
+
+
+def check_room(
+    path: Path, folder: Descriptor, header: Header, schema: Schema, freed: int = 0
+) -> None:
+    """Refuse a table that would not fit in `folder`, even once `freed` bytes are deleted."""
+    in_memory = system.file_system(folder) == "tmpfs"
+    if header.data_bytes(schema) > (free := system.free_space(folder) + freed):
+        advice = "free some space there"
+        if in_memory:
+            advice = (
+                "enlarge that file system (docker run --shm-size, or mount -o remount,size=), "
+                "or keep the table on a disk with --dir or path="
+            )
+        raise _no_room(header, schema, free, repr(str(path)), advice)
+    if in_memory:
+        _check_memory(header, schema, freed)
 
 
 class MemoryStore:
@@ -174,23 +191,10 @@ class FileStore:
     def _lost(self, file: str, problem: str) -> FormatError:
         return FormatError(f"{self._name(file)} is {problem}. Restore it, or start a new table.")
 
-    def _check_room(self, schema: Schema) -> None:
-        in_memory = system.file_system(self._folder) == "tmpfs"
-        if self.header.data_bytes(schema) > (free := system.free_space(self._folder)):
-            advice = "free some space there"
-            if in_memory:
-                advice = (
-                    "enlarge that file system (docker run --shm-size, or mount -o remount,size=), "
-                    "or keep the table on a disk with --dir or path="
-                )
-            raise _no_room(self.header, schema, free, repr(str(self.path)), advice)
-        if in_memory:
-            _check_memory(self.header, schema)
-
     def publish_schema(self, schema: Schema) -> Schema:
         with system.explained(f"write {self._name('schema')}"):
             try:
-                self._check_room(schema)
+                check_room(self.path, self._folder, self.header, schema)
             except StorageError:
                 if self.read_schema() is None:  # Or else a racing writer has just taken the room.
                     raise

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Protocol
 
 from rbserver.errors import ReplayError, StorageError
+from rbserver.table import _native
 
 _FLOCK = struct.Struct("hhqqi4x")
 _NETWORK_FILE_SYSTEMS = frozenset(
@@ -119,6 +120,12 @@ class Lock(Descriptor):
     def after_fork(self) -> None:
         self.close()
 
+    def release(self) -> None:
+        """Unlock a folder now. Closing would leave that to a child that has only just forked."""
+        if self.fd >= 0:
+            fcntl.flock(self.fd, fcntl.LOCK_UN)
+        self.close()
+
     def take_whole(self) -> bool:
         try:
             fcntl.flock(self.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -202,7 +209,10 @@ def map_memory(size: int, file: Descriptor | None = None) -> memoryview:
 
 def reserve(file: Descriptor, size: int) -> None:
     """Give a file all its blocks now, so that a full disk is an error here and no SIGBUS later."""
-    os.posix_fallocate(file.fd, 0, size)
+    while (error := _native.reserve(file.fd, size)) == errno.EINTR:
+        pass
+    if error:
+        raise OSError(error, os.strerror(error))
 
 
 def file_system(file: Descriptor) -> str:

@@ -37,6 +37,11 @@ class Address:
     @classmethod
     def parse(cls, address: object) -> "Address":
         """A path object, or a string with a slash in it, is a directory. Any other is a name."""
+        if not isinstance(address, str | os.PathLike):
+            raise ArgumentError(
+                f"{values.show(address)} is not an address. Give a name, a directory, or a "
+                "started server's `.address`."
+            )
         if not isinstance(address, str):
             return cls.directory(address)
         if "://" in address:

@@ -38,7 +38,7 @@ struct DType {
 // The array libraries that Python has loaded. These references last as long as the process.
 struct Libraries {
   PyTypeObject *ndarray = nullptr, *numpy_scalar = nullptr, *tensor = nullptr, *parameter = nullptr;
-  nb::handle numpy_empty, is_neg, is_conj;
+  nb::handle numpy_empty, is_neg, is_conj, storage, storage_start, storage_bytes;
   const dlpack::Exchange* torch = nullptr;
 };
 inline Libraries libraries;
@@ -51,6 +51,20 @@ inline bool set_shape(View& view, int ndim, const auto* dims) {
   return true;
 }
 
+// A tensor's shape can outlive its memory: FSDP frees storages, and some tensors never have any.
+inline bool within_storage(nb::handle tensor, const View& view) {
+  try {
+    const nb::object storage = libraries.storage(tensor);
+    const auto start = nb::cast<uintptr_t>(libraries.storage_start(storage));
+    const auto size = nb::cast<size_t>(libraries.storage_bytes(storage));
+    const size_t offset = reinterpret_cast<uintptr_t>(view.data) - start;
+    const size_t bytes = view.elements * (view.type.bits * view.type.lanes / 8);
+    return start != 0 && offset <= size && bytes <= size - offset;
+  } catch (const nb::python_error&) {
+    return false;
+  }
+}
+
 inline bool view_tensor(nb::handle object, View& view) {
   dlpack::Tensor tensor;
   if (libraries.torch->lend(object.ptr(), &tensor) != 0) return PyErr_Clear(), false;
@@ -59,7 +73,7 @@ inline bool view_tensor(nb::handle object, View& view) {
   view.type = tensor.type;
   view.data = static_cast<char*>(tensor.data) + tensor.byte_offset;
   if (view.elements == 0) return true;
-  if (!tensor.data) return false;
+  if (!within_storage(object, view)) return false;
   for (i64 i = tensor.ndim - 1, dense = 1; tensor.strides && i >= 0; dense *= tensor.shape[i--]) {
     if (tensor.shape[i] != 1 && tensor.strides[i] != dense) return false;
   }

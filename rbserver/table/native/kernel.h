@@ -3,6 +3,7 @@
 #pragma once
 
 #include "columns.h"
+#include "gil.h"
 #include "records.h"
 #include "samplers.h"
 
@@ -29,20 +30,6 @@ class Memory {
   Py_buffer buffer_;
 };
 
-// Releases the GIL on request. Short calls keep it: getting it back can take a whole time slice.
-class LongWork {
- public:
-  explicit LongWork(size_t bytes) {
-    if (bytes >= 512 << 10) begin();
-  }
-  void begin() {
-    if (!released_) released_.emplace();
-  }
-
- private:
-  std::optional<nb::gil_scoped_release> released_;
-};
-
 class Kernel {
  public:
   Kernel(nb::handle control, nb::handle clients, u64 capacity) {
@@ -56,6 +43,7 @@ class Kernel {
   // `locks` owns the descriptors, and so outlives every call that could still hold a slot.
   void join(u64 number, int probe_fd, nb::object locks) {
     if (number >= kMaxClients) throw nb::value_error("client number out of range");
+    if (left) return;
     locks_ = std::move(locks);
     ring.probe_fd = probe_fd;
     inherited_changes_ = ring.join(number);
@@ -152,12 +140,14 @@ class Kernel {
   }
 
   // Returns the fields, then with `want_info`: slots, row ids, weights (if prioritized), and the
-  // window's own (mask and anchor ids, or discounts). Within a pass, the rows filled come last.
-  nb::object sample(Reader& reader, i64 count, double beta, i64 within_pass, bool paced,
+  // window's own (mask and anchor ids, or discounts). With `one_pass`, the rows filled come
+  // last, or the list is empty if the pass was over.
+  nb::object sample(Reader& reader, i64 count, double beta, bool one_pass, bool paced,
                     bool want_info, bool as_torch) {
     if (const Status status = ready()) return fail(status);
     const bool prioritized = reader.kind == Reader::kPrioritized;
     if (count < 1 || (prioritized && !tree_) || !fits(reader.window)) return fail(kMismatch);
+    if (one_pass && reader.pass_is_over(ring)) return nb::list();
     if (const Status status = flow::admit_sample(ring, paced)) return fail(status);
 
     const WindowSpec& window = reader.window;
@@ -174,7 +164,7 @@ class Kernel {
       outputs.add(float32_, each_draw, outputs.batch.discounts);
     }
 
-    Request request{static_cast<size_t>(count), within_pass, {}};
+    Request request{static_cast<size_t>(count), one_pass, {}};
     const size_t rows_each = slices ? window.length : 1;
     Status status;
     {
@@ -185,7 +175,7 @@ class Kernel {
       if (!status) flow::count_sample(ring, request.filled * rows_each, paced);
     }
     if (status) return fail(status);
-    if (within_pass >= 0) outputs.arrays.append(request.filled);
+    if (one_pass) outputs.arrays.append(request.filled);
     return outputs.arrays;
   }
 
@@ -278,7 +268,7 @@ class Kernel {
     const Memory memory(records, count * (sizeof(Record) + ring.row_bytes), 1);
     i64 end_id;
     {
-      const nb::gil_scoped_release released;
+      const LongWork work;
       end_id = restore_rows(ring, tree(), translation, memory.data(), count);
     }
     return nb::make_tuple(end_id);
@@ -286,7 +276,7 @@ class Kernel {
 
   std::array<u64, 3> audit(bool repair) const {
     if (!ring.slots) return {};
-    const nb::gil_scoped_release released;
+    const LongWork work;
     return audit_slots(ring, tree(), repair);
   }
 
@@ -354,7 +344,10 @@ class Kernel {
   }
 
   void repair_inherited() {
-    if (tree_ && inherited_changes_) tree_->repair_inherited(std::exchange(inherited_changes_, 0));
+    if (!tree_ || !inherited_changes_) return;
+    const u32 changes = std::exchange(inherited_changes_, 0);
+    const LongWork work;
+    tree_->repair_inherited(changes);
   }
 
   // Takes floats of shape `shape`, with or without a last axis of one.

@@ -25,7 +25,7 @@ void use_numpy() {
   libraries.ndarray = keep_type(numpy.attr("ndarray"));
 }
 
-bool use_torch(nb::handle tensor, nb::handle parameter) {
+bool use_torch(nb::handle tensor, nb::handle parameter, nb::handle storage) {
   const nb::object capsule = nb::getattr(tensor, "__dlpack_c_exchange_api__", nb::none());
   if (!PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api")) return false;
   const auto* table =
@@ -33,6 +33,9 @@ bool use_torch(nb::handle tensor, nb::handle parameter) {
   if (table->major != 1 || !table->lend || !table->adopt) return false;
   libraries.is_neg = nb::object(tensor.attr("is_neg")).release();
   libraries.is_conj = nb::object(tensor.attr("is_conj")).release();
+  libraries.storage = nb::object(tensor.attr("untyped_storage")).release();
+  libraries.storage_start = nb::object(storage.attr("data_ptr")).release();
+  libraries.storage_bytes = nb::object(storage.attr("nbytes")).release();
   libraries.torch = table;
   libraries.tensor = keep_type(nb::borrow(tensor));
   libraries.parameter = keep_type(nb::borrow(parameter));
@@ -105,12 +108,7 @@ void bind_reader(nb::module_& module) {
              window.truncated = scalar(truncated);
              window.from_last_step = std::move(from_last);
            })
-      .def("begin_pass",
-           [](Reader& reader) {
-             const std::lock_guard lock(reader.pass_mutex);
-             if (reader.pass.size) reader.pass.finish();
-             return reader.pass.number;
-           })
+      .def("after_fork", [](Reader& reader) { new (&reader.pass_mutex) std::mutex; })
       .def_prop_rw(
           "state",
           [](Reader& reader) {
@@ -170,12 +168,11 @@ void bind_kernel(nb::module_& module) {
       .def("length", [](const Kernel& self) { return self.ring.length(); })
       .def("arm",
            [](Kernel& self, bool writer) { return flow::arm(self.ring.control->bells[writer]); })
-      .def(
-          "sleep",
-          [](Kernel& self, bool writer, u32 ticket, double timeout_s) {
-            os::sleep_on(self.ring.control->bells[writer].rings, ticket, timeout_s);
-          },
-          nb::call_guard<nb::gil_scoped_release>())
+      .def("sleep",
+           [](Kernel& self, bool writer, u32 ticket, double timeout_s) {
+             const LongWork work;
+             os::sleep_on(self.ring.control->bells[writer].rings, ticket, timeout_s);
+           })
       .def("wake_everyone", [](Kernel& self) { flow::wake_everyone(self.ring); })
       .def_rw("joined", &Kernel::joined)
       .def_rw("left", &Kernel::left);
@@ -242,6 +239,7 @@ NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);  // Daemon threads and module globals may hold tables at exit.
   module.attr("MAX_CLIENTS") = kMaxClients;
   module.def("use_torch", &use_torch);
+  module.def("reserve", &os::reserve, nb::call_guard<LongWork>());
   module.def("tree_bytes", &Tree::bytes_for);
   nb::class_<Structure>(module, "Structure")
       .def(nb::init<nb::handle>(), "spec"_a.none())

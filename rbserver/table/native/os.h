@@ -8,6 +8,7 @@
 #include <time.h>
 #include <unistd.h>
 
+#include <cerrno>
 #include <climits>
 
 #include "layout.h"
@@ -42,5 +43,16 @@ inline i64 coarse_clock_ms() {
 }
 
 inline void yield() { sched_yield(); }
+
+[[noreturn]] inline void park() {
+  for (;;) pause();
+}
+
+// Gives a file its blocks, and returns an errno or 0. Where the file system cannot, it only sets
+// the size: posix_fallocate would write zeros there, racing with other processes' rows.
+inline int reserve(int fd, i64 size) {
+  if (fallocate(fd, 0, 0, size) == 0) return 0;
+  return errno == EOPNOTSUPP && ftruncate(fd, size) == 0 ? 0 : errno;
+}
 
 }  // namespace rb::os

@@ -18,7 +18,9 @@ struct Pass {
   u64 position = 0;
   i64 floor = 0;
 
-  void finish() { *this = {number + 1}; }
+  bool over(const Ring& ring, u64 world_size) const {
+    return size && (position + world_size > size || floor != ring.floor() || size > ring.capacity);
+  }
 };
 
 // One handle's way of reading a table. Threads may share it.
@@ -35,12 +37,18 @@ struct Reader {
   u64 rank = 0, world_size = 1;
   Pass pass;
   std::mutex pass_mutex;  // Between this process's threads only.
+
+  bool pass_is_over(const Ring& ring) {
+    const std::lock_guard lock(pass_mutex);
+    return pass.over(ring, world_size);
+  }
 };
 
 struct Request {
   size_t count;
-  i64 within_pass;  // Stop short when this pass ends; -1 to run on into the next.
+  bool one_pass;  // Stop short when the pass ends, instead of running on into the next.
   std::function<void()> before_long_work;
+  u64 number = 0;     // Among the reader's calls; it picks the random sequence.
   size_t filled = 0;  // Out.
 };
 
@@ -90,7 +98,7 @@ template <class Window>
 Status draw_independently(const Ring& ring, const Tree* tree, Reader& reader, Window& window,
                           Request& request) {
   constexpr int kFruitlessScans = 4;
-  Random random(reader.seed, reader.calls.fetch_add(1, kRelaxed));
+  Random random(reader.seed, request.number);
   const u64 length = ring.length();
   Candidates candidates;
   Draw draws[kDrawsAtOnce];
@@ -149,13 +157,10 @@ Status draw_passes(const Ring& ring, Reader& reader, Window& window, Request& re
   Draw draws[kDrawsAtOnce];
   bool fruitless = false;  // Whether this call began the pass and has had nothing from it.
   while (request.filled < request.count) {
-    if (pass.size &&
-        (pass.position >= pass.size || pass.floor != ring.floor() || pass.size > ring.capacity)) {
+    if (pass.over(ring, reader.world_size)) {
       if (fruitless) break;
-      pass.finish();
-    }
-    if (request.within_pass >= 0 && pass.number != static_cast<u64>(request.within_pass)) {
-      return kOk;
+      if (request.one_pass) return kOk;
+      pass = {pass.number + 1};
     }
     if (pass.size == 0) {
       fruitless = true;
@@ -179,10 +184,14 @@ template <class Window>
 Status draw_with(const Ring& ring, const Tree* tree, Reader& reader, const Batch& batch,
                  Request& request) {
   Window window(ring, tree, reader.window, batch);
+  request.number = reader.calls.fetch_add(1, kRelaxed);
   const Status status = reader.kind == Reader::kPasses
                             ? draw_passes(ring, reader, window, request)
                             : draw_independently(ring, tree, reader, window, request);
   if (status == kOk) return kOk;
+  u64 taken = request.number + 1;  // Give the number back, so that waiting changes no later draw.
+  reader.calls.compare_exchange_strong(taken, request.number);
+  if (window.outdated()) return kContended;
   reader.longest_run = window.longest_run;
   flow::forgive(ring);
   return status;
@@ -200,7 +209,7 @@ inline Status sample_rows(const Ring& ring, const Tree* tree, Reader& reader, co
   constexpr i64 kRepairEveryMs = 50;
   if (tree && os::coarse_clock_ms() - reader.last_repair_ms >= kRepairEveryMs) {
     reader.last_repair_ms = os::coarse_clock_ms();
-    tree->repair_after_dead();
+    tree->repair_after_dead(request.before_long_work);
   }
   const WindowSpec::Kind kind = reader.window.kind;
   if (kind != WindowSpec::kRow && holds_unlinked_rows(ring)) return kUnlinked;

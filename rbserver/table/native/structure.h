@@ -5,6 +5,8 @@
 
 #include <vector>
 
+#include "gil.h"
+
 namespace rb {
 
 namespace nb = nanobind;
@@ -78,7 +80,7 @@ class Structure {
       for (size_t i = 0; i < children_.size(); ++i) {
         dict[keys_[i]] = children_[i].assemble(leaves, wrap, shape, next);
       }
-      return wrap.is_none() ? dict : wrap(dict, shape);
+      return wrap.is_none() ? dict : parking_at_exit([&] { return wrap(dict, shape); });
     }
     nb::list list;
     for (const Structure& child : children_) list.append(child.assemble(leaves, wrap, shape, next));

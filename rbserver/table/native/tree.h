@@ -126,9 +126,10 @@ class Tree {
     }
   }
 
-  // Finds the leaf at each point of the running total. While the tree changes, or by rounding,
-  // a point may land on a leaf with no mass; the caller then draws again.
+  // Finds the leaf at each point of the running total. While the tree changes, a parent may
+  // promise more than its children hold. A point in that excess gets no mass, and is drawn again.
   void descend(std::span<double> points, Draw* draws) const {
+    const double rounding = total() * 0x1p-46;
     for (size_t i = 0; i < points.size(); ++i) draws[i].slot = 0;
     for (size_t depth = levels_.size() - 1; depth-- > 0;) {
       const Level& level = levels_[depth];
@@ -145,7 +146,8 @@ class Tree {
       const auto [low, high] = lanes::masses(&leaves_[first]);
       const u64 child = lanes::pick(points[i], lanes::widen(low, high));
       const u64 slot = std::min(first + child, ring_.capacity - 1);
-      draws[i] = {slot, leaves_[slot].load(kRelaxed)};
+      const u64 word = leaves_[slot].load(kRelaxed);
+      draws[i] = {slot, points[i] <= leaf::mass(word) + rounding ? word : 0};
     }
   }
 
@@ -170,12 +172,13 @@ class Tree {
   }
 
   // Repairs after clients that died while changing the tree.
-  void repair_after_dead() const {
+  void repair_after_dead(const auto& before_long_work) const {
     const u64 used = std::min(ring_.control->clients_used.load(), kMaxClients);
     for (u64 number = 0; number < used; ++number) {
       atomic<u64>& state = ring_.clients[number].state;
       u64 seen = state.load();
       if (static_cast<u32>(seen) == 0 || !ring_.number_is_free(number)) continue;
+      before_long_work();
       const Change change(*this);  // First, so that the debt is never nobody's.
       if (state.compare_exchange_strong(seen, seen >> 32 << 32)) rebuild();
     }
@@ -213,8 +216,18 @@ class Tree {
 
   // Stores parents until a whole round finds them right. One store is not enough: it may be
   // computed from children that a racing client has since changed, and land after that client's.
+  // Rounds are short, or other clients' changes would keep a long one from ever finding rest.
   template <class NodeAt>
   void settle(size_t depth, size_t count, NodeAt node_at) const {
+    constexpr size_t kRound = 64;
+    for (size_t first = 0; first < count; first += kRound) {
+      settle_round(depth, std::min(count - first, kRound),
+                   [&](size_t i) { return node_at(first + i); });
+    }
+  }
+
+  template <class NodeAt>
+  void settle_round(size_t depth, size_t count, NodeAt node_at) const {
     const Level& level = levels_[depth];
     for (bool stored = true; stored;) {
       stored = false;
@@ -246,7 +259,9 @@ class Tree {
   bool drop_if_dead(u64 slot, bool probe_holder) const {
     u64 seen = leaves_[slot].load(kAcquire);
     if (static_cast<u32>(seen) == 0) return false;
-    bool dead = static_cast<int32_t>(leaf::tag(seen) - tag_of(ring_.floor())) < 0;
+    const u64 floor = ring_.floor(), cursor = ring_.control->cursor.load() & kIdMask;
+    const u32 laps_ago = tag_of(cursor) - leaf::tag(seen);
+    bool dead = laps_ago > (cursor - floor) / ring_.capacity;
     if (!dead && probe_holder) {
       const u64 now = ring_.at(slot).stamp.load(kAcquire);
       dead = stamp::held(now) && ring_.holder_is_dead(now);

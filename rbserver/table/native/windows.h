@@ -49,17 +49,21 @@ class WindowBase {
         spec_(spec),
         batch_(batch),
         floor_(ring.floor()),
+        length_(ring.length()),
         walker_(ring, spec.episodes, floor_) {}
 
   u64 rows_visited() const { return walker_.rows_visited; }
+  bool outdated() const { return ring_.floor() != floor_; }
   u64 longest_run = 0;  // Set by a Slice's scan.
 
  protected:
-  // A prioritized draw counts only for the row whose mass it was drawn by.
+  // A prioritized draw counts only for the row whose mass it was drawn by, and only once
+  // `len` includes that row.
   bool drawn_fairly(const Draw& draw, bool found, const Seen& seen) const {
     if (!tree_) return found;
     if (!found) tree_->mend(draw.slot);
-    return found && leaf::mass(draw.leaf) > 0 && leaf::tag(draw.leaf) == tree_->tag_of(seen.id);
+    return found && draw.slot < length_ && leaf::mass(draw.leaf) > 0 &&
+           leaf::tag(draw.leaf) == tree_->tag_of(seen.id);
   }
 
   void gather(const Seen* rows, size_t count, size_t place) const {
@@ -100,6 +104,7 @@ class WindowBase {
   const WindowSpec& spec_;
   const Batch& batch_;
   const i64 floor_;
+  const u64 length_;
   Walker walker_;
   std::vector<Seen> rows_;
 };

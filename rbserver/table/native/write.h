@@ -64,6 +64,9 @@ inline void set_links(Links& links, i64 stream, i64 step, i64 previous, i64 next
   links.next.store(next, kRelaxed);
 }
 
+// How far the tree can lag behind a long write, or a stopped one.
+constexpr size_t kRowsPerPropagation = 256;
+
 // Rows take ids step by step, across envs, so that the ring drops each env's oldest steps first.
 inline Status write_rows(const Ring& ring, const Tree* tree, const Write& write) {
   const i64 count = write.envs * write.steps;
@@ -74,7 +77,7 @@ inline Status write_rows(const Ring& ring, const Tree* tree, const Write& write)
   // Rows that this same write would replace take ids but are never copied.
   const i64 skipped = std::max<i64>(count - ring.capacity, 0);
   if (tree) {
-    touched.reserve(count - skipped);
+    touched.reserve(std::min<size_t>(count, kRowsPerPropagation));
     default_mass = write.masses ? 0 : tree->mass_of(tree->max_priority());
     change.emplace(*tree);
   }
@@ -105,6 +108,7 @@ inline Status write_rows(const Ring& ring, const Tree* tree, const Write& write)
       }
       ring.publish(slot, claims.held, stream != nullptr);
       if (stream) link_forward(ring, stream->last_row, id);
+      if (touched.size() == kRowsPerPropagation) tree->propagate(touched), touched.clear();
     }
     if (stream) stream->last_row = id, ++stream->next_step;
     write.slots[place] = slot;

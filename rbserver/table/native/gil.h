@@ -1,0 +1,41 @@
+// Letting go of the GIL, safely even while the interpreter exits.
+#pragma once
+
+#include <cxxabi.h>
+#include <nanobind/nanobind.h>
+
+#include "os.h"
+
+namespace rb {
+
+// A daemon thread that asks for the GIL during exit is unwound by pthread_exit, which aborts the
+// process if it meets C++ frames. Park the thread instead, as Python 3.14 does itself.
+template <class Call>
+auto parking_at_exit(Call call) {
+  try {
+    return call();
+  } catch (abi::__forced_unwind&) {
+    os::park();
+  }
+}
+
+// Releases the GIL on request. Short calls keep it: getting it back can take a whole time slice.
+class LongWork {
+ public:
+  explicit LongWork(size_t bytes = SIZE_MAX) {
+    if (bytes >= 512 << 10) begin();
+  }
+  LongWork(const LongWork&) = delete;
+  ~LongWork() {
+    if (thread_) parking_at_exit([&] { PyEval_RestoreThread(thread_); });
+  }
+
+  void begin() {
+    if (!thread_) thread_ = PyEval_SaveThread();
+  }
+
+ private:
+  PyThreadState* thread_ = nullptr;
+};
+
+}  // namespace rb
