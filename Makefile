@@ -3,7 +3,7 @@ PYTHON ?= python3
 SEED ?= 0
 NATIVE := $(wildcard rbserver/table/native/*)
 
-.PHONY: demo test lint format bench clean
+.PHONY: demo test lint format chaos bench clean
 .SECONDARY:
 
 demo: .venv/.has-demo .venv/.built
@@ -12,20 +12,24 @@ demo: .venv/.has-demo .venv/.built
 test: .venv/.has-test .venv/.built
 	.venv/bin/python -m pytest -n 2 $(ARGS)
 
+chaos: .venv/.built
+	cd tests && ../.venv/bin/python -m chaos.rig --seed $(SEED) $(ARGS)
+
 lint: .venv/.has-test .venv/.built
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
-	.venv/bin/clang-format --dry-run --Werror $(NATIVE)
+	.venv/bin/clang-format --dry-run --Werror $(NATIVE) tests/variant/steps.h
 
 format: .venv/.has-test
 	.venv/bin/ruff check --fix-only --quiet .
 	.venv/bin/ruff format .
-	.venv/bin/clang-format -i $(NATIVE)
+	.venv/bin/clang-format -i $(NATIVE) tests/variant/steps.h
 
 bench: .venv-bench/.has-bench .venv-bench/.built
 	.venv-bench/bin/python benchmarks/run.py $(ARGS)
 	.venv-bench/bin/python benchmarks/server.py
+	.venv-bench/bin/python benchmarks/snapshots.py
 
 clean:
 	rm -rf .venv .venv-bench build dist

@@ -1,9 +1,10 @@
-"""Measure how soon `rbserver serve` is ready, its memory, and its CPU time while idle."""
+"""Measure how soon `rbserver serve` is ready, its memory, its idle CPU time, and a restart."""
 
 import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -31,5 +32,23 @@ def measure():
     return ready_s, peak_kib * 1024 / 1e6, idle_ns / 1000
 
 
+def restart_s(folder):
+    """How long adopting a 10 GB table takes, after the server that made it was killed."""
+    config = Path(folder, "server.toml")
+    config.write_text(
+        'dir = "."\ntables.replay = {capacity = "1M", schema = {shape = [10_000], dtype = "uint8"}}'
+    )
+    command = [sys.executable, "-m", "rbserver", "serve", config]
+    for _ in range(2):
+        started = time.perf_counter()
+        with subprocess.Popen(command, stdout=subprocess.PIPE) as server:
+            assert server.stdout.readline().startswith(b"Ready")
+            elapsed = time.perf_counter() - started
+            server.kill()
+    return elapsed
+
+
+with tempfile.TemporaryDirectory(dir="/var/tmp") as scratch:
+    print(f"a 10 GB table is adopted in {restart_s(scratch):.2f} s")
 ready_s, peak_mb, idle_us = map(statistics.median, zip(*(measure() for _ in range(5)), strict=True))
 print(f"ready in {ready_s:.2f} s, {peak_mb:.0f} MB resident, {idle_us:.0f} us of CPU in {IDLE_S} s")

@@ -12,7 +12,7 @@ import torch
 import zmq
 
 import rbserver
-from helpers import cli, eventually, folder_of, python, script, server_command
+from helpers import background, cli, eventually, folder_of, python, script, server_command
 from rbclient import (
     ArgumentError,
     Closed,
@@ -72,6 +72,14 @@ def test_a_killed_server_stops_nobody_and_a_restart_adopts_its_tables(name, serv
     assert connect(name)[:].tolist() == [1, 2]
     with pytest.raises(Finished):  # Its clients are still attached, so it is the same run.
         rb.add(3)
+
+
+def test_a_server_whose_output_nobody_reads_serves(name):
+    with background("-m", "rbserver", "serve", "--name", name, "--capacity", 4) as server:
+        server.stdout.close()
+        assert connect(name).add(1) == 0
+        server.terminate()
+        assert server.wait(30) == 0
 
 
 def test_a_second_server_is_refused(serve):

@@ -1,6 +1,8 @@
 """The `rbserver` command's arguments, output and exit status."""
 
 import argparse
+import contextlib
+import os
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -98,7 +100,9 @@ def _serve(arguments: argparse.Namespace) -> None:
 
     def announce() -> None:
         lines = [f"  {name}: {_summary(table)}" for name, table in config.tables.items()]
-        print(f"Ready: connect({str(config.address)!r})", *lines, sep="\n", flush=True)
+        text = "\n".join([f"Ready: connect({str(config.address)!r})", *lines, ""])
+        with contextlib.suppress(OSError):  # Nobody reading it is no reason to stop serving.
+            os.write(1, text.encode(errors="backslashreplace"))
 
     serve(config, announce)
 

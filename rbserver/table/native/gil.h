@@ -1,8 +1,9 @@
 // Letting go of the GIL, safely even while the interpreter exits.
 #pragma once
 
-#include <cxxabi.h>
 #include <nanobind/nanobind.h>
+
+#include <exception>
 
 #include "os.h"
 
@@ -14,7 +15,8 @@ template <class Call>
 auto parking_at_exit(Call call) {
   try {
     return call();
-  } catch (abi::__forced_unwind&) {
+  } catch (...) {
+    if (std::current_exception()) throw;  // Only pthread_exit unwinds with no C++ exception.
     os::park();
   }
 }

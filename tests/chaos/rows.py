@@ -1,0 +1,57 @@
+"""Rows that prove themselves whole, and the checks of what learners get."""
+
+import numpy as np
+
+ENVS = 2
+EPISODE = 13
+WORDS = 256
+_PATTERN = np.arange(1, WORDS + 1)
+
+
+def key_of(writer, env, step):
+    """Never zero, so that a blank row fails."""
+    return (writer * ENVS + env + 1) << 32 | step
+
+
+def make(writer, first_step, steps):
+    """[ENVS, steps] rows. The long fields come first and last, so that any overlap shows."""
+    key = key_of(writer, np.arange(ENVS)[:, None], np.arange(first_step, first_step + steps))
+    payload = key[..., None] * _PATTERN
+    return {
+        "obs": payload,
+        "key": key,
+        "reward": np.ones(key.shape, np.float32),
+        "done": _ends(key),
+        "next_key": key,
+        "next_obs": payload,
+    }
+
+
+def _ends(key):
+    return key % 2**32 % EPISODE == EPISODE - 1
+
+
+def _matches(payload, key):
+    return (payload == key[..., None] * _PATTERN).all(-1) & (key >> 32 > 0)
+
+
+def count_torn(batch, info):
+    """The rows, slices or n-step returns of a batch that nobody could have written."""
+    key, last = batch["key"], batch["next_key"]
+    good = _matches(batch["obs"], key) & _matches(batch["next_obs"], last)
+    good &= batch["done"] == _ends(last)
+    steps = last - key + 1
+    good &= batch["reward"] == steps
+    if "discount" in info:  # Gamma is 1.
+        good &= (steps >= 1) & (key % 2**32 // EPISODE == last % 2**32 // EPISODE)
+        good &= info["discount"] == ~batch["done"]
+    else:
+        good &= steps == 1
+    if "mask" in info:
+        real = info["mask"]
+        follows = (np.diff(key) == 1) & ~batch["done"][:, :-1] & real[:, :-1]
+        blank = ~batch["obs"].any(-1) & (key == 0)
+        good = np.where(real, good, blank).all(1) & (follows | ~real[:, 1:]).all(1) & real[:, 0]
+    if "priority_weight" in info:
+        good &= (info["priority_weight"] > 0) & (info["priority_weight"] <= 1)
+    return int((~good).sum())

@@ -1,0 +1,114 @@
+"""The writers and learners, and the ledger in which they record what they were promised."""
+
+import ctypes
+import itertools
+import mmap
+import os
+import signal
+import traceback
+
+import numpy as np
+
+from chaos import rows
+from rbclient import NStep, Prioritized, Slice, Uniform, WithoutReplacement, connect
+
+CAPACITY = 256
+ARCHIVE_CAPACITY = 3_000_000
+MOST_WRITERS = 1 << 16
+KEY_BITS = 20
+_PR_SET_PDEATHSIG, _CLONE_NEWUSER, _CLONE_NEWPID = 1, 0x10000000, 0x20000000
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def shared(count):
+    """Words that forked children share. Each is stored whole, so a kill cannot tear one."""
+    return np.frombuffer(mmap.mmap(-1, 8 * count), np.int64)
+
+
+def receipt(row_id, key):
+    return (row_id + 1) << KEY_BITS | key % (2**KEY_BITS - 3)
+
+
+class Seat:
+    """A place for one worker at a time. Its records outlive each of them."""
+
+    def __init__(self, role, contained):
+        self.role = role
+        self.contained = contained  # In a PID namespace of its own.
+        self.pid = self.child = 0
+        self.stopped = False
+        self.beats, self.torn, self.errors, self.checked, self.outer_pid = shared(5)[:, None]
+        self.receipts = shared(CAPACITY)  # The newest acknowledged row of each slot.
+
+    def start(self, address, number, archived):
+        self.beats[0] = self.outer_pid[0] = 0
+        self.stopped = False
+        self.child = os.fork()
+        if self.child:
+            return
+        try:
+            die_with_parent()
+            if self.contained:
+                self._contain()
+            else:
+                self.outer_pid[0] = os.getpid()
+            self.role(self, address, number, archived)
+        except BaseException:
+            traceback.print_exc()
+            self.errors += 1
+        finally:
+            os._exit(1)
+
+    def _contain(self):
+        if not enter_pid_namespace():
+            raise OSError(ctypes.get_errno(), "cannot make a PID namespace")
+        if inner := os.fork():
+            self.outer_pid[0] = inner
+            os.wait()
+            os._exit(0)
+        die_with_parent()
+        assert os.getpid() == 1  # So every contained worker has the same PID.
+
+
+def die_with_parent():
+    _libc.prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
+
+
+def enter_pid_namespace():
+    return _libc.unshare(_CLONE_NEWPID | (_CLONE_NEWUSER if os.geteuid() else 0)) == 0
+
+
+def write(seat, address, number, archived):
+    """Fill the ring, which laps constantly, and now and then the archive, which never does."""
+    options = {"output": "numpy", "timeout": None}
+    ring = connect(address, "ring", layout="env_time", **options)
+    archive = connect(address, "archive", **options)
+    random = np.random.default_rng(number)
+    step = 0
+    for turn in itertools.count():
+        count = int(random.integers(1, 24))
+        batch = rows.make(number, step, count)
+        priority = random.random(batch["key"].shape) * 9
+        slots, info = ring.extend(batch, priority=priority, return_info=True)
+        np.maximum.at(seat.receipts, slots, receipt(info["row_id"], batch["key"]))
+        step += count
+        if turn % 4 == 0 and len(archive) < ARCHIVE_CAPACITY - 1000:
+            archive.extend(number << 32 | archived[number] + np.arange(3))
+            archived[number] += 3
+        seat.beats += 1
+
+
+def learn(seat, address, number, _):
+    samplers = (Uniform(), Prioritized(), WithoutReplacement())
+    windows = (None, Slice(4), Slice(16, pad="short"), Slice(6, pad="tail"), NStep(3, 1.0))
+    handles = [
+        connect(address, "ring", sampler=s, window=w, output="numpy", timeout=None, seed=number)
+        for s, w in itertools.product(samplers, windows)
+    ]
+    random = np.random.default_rng(number)
+    for rb in itertools.cycle(handles):
+        batch, info = rb.sample(16, return_info=True)
+        seat.torn += rows.count_torn(batch, info)
+        seat.checked += 16
+        rb.update_priority(info, random.random(16) * 9)
+        seat.beats += 1

@@ -1,0 +1,36 @@
+"""The chaos rig finds nothing in the real kernels, and finds what is broken in others."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+import variants
+from chaos.rig import FAILURES
+from helpers import ROOT
+
+
+def run_rig(seconds, env=None):
+    command = [sys.executable, "-m", "chaos.rig", "--seed", "1", "--seconds", str(seconds)]
+    done = subprocess.run(command, cwd=ROOT / "tests", env=env, stdout=subprocess.PIPE)
+    counts = json.loads(done.stdout)
+    assert done.returncode == any(counts[name] for name in FAILURES)
+    return counts
+
+
+def test_thirty_seconds_of_faults_break_no_promise():
+    counts = run_rig(30)
+    assert {name: counts[name] for name in FAILURES} == dict.fromkeys(FAILURES, 0)
+    for evidence in ("kills", "stops", "resumes", "slots_found_held", "samples_checked"):
+        assert counts[evidence] > 0
+    assert counts.get("server_kills", 0) + counts.get("server_stops", 0) > 0
+
+
+@pytest.mark.parametrize(
+    ("edit", "failure"),
+    [(("ring.h", "at(seen.slot).stamp.load(kRelaxed) == seen.stamp", "true"), "torn")],
+    ids=["no stamp check"],
+)
+def test_the_rig_fails_without_a_guard(edit, failure):
+    assert run_rig(120, variants.build(edit=edit))[failure] > 0

@@ -1,0 +1,66 @@
+"""The kernels under sanitizers, the readers under a fuzzer, and the files of every release."""
+
+import importlib.util
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import variants
+from helpers import ROOT, python
+from rbclient import Field, Prioritized, ReplayBuffer, Slice
+
+FIXTURES = ROOT / "tests/fixtures"
+
+
+@pytest.mark.timeout(600)
+def test_the_kernels_are_clean_under_asan_and_ubsan():
+    env = variants.sanitized()
+    loaded = python("import rbserver.table._native as n; print(n.__file__)", env=env)
+    assert loaded == env["RB_KERNELS"]
+    files = [f"tests/test_{name}.py" for name in ("rows", "buffer", "priorities", "passes")]
+    files += [f"tests/test_{name}.py" for name in ("windows", "snapshots", "sharing")]
+    skipped = "not served and not recompile and not racing and not a_kill and not ranks"
+    command = [sys.executable, "-m", "pytest", "-qx", "--capture=sys", "-k", skipped, *files]
+    done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("atheris"), reason="needs atheris")
+@pytest.mark.parametrize(
+    ("target", "runs"), [("header", 20_000), ("schema", 10_000), ("snapshot", 2000), ("table", 600)]
+)
+def test_fuzzed_files_give_clear_errors(target, runs, tmp_path):
+    command = [sys.executable, ROOT / "tests/fuzz/readers.py", target, f"-runs={runs}", "-seed=1"]
+    env = {"TMPDIR": str(tmp_path)}
+    done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    assert f"Done {runs} runs" in done.stderr
+
+
+@pytest.mark.parametrize("kind", ["table", "snapshot"])
+def test_format_1_opens_whole(kind, tmp_path):
+    """The fixtures are never made again. Two envs wrote steps 0 to 7 into a capacity of 12; a row's
+    `t` is 100 * env + step, its priority is step + 1, and step 4 ends an episode."""
+    path = shutil.copytree(FIXTURES / "format-1" / kind, tmp_path / kind)
+    options = {"sampler": Prioritized(0.5, 2, 0), "window": Slice(3), "seed": 0}
+    rb = ReplayBuffer(12, path=path if kind == "table" else None, **options)
+    if kind == "snapshot":
+        assert rb.loads(path) == {"step": 8}
+    assert rb.schema == {
+        "t": Field((), "int64"),
+        "next": {"obs": Field((3,), "uint8"), "reward": Field(), "done": Field((), "bool")},
+        "extra": (Field((2,), "float16"), [Field((0,), "float64")]),
+    }
+    t = np.array([6, 106, 7, 107, 2, 102, 3, 103, 4, 104, 5, 105])
+    rows = rb[:]
+    assert (rows["t"].tolist(), rb.cursor, rb.write_count) == (t.tolist(), 16, 16)
+    assert rows["next"]["obs"].tolist() == (t[:, None] + np.arange(3)).tolist()
+    assert rows["next"]["reward"].tolist() == (t / 2).tolist()
+    assert rows["extra"][0].tolist() == np.stack([t, -t], 1).tolist()
+    batch, info = rb.sample(500, return_info=True)
+    assert batch["t"][:, 0].unique().tolist() == [2, 5, 102, 105]
+    assert (batch["t"].diff() == 1).all()
+    assert np.allclose(info["priority_weight"], 3 / (info["anchor_id"] // 2 + 1))

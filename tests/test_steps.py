@@ -1,0 +1,204 @@
+"""Stop a client at each step of the protocol while others lap it; then resume it, or kill it."""
+
+import contextlib
+import json
+import signal
+
+import pytest
+
+import variants
+from chaos import rows
+from helpers import ROOT, eventually, folder_of, process_state, script
+from rbclient import NStep, Prioritized, Slice, Uniform, WithoutReplacement, connect
+from tables import assert_tree_exact, tree_of
+
+CAPACITY = 80
+VICTIM = """
+    import json, os, sys, rbclient
+    from chaos import rows
+    address, call, step, after = sys.argv[1:]
+    rb = rbclient.connect(address, layout="env_time", output="numpy")
+    _, first = rb.extend(rows.make(1, 0, 2), return_info=True)
+    os.environ.update(RB_STOP_AT=step, RB_STOP_AFTER=after)
+    print(json.dumps(eval(call)))
+"""
+WRITE = "rb.extend(rows.make(1, 2, 2), priority=5, return_info=True)[1]['row_id'].ravel().tolist()"
+WRITE_STEPS = [
+    ("ids taken", 0),
+    *[
+        (step, after)
+        for step in ("about to claim", "claimed", "about to publish", "published", "about to link")
+        for after in (0, 2)
+    ],
+    ("field written", 0),
+    ("field written", 15),
+    ("about to raise head", 0),
+    ("head raised", 0),
+    *[(step, after) for step in ("parent computed", "parent stored") for after in (0, 1, 2)],
+]
+
+
+@pytest.fixture(scope="module")
+def stoppable():
+    return variants.stoppable()
+
+
+class Table:
+    def __init__(self, server, env, prefilled):
+        self.address, self.env = server.address, env
+        self.folder = folder_of(server) / "tables/replay"
+        self.rb = self.handle(layout="env_time", sampler=WithoutReplacement(shuffle=False))
+        self.promised = {}
+        self.steps = 0
+        self.write(prefilled)
+
+    def handle(self, **options):
+        return connect(self.address, output="numpy", timeout=0, **options)
+
+    @contextlib.contextmanager
+    def victim(self, call, step, after=0):
+        arguments = (self.address, call, step, after)
+        with script(VICTIM, *arguments, env=self.env, cwd=ROOT / "tests") as process:
+            eventually(lambda: process_state(process.pid) in "TZ")
+            assert process_state(process.pid) == "T", process.communicate()
+            yield process
+
+    def write(self, count):
+        for _ in range(count // rows.ENVS):
+            batch = rows.make(2, self.steps, 1)
+            _, info = self.rb.extend(batch, priority=1, return_info=True)
+            self.promised.update(zip(info["row_id"].flat, batch["key"].flat, strict=True))
+            self.steps += 1
+
+    def check(self):
+        """Returns the stored rows' keys by id."""
+        batch, info = next(self.rb.batches(CAPACITY, return_info=True))
+        assert rows.count_torn(batch, info) == 0
+        stored = dict(zip(info["row_id"].tolist(), batch["key"].tolist(), strict=True))
+        assert len(set(stored.values())) == len(stored)
+        oldest = self.rb.cursor - CAPACITY
+        assert all(stored.get(i) == key for i, key in self.promised.items() if i >= oldest)
+        for sampler in (Uniform(), Prioritized()):
+            for window in (None, Slice(2), NStep(3, 1.0)):
+                with self.handle(sampler=sampler, window=window) as learner:
+                    assert rows.count_torn(*learner.sample(300, return_info=True)) == 0
+        return stored
+
+    def check_recovered(self):
+        self.check()
+        assert_tree_exact(self.folder)
+        self.write(CAPACITY)
+        assert len(self.check()) == assert_tree_exact(self.folder) == CAPACITY
+
+
+@pytest.fixture
+def table(serve, stoppable):
+    return lambda prefilled: Table(serve(capacity=CAPACITY, alpha=1, eps=0), stoppable, prefilled)
+
+
+def end(process, how):
+    """Returns what the victim's call returned, if it was resumed."""
+    process.send_signal(how)
+    output, errors = process.communicate(timeout=60)
+    assert process.returncode == (0 if how == signal.SIGCONT else -how), errors
+    return json.loads(output or "null")
+
+
+@pytest.mark.parametrize("how", [signal.SIGCONT, signal.SIGKILL], ids=["resumed", "killed"])
+@pytest.mark.parametrize("others", [6, 2 * CAPACITY + 6], ids=["passed", "lapped"])
+@pytest.mark.parametrize(("step", "after"), WRITE_STEPS)
+def test_a_writer_stopped_at_any_step(table, step, after, others, how):
+    table = table(10)
+    with table.victim(WRITE, step, after) as victim:
+        table.check()
+        table.write(others)
+        table.check()
+        if ids := end(victim, how):
+            table.promised.update(zip(ids, rows.make(1, 2, 2)["key"].flat, strict=True))
+    table.check_recovered()
+
+
+@pytest.mark.parametrize("how", [signal.SIGCONT, signal.SIGKILL], ids=["resumed", "killed"])
+@pytest.mark.parametrize("step", ["about to update", "parent computed", "parent stored"])
+def test_an_update_stopped_at_any_step_never_reaches_a_newer_row(table, step, how):
+    table = table(10)
+    with table.victim("rb.update_priority(first, 100)", step) as victim:
+        table.write(2 * CAPACITY)
+        end(victim, how)
+    assert (tree_of(table.folder).masses[:CAPACITY] == 1).all()
+    table.check_recovered()
+
+
+@pytest.mark.parametrize("joins_first", [True, False], ids=["its successor", "a sampler"])
+def test_whoever_trips_on_a_half_made_tree_repairs_it(table, joins_first):
+    table = table(10)
+    learner = table.handle(sampler=Prioritized())
+    with table.victim("rb.update_priority(first, 100)", "parent stored") as victim:
+        end(victim, signal.SIGKILL)
+    assert tree_of(table.folder).sums[-1][0] == 14
+    table.handle() if joins_first else learner.sample(1)
+    assert assert_tree_exact(table.folder) == 410
+
+
+def test_a_sampler_takes_the_mass_off_a_dead_writers_slot(table):
+    table = table(10)
+    with table.victim(WRITE.replace("=5", "=1e9"), "about to publish") as victim:
+        end(victim, signal.SIGKILL)
+    table.write(2)
+    table.check()
+    assert assert_tree_exact(table.folder) == 16
+
+
+@pytest.mark.parametrize("how", [signal.SIGCONT, signal.SIGKILL], ids=["resumed", "killed"])
+@pytest.mark.parametrize("step", ["cursor moved", "floor raised"])
+def test_a_clear_stopped_at_any_step_spares_later_rows(table, step, how):
+    table = table(10)
+    with table.victim("rb.clear()", step) as victim:
+        table.promised.clear()
+        table.write(6)
+        table.check()
+        end(victim, how)
+    table.check_recovered()
+
+
+@pytest.mark.parametrize("step", ["ids taken", "claimed", "about to raise head"])
+def test_a_write_that_a_clear_overtakes_leaves_only_rows_with_newer_ids(table, step):
+    table = table(10)
+    with table.victim(WRITE, step) as victim:
+        table.rb.clear()
+        table.promised.clear()
+        table.write(30)
+        written = zip(end(victim, signal.SIGCONT), rows.make(1, 2, 2)["key"].flat, strict=True)
+    assert table.check() == table.promised | {i: key for i, key in written if i >= CAPACITY}
+    table.check_recovered()
+
+
+def test_a_load_loses_no_row_to_a_stopped_writer(table, tmp_path):
+    table = table(30)
+    table.rb.dumps(tmp_path)
+    saved = sorted(table.check().values())
+    table.rb.clear()
+    with table.victim(WRITE, "claimed"):
+        table.rb.loads(tmp_path)
+        table.promised.clear()
+        assert sorted(table.check().values()) == saved
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "rows.count_torn(*rb.sample(4, return_info=True))",
+        "rows.count_torn(rb[:3], {})",
+        "rows.count_torn(rb.latest(), {})",
+        *[
+            f"rows.count_torn(*rbclient.connect(address, window=rbclient.{window}, output='numpy')"
+            ".sample(4, return_info=True))"
+            for window in ("Slice(3)", "NStep(3, 1.0)")
+        ],
+    ],
+)
+def test_a_reader_lapped_in_mid_copy_returns_whole_rows(table, call):
+    table = table(CAPACITY)
+    with table.victim(call, "field read") as victim:
+        table.write(CAPACITY)
+        assert end(victim, signal.SIGCONT) == 0
