@@ -2,6 +2,7 @@
 PYTHON ?= python3
 SEED ?= 0
 NATIVE := $(wildcard rbserver/table/native/*)
+ALL_CPP := $(NATIVE) tests/variant/steps.h benchmarks/read_floor.cpp
 
 .PHONY: demo test lint format chaos bench clean
 .SECONDARY:
@@ -19,15 +20,16 @@ lint: .venv/.has-test .venv/.built
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
-	.venv/bin/clang-format --dry-run --Werror $(NATIVE) tests/variant/steps.h
+	.venv/bin/clang-format --dry-run --Werror $(ALL_CPP)
 
 format: .venv/.has-test
 	.venv/bin/ruff check --fix-only --quiet .
 	.venv/bin/ruff format .
-	.venv/bin/clang-format -i $(NATIVE) tests/variant/steps.h
+	.venv/bin/clang-format -i $(ALL_CPP)
 
 bench: .venv-bench/.has-bench .venv-bench/.built
 	.venv-bench/bin/python benchmarks/run.py $(ARGS)
+	mkdir -p build && $(CXX) -O3 benchmarks/read_floor.cpp -o build/read_floor && build/read_floor
 	.venv-bench/bin/python benchmarks/server.py
 	.venv-bench/bin/python benchmarks/snapshots.py
 

@@ -29,8 +29,11 @@ def test_thirty_seconds_of_faults_break_no_promise():
 
 @pytest.mark.parametrize(
     ("edit", "failure"),
-    [(("ring.h", "at(seen.slot).stamp.load(kRelaxed) == seen.stamp", "true"), "torn")],
-    ids=["no stamp check"],
+    [
+        (("ring.h", "at(seen.slot).stamp.load(kRelaxed) == seen.stamp", "true"), "torn"),
+        (("ring.h", "id_plus_one.load(kRelaxed) > static_cast<u64>(id)", "stamp == ~0ul"), "lost"),
+    ],
+    ids=["no stamp check", "no lap check"],
 )
 def test_the_rig_fails_without_a_guard(edit, failure):
     assert run_rig(120, variants.build(edit=edit))[failure] > 0

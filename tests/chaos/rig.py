@@ -210,7 +210,7 @@ class Rig:
             self.counts["faults"] += 1
             self.check_progress()
             self.check_ring()
-            if any(seat.torn[0] or seat.errors[0] for seat in self.seats):
+            if self.counts["lost"] or any(seat.torn[0] or seat.errors[0] for seat in self.seats):
                 break
         self.check_settled()
         self.check_archive()
