@@ -25,6 +25,10 @@ class FormatError(ReplayError, ValueError):
     """A file or message is damaged, foreign, or from a newer release."""
 
 
+class NewerFormat(FormatError):
+    """A file is from a newer release."""
+
+
 class StorageError(ReplayError, OSError):
     """The system cannot hold the table: no room, no permission, or another owner."""
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import variants
-from chaos.rig import FAILURES
+from chaos.rig import FAILURES, can_contain
 from helpers import ROOT
 
 
@@ -24,6 +24,7 @@ def test_thirty_seconds_of_faults_break_no_promise():
     assert {name: counts[name] for name in FAILURES} == dict.fromkeys(FAILURES, 0)
     for evidence in ("kills", "stops", "resumes", "slots_found_held", "samples_checked"):
         assert counts[evidence] > 0
+    assert (counts["in_pid_namespaces"] > 0) == can_contain()
     assert counts.get("server_kills", 0) + counts.get("server_stops", 0) > 0
 
 
@@ -32,8 +33,12 @@ def test_thirty_seconds_of_faults_break_no_promise():
     [
         (("ring.h", "at(seen.slot).stamp.load(kRelaxed) == seen.stamp", "true"), "torn"),
         (("ring.h", "id_plus_one.load(kRelaxed) > static_cast<u64>(id)", "stamp == ~0ul"), "lost"),
+        (
+            ("tree.h", "while (leaf::tag(seen) == tag)", "for (tag = leaf::tag(seen);;)"),
+            "wrong_priorities",
+        ),
     ],
-    ids=["no stamp check", "no lap check"],
+    ids=["no stamp check", "no lap check", "no tag check"],
 )
 def test_the_rig_fails_without_a_guard(edit, failure):
     assert run_rig(120, variants.build(edit=edit))[failure] > 0

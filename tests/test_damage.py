@@ -22,6 +22,9 @@ def test_the_kernels_are_clean_under_asan_and_ubsan():
     assert loaded == env["RB_KERNELS"]
     files = [f"tests/test_{name}.py" for name in ("rows", "buffer", "priorities", "passes")]
     files += [f"tests/test_{name}.py" for name in ("windows", "snapshots", "sharing")]
+    files.append(
+        "tests/test_recovery.py::test_a_table_that_was_open_is_not_trusted_until_it_is_recovered"
+    )
     skipped = "not served and not recompile and not racing and not a_kill and not ranks"
     command = [sys.executable, "-m", "pytest", "-qx", "--capture=sys", "-k", skipped, *files]
     done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)

@@ -147,18 +147,23 @@ def test_a_table_that_was_open_is_not_trusted_until_it_is_recovered(tmp_path):
     assert len(ReplayBuffer(8, path=tmp_path)) == 4
 
 
-@pytest.mark.parametrize("client_stays", [False, True])
-def test_a_served_table_is_closed_only_if_its_clients_have_left(serve, tmp_path, client_stays):
-    with serve(capacity=4, dir=tmp_path, schema=Field()):
-        rb = connect(tmp_path)
-        if not client_stays:
-            rb.close()
-    rb.close()
+@pytest.mark.parametrize("client", ["leaves first", "leaves last", "is killed last"])
+def test_a_served_table_is_closed_by_whoever_leaves_last(serve, tmp_path, client):
+    code = "import sys, rbclient; rb = rbclient.connect(sys.argv[1]); print(); sys.stdin.read()"
+    server = serve(capacity=4, dir=tmp_path, schema=Field())
+    with script(code, tmp_path) as process:
+        process.stdout.readline()
+        if client != "leaves first":
+            server.stop()
+        if client != "is killed last":
+            process.communicate()
+        server.stop()
+    left_open = client == "is killed last"
     restart_the_machine(tmp_path / "tables/replay")
     options = ("--dir", tmp_path, "--capacity", 4)
-    if client_stays:
+    if left_open:
         assert "--recover" in cli("serve", *options, status=1)
-    with server_command(*options, *["--recover"] * client_stays):
+    with server_command(*options, *["--recover"] * left_open):
         assert connect(tmp_path).add(1) == 0
 
 

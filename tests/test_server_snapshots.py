@@ -2,12 +2,14 @@
 
 import os
 import shutil
+import signal
+import threading
 import time
 
 import pytest
 
 from helpers import cli, eventually, server_command
-from rbclient import ArgumentError, Prioritized, ReplayBuffer, StorageError, connect
+from rbclient import ArgumentError, Closed, Prioritized, ReplayBuffer, StorageError, connect
 from rbserver.wire.address import Address
 from tables import section
 
@@ -101,6 +103,51 @@ def test_if_the_last_snapshot_fails_the_tables_are_kept(config, name, serve, tmp
     (tmp_path / "saved/replay").unlink()
     serve(config())
     assert len(connect(name)) == 1
+
+
+def test_a_stop_loses_no_acknowledged_row(tmp_path, serve):
+    path = tmp_path / "server.toml"
+    path.write_text('tables.replay.capacity = "2M"\nsnapshots.dir = "saved"')
+    server = serve(path)
+    rb, acknowledged = connect(server.address, output="numpy"), 0
+    stopper = threading.Timer(0.2, server.stop)
+    stopper.start()
+    with pytest.raises(Closed):
+        while True:
+            rb.add(acknowledged)
+            acknowledged += 1
+    stopper.join()
+    assert len(connect(serve(path).address)) == acknowledged
+
+
+def test_start_saves_for_a_server_that_was_killed_and_reports_a_failed_save(tmp_path, serve, name):
+    path = tmp_path / "server.toml"
+    path.write_text('tables.replay.capacity = 4\nsnapshots.dir = "saved"')
+    with serve(path) as server:
+        connect(server.address).add(7)
+        os.kill(server.pid, signal.SIGKILL)
+    server = serve(path, name=name)
+    assert connect(name)[:].tolist() == [7]
+    (tmp_path / "saved/replay/000002").touch()
+    with pytest.raises(StorageError, match=f"kept: serve at '{name}'"):
+        server.stop()
+
+
+def test_servers_cannot_share_a_folder_of_snapshots(config, serve, tmp_path):
+    serve(config())
+    with pytest.raises(StorageError, match="Another server"):
+        serve(config(), dir=tmp_path / "other")
+
+
+def test_a_table_older_than_the_snapshots_is_refused(config, serve, tmp_path):
+    for row, node in enumerate("aab"):
+        with serve(config(), dir=tmp_path / node), connect(tmp_path / node) as rb:
+            rb.add(row)
+    with pytest.raises(ArgumentError, match="out of date"):
+        serve(config(), dir=tmp_path / "a")
+    shutil.rmtree(tmp_path / "a")
+    assert connect(serve(config(), dir=tmp_path / "a").address)[:].tolist() == [0, 1, 2]
+    assert cli("inspect", tmp_path / "saved").count("snapshot  ") == 3
 
 
 @pytest.mark.parametrize(("line", "message"), [("evry = 1", "'every'"), ("keep = 0", "at least 1")])

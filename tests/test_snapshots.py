@@ -119,6 +119,36 @@ def test_the_newest_rows_win_and_keep_their_links(tmp_path_factory, before, afte
     assert set(map(tuple, copy.sample(len(kept)).tolist())) == pairs
 
 
+def test_saving_and_loading_can_go_on_for_ever():
+    rb = ReplayBuffer(6, layout="time", window=Slice(2, end_key=None), output="numpy")
+    for step in range(200):
+        rb.add(step)
+        rb.load_state_dict(rb.state_dict())
+    assert set(map(tuple, rb.sample(200))) == {(t, t + 1) for t in range(194, 199)}
+
+
+def test_the_balance_arrives_only_at_the_same_ratio(serve, tmp_path):
+    def limited(ratio):
+        return connect(serve(capacity=99, samples_per_insert=ratio).address, timeout=0)
+
+    rb = limited(4)
+    rb.extend(torch.zeros(51))
+    rb.dumps(tmp_path)
+    same, other = limited(4), limited(1)
+    for rb in (same, other):
+        rb.loads(tmp_path)
+    assert other.add(0.0) == 51
+    with pytest.raises(TimeoutError, match="behind by 200 samples"):
+        same.add(0.0)
+
+
+def test_a_snapshot_that_the_window_cannot_read_fixes_no_schema(tmp_path):
+    rb = ReplayBuffer(4, window=NStep(2))
+    with pytest.raises(ArgumentError, match="NStep"):
+        rb.loads(saved(tmp_path, [1]))
+    assert rb.schema is None
+
+
 def test_only_filled_rows_are_saved(tmp_path):
     saved(tmp_path, range(5), capacity=1_000_000)
     assert (tmp_path / "snapshot.rbs").stat().st_size < 2000

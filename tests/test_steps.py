@@ -9,7 +9,7 @@ import pytest
 import variants
 from chaos import rows
 from helpers import ROOT, eventually, folder_of, process_state, script
-from rbclient import NStep, Prioritized, Slice, Uniform, WithoutReplacement, connect
+from rbclient import NStep, Prioritized, Slice, StorageError, Uniform, WithoutReplacement, connect
 from tables import assert_tree_exact, tree_of
 
 CAPACITY = 80
@@ -173,15 +173,49 @@ def test_a_write_that_a_clear_overtakes_leaves_only_rows_with_newer_ids(table, s
     table.check_recovered()
 
 
-def test_a_load_loses_no_row_to_a_stopped_writer(table, tmp_path):
-    table = table(30)
+@pytest.mark.parametrize("prefilled", [30, CAPACITY])
+def test_a_load_goes_round_a_stopped_writer(table, tmp_path, prefilled):
+    table = table(prefilled)
     table.rb.dumps(tmp_path)
-    saved = sorted(table.check().values())
+    saved = [key for _, key in sorted(table.check().items())][1 - CAPACITY :]
     table.rb.clear()
     with table.victim(WRITE, "claimed"):
         table.rb.loads(tmp_path)
         table.promised.clear()
-        assert sorted(table.check().values()) == saved
+        assert [key for _, key in sorted(table.check().items())] == saved
+        assert table.rb.latest()["key"] == saved[-1]
+        pairs = table.handle(sampler=WithoutReplacement(), window=Slice(2, end_key=None))
+        assert len(next(pairs.batches(CAPACITY))["key"]) == len(saved) - rows.ENVS
+
+
+@pytest.mark.parametrize("how", [signal.SIGCONT, signal.SIGKILL], ids=["resumed", "killed"])
+@pytest.mark.parametrize(("step", "after"), [("floor raised", 0), ("published", 9)])
+def test_a_table_that_is_partly_loaded_is_never_saved(table, tmp_path, step, after, how):
+    table = table(30)
+    table.rb.dumps(tmp_path)
+    with table.victim(f"rb.loads({str(tmp_path)!r})", step, after) as victim:
+        table.promised.clear()
+        table.write(2)
+        with pytest.raises(StorageError, match="partly loaded"):
+            table.rb.dumps(tmp_path)
+        end(victim, how)
+    if how == signal.SIGKILL:
+        with pytest.raises(StorageError, match="partly loaded"):
+            table.rb.dumps(tmp_path)
+        table.write(CAPACITY)
+    table.rb.dumps(tmp_path)
+    table.check_recovered()
+
+
+def test_of_two_loads_the_later_wins_and_the_other_says_so(table, tmp_path):
+    table = table(34)
+    table.rb.dumps(tmp_path)
+    with table.victim(f"rb.loads({str(tmp_path)!r})", "published") as victim:
+        table.rb.loads(tmp_path)
+        victim.send_signal(signal.SIGCONT)
+        assert "overtook this load" in victim.communicate(timeout=60)[1]
+    table.promised.clear()
+    assert len(table.check()) == table.rb.write_count == 34
 
 
 @pytest.mark.parametrize(

@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from rbclient import arrays
+from rbclient import arrays, windows
 from rbclient.handle import Handle
 from rbclient.samplers import Prioritized
 from rbserver import values
 from rbserver.errors import FormatError
-from rbserver.snapshots import transfer
+from rbserver.snapshots import folders, transfer
 from rbserver.snapshots.format import Reader
+from rbserver.table import _native
 from rbserver.wire.address import as_path
 
 VERSION = 1
@@ -24,9 +25,35 @@ def dumps(handle: Handle, path: object, metadata: object) -> None:
 
 
 def loads(handle: Handle, path: object) -> Any:
-    metadata = transfer.load(handle.table, as_path("A snapshot's path", path))
+    with folders.opened(as_path("A snapshot's path", path)) as reader:
+        _read(handle, reader)
+        return reader.metadata
+
+
+def _read(handle: Handle, reader: Reader) -> _native.Translation:
+    if reader.schema and handle.options.window:
+        windows.plan(handle.options.window, reader.schema)
+    translation = transfer.read(handle.table, reader)
     handle.find_form()
-    return metadata
+    return translation
+
+
+class _InPlace(io.RawIOBase):
+    """Reads bytes where they lie; BytesIO would copy the whole table first."""
+
+    def __init__(self, source: Any) -> None:
+        self._bytes = memoryview(source).cast("B")
+        self._at = 0
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
+        self._at = offset + (len(self._bytes) if whence == io.SEEK_END else 0)
+        return self._at
+
+    def readinto(self, buffer: Any, /) -> int:
+        part = self._bytes[self._at :][: len(buffer)]
+        memoryview(buffer)[: len(part)] = part
+        self._at += len(part)
+        return len(part)
 
 
 def state_dict(handle: Handle) -> dict[str, Any]:
@@ -52,7 +79,7 @@ def load_state_dict(handle: Handle, state: Mapping[str, Any]) -> None:
         if state["version"] != VERSION:
             raise ValueError(f"its version is {values.show(state['version'])}; upgrade rbserver")
         table = state["table"]
-        stream = io.BytesIO(arrays.tensor_bits(table).data if arrays.is_tensor(table) else table)
+        stream: Any = _InPlace(arrays.tensor_bits(table) if arrays.is_tensor(table) else table)
         seed = values.whole("seed", state["seed"], 0, _WORD)
         envs, loops = (values.whole(key, state[key]) for key in ("envs", "loops"))
         calls, *pass_, pass_floor = (values.whole("position", n) for n in state["position"])
@@ -72,8 +99,7 @@ def load_state_dict(handle: Handle, state: Mapping[str, Any]) -> None:
         ) from None
 
     reader = Reader(stream, "The state_dict's table")
-    translation = transfer.read(handle.table, reader)
-    handle.find_form()
+    translation = _read(handle, reader)
     # A pass is tied to the floor that it began at, and loading may have moved that.
     same_rows = pass_floor == reader.counters.floor and size <= handle.table.counter("length")
     floor = handle.table.counters().floor if same_rows else -1
@@ -84,6 +110,5 @@ def load_state_dict(handle: Handle, state: Mapping[str, Any]) -> None:
     handle.table.cut_streams(None)
     handle.table.streams.unnamed_envs = envs
     handle.table.streams.tails = [
-        [env, translation.stream_base + stream_id, step, translation.new_id(row)]
-        for env, stream_id, step, row in tails
+        [env, stream_id, step, translation.new_id(row)] for env, stream_id, step, row in tails
     ]

@@ -8,6 +8,7 @@ from typing import Any
 
 from rbserver.errors import ArgumentError, FormatError
 from rbserver.snapshots import folders, transfer
+from rbserver.snapshots.numbering import FILE
 from rbserver.table import system
 from rbserver.table.mapped import MappedTable
 from rbserver.table.schema import Schema
@@ -50,11 +51,9 @@ def inspect(arguments: argparse.Namespace) -> None:
     path = as_path("PATH", arguments.path)
     with system.explained(f"read {str(path)!r}"):
         path.stat()
-        if (path / "header").exists() or not (path / "tables").is_dir():
-            found = [path]
-        else:
-            found = sorted(header.parent for header in path.glob("tables/*/header"))
-        for folder in found:
+        marks = ("header", "tables/*/header", FILE, f"[0-9]*/{FILE}", f"*/[0-9]*/{FILE}")
+        found = sorted({file.parent for mark in marks for file in path.glob(mark)})
+        for folder in found or [path]:
             describe = _table if (folder / "header").exists() else _snapshot
             for name, value in describe(folder, arguments.verify).items():
                 print(f"{name:<12}{f'{value:,}' if type(value) is int else value}")

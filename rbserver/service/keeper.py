@@ -6,10 +6,13 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
-from rbserver.errors import ReplayError, StorageError
+from rbserver.errors import ArgumentError, ReplayError, StorageError
 from rbserver.service.config import Config
+from rbserver.snapshots import numbering
 from rbserver.table import system
+from rbserver.table.header import STOPPING
 from rbserver.table.stores import FileStore
 
 
@@ -30,15 +33,58 @@ def _run(action: str, config: Config, table: str) -> None:
         raise StorageError(f"Cannot {action} the table {table!r}. {why}")
 
 
-def restorer(config: Config, table: str) -> Callable[[], None] | None:
-    """What fills a table that has just been made, if it has been saved before."""
+@contextlib.contextmanager
+def own_folder(config: Config) -> Iterator[None]:
+    """Servers that shared a folder would restore and rotate away each other's snapshots."""
+    if config.snapshots is None:
+        yield
+        return
+    folder = Path(config.snapshots.folder)
+    with system.explained(f"keep snapshots in {str(folder)!r}"):
+        system.make_folder(folder)
+        lock = system.Lock(folder / ".lock", os.O_RDWR | os.O_CREAT)
+    taken = True
+    with contextlib.suppress(OSError):  # Some network file systems have no locks.
+        taken = lock.take_whole()
+    if not taken:
+        raise StorageError(
+            f"Another server keeps its snapshots in {str(folder)!r}. Give each a dir of its own."
+        )
+    with contextlib.closing(lock):
+        yield
+
+
+def restorer(config: Config, table: str, found: FileStore | None) -> Callable[[], None] | None:
+    """What fills the table if it has to be made. Refuses one `found` to be out of date."""
     if config.snapshots is None:
         return None
-    with system.explained(f"keep snapshots in {config.snapshots.folder!r}"):
-        os.makedirs(config.snapshots.folder, 0o700, exist_ok=True)
-    if not os.path.exists(os.path.join(config.snapshots.folder, table)):
-        return None
-    return lambda: _run("restore", config, table)
+    series = Path(config.snapshots.folder, table)
+    with system.explained(f"read {str(series)!r}"):
+        newest = numbering.newest_number(series)
+    if found and newest > found.words.snapshot_number:
+        raise ArgumentError(
+            f"{str(series)!r} has snapshots that the table in {str(found.path)!r} did not make, "
+            "so that table is probably out of date. Delete it to restore the newest, or move the "
+            "snapshots away to keep it."
+        )
+    return (lambda: _run("restore", config, table)) if newest else None
+
+
+def save_last(config: Config) -> None:
+    """Tables that are about to be deleted stop taking writes first, which would be lost."""
+    doomed = [FileStore(config.address.tables / name).words for name in config.tables]
+    before = [words.finished for words in doomed]
+    for words in doomed if config.address.name else ():
+        words.finished = STOPPING
+    try:
+        for table in config.tables:
+            _run("save", config, table)
+    except StorageError as error:
+        for words, finished in zip(doomed, before, strict=True):
+            words.finished = finished
+        raise StorageError(
+            f"{error} The tables are kept: serve at {str(config.address)!r} again to adopt them."
+        ) from None
 
 
 def _save_regularly(config: Config, every_s: float, stop: threading.Event) -> None:
@@ -71,8 +117,4 @@ def saving(config: Config) -> Iterator[None]:
         stop.set()
         if timer.ident:
             timer.join()
-    try:
-        for table in config.tables:
-            _run("save", config, table)
-    except StorageError as error:
-        raise StorageError(f"{error} The tables are kept: serve again to adopt them.") from None
+    save_last(config)

@@ -1,6 +1,5 @@
 """Starting a server process from Python."""
 
-import contextlib
 import json
 import os
 import secrets
@@ -14,6 +13,7 @@ from typing import Any, Self
 
 from rbserver import errors, values
 from rbserver.service import config as configs
+from rbserver.service import keeper
 from rbserver.table import system
 from rbserver.table.owner import Owner
 from rbserver.table.schema import Schema
@@ -38,10 +38,7 @@ class Server:
         )
         #: The server's process id.
         self.pid = self._process.pid
-        patience_s = None if config.snapshots else _STOP_S  # The last snapshot takes what it takes.
-        self._stop = weakref.finalize(
-            self, _stop, self._process, os.getpid(), patience_s, config if own_name else None
-        )
+        self._stop = weakref.finalize(self, _stop, self._process, os.getpid(), config, own_name)
         _running.add(self)
         system.watch_forks(self)
         try:
@@ -62,15 +59,17 @@ class Server:
         line = replies.readline()
         if not line:
             raise errors.StorageError("The server exited as it started. See its error output.")
-        if failure := json.loads(line):
-            raise getattr(errors, failure["type"])(failure["message"])
+        _raise_failure(line)
 
     def after_fork(self) -> None:
         if self._process.stdin:  # A child's copy would keep the server alive.
             self._process.stdin.close()
 
     def stop(self) -> None:
-        """Stop the server and wait for it. Unless it has a `dir`, its tables are freed."""
+        """Stop the server and wait for it. Unless it has a `dir`, its tables are freed.
+
+        Raises if its last snapshot could not be saved.
+        """
         _running.discard(self)
         self._stop()
 
@@ -87,28 +86,37 @@ class Server:
 _running: set[Server] = set()  # So that `connect(start(...).address)` keeps its server.
 
 
+def _raise_failure(line: bytes) -> None:
+    if failure := json.loads(line or "null"):
+        raise getattr(errors, failure["type"])(failure["message"])
+
+
 def _stop(
-    process: "subprocess.Popen[bytes]",
-    parent: int,
-    patience_s: float | None,
-    own: configs.Config | None,
+    process: "subprocess.Popen[bytes]", parent: int, config: configs.Config, own_name: bool
 ) -> None:
     if os.getpid() != parent:
         return
-    process.terminate()
-    try:
-        process.wait(patience_s)
-    except subprocess.TimeoutExpired:
-        process.kill()
-        process.wait()
-    for pipe in (process.stdin, process.stdout):
-        if pipe:
-            pipe.close()
-    if own and process.returncode < 0:  # It was killed, and no restart will ask for its name.
-        with contextlib.suppress(errors.ReplayError):
-            for name, settings in own.tables.items():
-                Owner(own.address.tables / name, replace(settings, schema=None), "replace").remove()
-            shutil.rmtree(own.address.folder, ignore_errors=True)
+    with process:
+        process.terminate()
+        try:
+            process.wait(None if config.snapshots else _STOP_S)  # A snapshot takes what it takes.
+        except subprocess.TimeoutExpired:
+            process.kill()
+        last_words = process.stdout.read().splitlines() if process.stdout else []
+    for line in last_words:
+        _raise_failure(line)
+    if own_name and process.returncode < 0:  # It was killed, and no restart will ask for its name.
+        _clear_up(config)
+
+
+def _clear_up(config: configs.Config) -> None:
+    tables = config.address.tables
+    if config.snapshots and all((tables / name / "header").exists() for name in config.tables):
+        with keeper.own_folder(config):
+            keeper.save_last(config)
+    for name, settings in config.tables.items():
+        Owner(tables / name, replace(settings, schema=None), "replace").remove()
+    shutil.rmtree(config.address.folder, ignore_errors=True)
 
 
 def start(

@@ -26,6 +26,7 @@ def serve(config: Config, on_ready: Callable[[], None], lifeline: int | None = N
     with (
         _stop_signals() as stop,
         _own_address(config.address) as folder,
+        keeper.own_folder(config),
         _own_tables(config) as started,
         _listen(config.address, folder) as channel,
     ):
@@ -108,10 +109,12 @@ def _own_tables(config: Config) -> Iterator[Callable[[], None]]:
         leave = Owner.close
 
     try:
+        fills = []
         for name, settings in config.tables.items():
             owners.append(Owner(folder / name, settings, recover=config.recover))
-        for name, owner in zip(config.tables, owners, strict=True):
-            owner.open(keeper.restorer(config, name))
+            fills.append(keeper.restorer(config, name, owners[-1].found))
+        for owner, fill in zip(owners, fills, strict=True):
+            owner.open(fill)
         yield started
         if config.address.name:
             leave = Owner.remove

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, BinaryIO
 
 from rbserver.errors import FormatError
 from rbserver.snapshots.format import MAGIC, Reader
+from rbserver.snapshots.numbering import FILE
 from rbserver.table import system
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
 
-FILE = "snapshot.rbs"
 _PARTIAL = ".partial-"
 _WRITE_BACK_BYTES = 16 << 20
 

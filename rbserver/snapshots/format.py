@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 import numpy as np
 import xxhash
 
-from rbserver.errors import ArgumentError, FormatError
+from rbserver.errors import ArgumentError, FormatError, NewerFormat
 from rbserver.table.header import Header
 from rbserver.table.records import Counters, Saved, record_bytes
 from rbserver.table.schema import Schema
@@ -93,7 +93,7 @@ class Reader:
         return FormatError(f"{self._source} is {problem}. Use another snapshot.")
 
     def _newer(self, what: str) -> FormatError:
-        return FormatError(
+        return NewerFormat(
             f"{self._source} has {what}, which this release lacks. Upgrade rbserver."
         )
 
@@ -129,9 +129,14 @@ class Reader:
         if schema is not None:
             self.schema = Schema.decode(json.dumps(schema).encode(), self._source)
         self.rows = whole("rows", manifest["rows"], 0, self.capacity if self.schema else 0)
-        counts = {name: whole(name, words[name], 0, _MAX_ID) for name in Counters._fields[:-2]}
+        counts = {name: whole(name, words[name], 0, _MAX_ID) for name in Counters._fields[:5]}
         largest = whole("max_priority", words["max_priority"], 0, 0x7FF0 << 48)
-        self.counters = Counters(**counts, max_priority=largest, balance=float(words["balance"]))
+        self.counters = Counters(
+            **counts,
+            max_priority=largest,
+            balance=float(words["balance"]),
+            samples_per_insert=float(words["samples_per_insert"]),
+        )
         if not math.isfinite(self.counters.balance):
             raise ValueError("its balance is not finite")
         self.metadata = manifest["metadata"]

@@ -16,6 +16,7 @@ from rbserver.values import show, whole
 MAGIC = b"RBTABLE\0"
 VERSION = 1
 PAGE = 4096
+STOPPING = 2  # The `finished` word, while a server saves a table that it is about to delete.
 _PREFIX = struct.Struct("<8sIII")  # Magic, version, the description's length and its CRC-32.
 _STAMP_BYTES = 16
 _LINK_BYTES = 32

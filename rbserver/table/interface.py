@@ -88,7 +88,8 @@ class Table(Protocol):
 
     def clear(self) -> None: ...
 
-    def counters(self) -> Counters: ...
+    def counters(self) -> Counters:
+        """For a save. Refuses while the table is partly loaded."""
 
     def export_slots(self, first: int, count: int, out: memoryview) -> int:
         """Fill `out` with a record for each whole row in these slots, and return how many."""

@@ -1,6 +1,7 @@
 """A table that this process reads and writes directly."""
 
 import atexit
+import contextlib
 import threading
 import time
 import weakref
@@ -8,9 +9,9 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, TypeVar
 
-from rbserver.errors import Closed, NoSuchRow, ReplayError
+from rbserver.errors import Closed, NoSuchRow, ReplayError, StorageError
 from rbserver.table import _native, reasons, system
-from rbserver.table.header import CONTROL, Header
+from rbserver.table.header import CONTROL, STOPPING, Header
 from rbserver.table.interface import Arrays, Counter
 from rbserver.table.owner import Owner
 from rbserver.table.reading import Reading, native_reader
@@ -31,13 +32,13 @@ _FORKED = (
 )
 
 
-_owned: "weakref.WeakSet[MappedTable]" = weakref.WeakSet()
+_open: "weakref.WeakSet[MappedTable]" = weakref.WeakSet()
 
 
 @atexit.register
-def _close_owned() -> None:
+def _close_open() -> None:
     """A table in a file is trusted after a restart only if it was closed."""
-    for table in list(_owned):
+    for table in list(_open):
         table.close()
 
 
@@ -61,11 +62,10 @@ class MappedTable:
         self._kernel = new_kernel(store)
         system.watch_forks(self)
         self._check()
-        if owner:
-            _owned.add(self)
+        _open.add(self)
 
     def __del__(self) -> None:
-        if self._owner:
+        with contextlib.suppress(Exception):  # The interpreter may be half gone.
             self.close()
 
     def after_fork(self) -> None:
@@ -118,6 +118,8 @@ class MappedTable:
                 return None
             if status in (_native.CLOSED, _native.FORKED):
                 continue
+            if self._kernel.finished == STOPPING:
+                raise Closed("The table's server is stopping. Connect again once it is back.")
             error = reasons.refusal(status)
             if error is None and self._kernel.finished and status != _native.CONTENDED:
                 error = reasons.refusal(_native.FINISHED)
@@ -263,8 +265,17 @@ class MappedTable:
         return result[0]
 
     def counters(self) -> Counters:
-        counters = Counters(*(getattr(self._kernel, name) for name in Counters._fields))
+        kernel = self._kernel
+        counters = Counters(*(getattr(kernel, name) for name in Counters._fields))
+        # A load's holes last until a clear, or until the ring has been written over.
+        loading = counters.floor < kernel.load_end > kernel.cursor - self.header.capacity
+        del kernel  # A traceback would keep the table mapped.
         self._check()
+        if loading:
+            raise StorageError(
+                "The table is partly loaded: a load is under way, or was cut short. Let it finish, "
+                "load again, or call clear()."
+            )
         return counters
 
     def export_slots(self, first: int, count: int, out: memoryview) -> int:
@@ -274,23 +285,30 @@ class MappedTable:
         schema = self.fix_schema(saved.schema) if saved.schema else self.schema()
         if schema and saved.schema:
             schema.require_same(saved.schema, "the snapshot")
-        runs, reserved = renumber(saved, self.header.capacity)
-        floor = self._call(lambda: self._kernel.clear(saved.counters.floor, reserved))
+        runs, reserved = renumber(saved, self.header.capacity, self._kernel.stuck_slots())
+        counters = saved.counters
+        floor = self._call(lambda: self._kernel.clear(counters.floor, reserved))
+        for name in ("write_count", "sample_count", "stale_updates", "max_priority"):
+            setattr(self._kernel, name, getattr(counters, name))
+        if counters.samples_per_insert == self._kernel.samples_per_insert:
+            self._kernel.balance = counters.balance
+        self._kernel.skip_streams(counters.stream_count)
         translation = _native.Translation(
             [(old, count, floor + new) for old, count, new in runs],
             saved.offsets_for(schema),
-            self._kernel.take_streams(saved.counters.stream_count),
             *(saved.priorities or (0.0, 0.0)),
         )
         head = 0
         for chunk in chunks:
             count = len(chunk) // saved.record_bytes
             head = max(head, self._call(partial(self._restore_chunk, translation, chunk, count)))
-        for name in ("write_count", "sample_count", "stale_updates", "balance", "max_priority"):
-            setattr(self._kernel, name, getattr(saved.counters, name))
         self._kernel.raise_head(head)
+        self._kernel.end_load(floor + reserved)
         self._kernel.wake_everyone()
+        overtaken = self._kernel.floor != floor
         self._check()
+        if overtaken:
+            raise StorageError("A clear or another load overtook this load. Load again if need be.")
         return translation
 
     def _restore_chunk(self, *request: Any) -> tuple[int] | int:
@@ -302,10 +320,13 @@ class MappedTable:
 
     def finish(self) -> None:
         self._check()
-        self._kernel.finished = 1
+        self._kernel.finished = self._kernel.finished or 1
         self._kernel.wake_everyone()
 
     def close(self) -> None:
+        store = self._store
         self.detach()
         if self._owner:
             self._owner.close()
+        else:
+            store.seal()

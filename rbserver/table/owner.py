@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rbserver.errors import ArgumentError, FormatError, StorageError
 from rbserver.table import system
-from rbserver.table.header import MAGIC, Header
+from rbserver.table.header import MAGIC, STOPPING, Header
 from rbserver.table.settings import Settings
 from rbserver.table.stores import TEMPORARY_PREFIX, FileStore, check_room, publish_file
 
@@ -107,7 +107,7 @@ class Owner:
             store.open_data(schema)
 
     def open(self, fill: Callable[[], None] | None = None) -> FileStore:
-        """Adopt the table, or create it and call `fill`. Then apply the settings."""
+        """Adopt the table, or create it and call `fill`. Either way, apply the settings."""
         settings = self._settings
         try:
             with system.explained(f"create a table in {self._name}"):
@@ -125,22 +125,30 @@ class Owner:
                 store.mark_open()
             if settings.schema and not store.words.reserved:
                 store.open_data(store.publish_schema(settings.schema))
+            self._apply(store)
             if fill and self._created:
                 fill()
                 (self._folder / _UNFILLED).unlink()
         except BaseException:
             self.abandon()
             raise
-        words = store.words
+        return store
+
+    def _apply(self, store: FileStore) -> None:
+        words, settings = store.words, self._settings
         if words.samples_per_insert != settings.samples_per_insert:
             words.balance = 0.0  # It was run up at another ratio.
         words.min_size = settings.min_size
         words.samples_per_insert = settings.samples_per_insert
         words.tolerance = settings.tolerance
-        if not store.has_clients():  # A new run.
+        if words.finished == STOPPING or not store.has_clients():  # With none, it is a new run.
             words.finished = 0
         words.wake_everyone()
-        return store
+
+    @property
+    def found(self) -> FileStore | None:
+        """The table that is there to adopt, if any."""
+        return self._store
 
     def _remove_files(self) -> None:
         with contextlib.suppress(FormatError, StorageError):
@@ -157,8 +165,7 @@ class Owner:
         store, self._store = self._store, None
         try:
             if store and self._lock.fd >= 0:  # A forked child has no lock, and no say.
-                with system.explained(f"sync the table in {self._name}"):
-                    store.seal()
+                store.seal()
         finally:
             self._lock.release()
 
@@ -180,7 +187,6 @@ class Owner:
             return
         if self._created:
             self._remove_files()
-        if self._created or (self._store and self._store.interrupted):
             self._store = None
         system.remove_if_empty(self._made)
         self.close()

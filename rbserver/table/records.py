@@ -19,6 +19,7 @@ class Counters(NamedTuple):
     stream_count: int
     max_priority: int
     balance: float
+    samples_per_insert: float
 
 
 def record_bytes(schema: Schema | None) -> int:
@@ -44,17 +45,28 @@ class Saved:
         return [offsets[path] for path in schema.paths]
 
 
-def renumber(saved: Saved, capacity: int) -> tuple[list[tuple[int, int, int]], int]:
-    """Give the newest rows that fit consecutive ids, counted from a table's floor.
+def renumber(
+    saved: Saved, capacity: int, stuck: Sequence[int]
+) -> tuple[list[tuple[int, int, int]], int]:
+    """Give the newest rows that fit rising ids, counted from a table's floor, that avoid `stuck`.
 
     Returns (first old id, count, first new id) for each run, and the new cursor. Rows that fill
     the table end where they ended before, so in a table of the same capacity each keeps its slot.
     """
-    kept = min(sum(count for _, count in saved.runs), capacity)
-    end = sum(saved.runs[-1]) - saved.counters.floor if kept == capacity else kept
-    runs, next_id = [], end
+    left = min(sum(count for _, count in saved.runs), capacity - len(stuck))
+    end = left
+    for slot in sorted(stuck):
+        end += slot < end
+    if left == capacity:
+        end = sum(saved.runs[-1]) - saved.counters.floor
+
+    runs, next_id, gaps = [], end, set(stuck)
     for first, count in reversed(saved.runs):
-        if taken := min(count, kept - (end - next_id)):
-            next_id -= taken
-            runs.append((first + count - taken, taken, next_id))
+        while count and left:
+            while next_id - 1 in gaps:
+                next_id -= 1
+            room = next_id - 1 - max((gap for gap in gaps if gap < next_id), default=-1)
+            taken = min(count, left, room)
+            count, left, next_id = count - taken, left - taken, next_id - taken
+            runs.append((first + count, taken, next_id))
     return runs[::-1], end

@@ -8,7 +8,7 @@ from functools import cached_property
 from itertools import accumulate
 from typing import Any, TypeAlias
 
-from rbserver.errors import ArgumentError, FormatError, SchemaError
+from rbserver.errors import ArgumentError, FormatError, NewerFormat, SchemaError
 from rbserver.table import _native
 from rbserver.table.dtypes import DTYPES, dtype_name
 from rbserver.values import show, whole
@@ -155,7 +155,7 @@ class Schema:
         fields: list[Field] = []
 
         def newer(what: str) -> FormatError:
-            return FormatError(f"{source} has {what}, which this release lacks. Upgrade rbserver.")
+            return NewerFormat(f"{source} has {what}, which this release lacks. Upgrade rbserver.")
 
         def walk(node: Any, depth: int) -> Outline:
             kind = node["kind"]

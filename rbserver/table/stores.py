@@ -36,6 +36,9 @@ class Store(Protocol):
 
     def join(self) -> Membership: ...
 
+    def seal(self) -> None:
+        """If no client is attached, make the table safe across a restart of the machine."""
+
 
 def new_kernel(store: Store) -> _native.Kernel:
     memory = store.header_memory
@@ -109,6 +112,9 @@ class MemoryStore:
     def join(self) -> Membership:
         return Membership(0, -1, None)
 
+    def seal(self) -> None:
+        """Nothing here outlasts the process."""
+
 
 def publish_file(folder: Descriptor, name: str, contents: bytes) -> None:
     """Make a file appear whole, unless it exists. Of racing callers, exactly one succeeds."""
@@ -117,6 +123,7 @@ def publish_file(folder: Descriptor, name: str, contents: bytes) -> None:
     try:
         with open(file.fd, "wb", closefd=False) as stream:
             stream.write(contents)
+        os.fsync(file.fd)
         with contextlib.suppress(FileExistsError):
             os.link(temporary, name, src_dir_fd=folder.fd, dst_dir_fd=folder.fd)
     finally:
@@ -158,21 +165,21 @@ class FileStore:
         os.fdatasync(self._file.fd)
 
     def seal(self) -> None:
-        """If no client is attached, sync the table and mark it safe across a restart."""
         before = self.words.opened  # A client that joins from now on changes it.
-        if self.has_clients():
+        if not before or self.interrupted or self.words.closed or self.has_clients():
             return
-        for name in ("data", "schema", "header", "."):
-            with contextlib.suppress(FileNotFoundError):
-                file = Descriptor(name, os.O_RDONLY, self._folder)
-                os.fsync(file.fd)
-        self.words.swap_opened(before, 0)
-        os.fdatasync(self._file.fd)
+        with system.explained(f"sync the table in {str(self.path)!r}"):
+            for name in ("data", "header", "."):
+                with contextlib.suppress(FileNotFoundError):
+                    file = Descriptor(name, os.O_RDONLY, self._folder)
+                    os.fsync(file.fd)
+            self.words.swap_opened(before, 0)
+            os.fdatasync(self._file.fd)
 
     def audit(self, *, repair: bool) -> list[int]:
         """How many slots hold a row, are held by a writer, and contradict the rest of the table."""
         kernel, schema = new_kernel(self), self.read_schema()
-        if schema and self.words.reserved:
+        if schema and (repair or self.words.reserved):
             map_rows(kernel, self, schema)
         return kernel.audit(repair)
 

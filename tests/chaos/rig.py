@@ -27,10 +27,10 @@ from rbserver.wire.address import Address
 from tables import assert_tree_exact, tree_of
 
 HANG_S = 30
-SETTLE_EVERY = 100
-FAILURES = ("torn", "lost", "hangs", "errors", "inexact_totals")
+SETTLE_EVERY = 20
+FAILURES = ("torn", "lost", "hangs", "errors", "inexact_totals", "wrong_priorities")
 CONFIG = f"""
-tables.ring = {{ capacity = {CAPACITY}, alpha = 0.7 }}
+tables.ring = {{ capacity = {CAPACITY}, alpha = 1, eps = 0 }}
 tables.archive = {{ capacity = {ARCHIVE_CAPACITY} }}
 """
 
@@ -65,6 +65,7 @@ class Rig:
         self.random = random.Random(seed)
         self.config = config
         self.address = f"chaos-{os.getpid()}"
+        self.folder = Address.named(self.address).tables / "ring"
         self.counts = collections.Counter(dict.fromkeys(FAILURES, 0))
         self.archived = workers.shared(workers.MOST_WRITERS)  # Acknowledged, for each writer.
         self.started = 0
@@ -148,6 +149,9 @@ class Rig:
         for batch, info in self.ring.batches(CAPACITY, return_info=True):
             self.counts["torn"] += rows.count_torn(batch, info)
             found[info["index"]] = workers.receipt(info["row_id"], batch["key"])
+            masses = tree_of(self.folder).masses[info["index"]]
+            wrong = np.floor(masses) != rows.priority_of(batch["key"], False)
+            self.counts["wrong_priorities"] += int(wrong.sum())
         promised = np.max([seat.receipts for seat in self.writers], 0)
         lapped = (promised >> KEY_BITS) - 1 + CAPACITY < self.ring.cursor
         replaced = (found == 0) | (found >> KEY_BITS > promised >> KEY_BITS)
@@ -163,20 +167,19 @@ class Rig:
         for seat in self.seats:
             self.kill(seat)
         self.revive_server()
-        folder = Address.named(self.address).tables / "ring"
         with connect(self.address, "ring", sampler=Prioritized(), output="numpy") as rb:
             rb.sample(1)
         try:
-            assert_tree_exact(folder)
+            assert_tree_exact(self.folder)
         except AssertionError:
             self.counts["inexact_totals"] += 1
         self.fill()
         self.counts["lost"] += CAPACITY - len(next(self.ring.batches(CAPACITY))["key"])
-        self.counts["inexact_totals"] += int((tree_of(folder).masses[:CAPACITY] != 1).sum())
 
     def fill(self):
         self.ring.new_stream()
-        self.ring.extend(rows.make(0, 0, CAPACITY // rows.ENVS), priority=1)
+        batch = rows.make(0, 0, CAPACITY // rows.ENVS)
+        self.ring.extend(batch, priority=rows.priority_of(batch["key"], False))
 
     def check_archive(self):
         """Promise 2 for every row ever acknowledged there, and no row twice."""
@@ -210,7 +213,8 @@ class Rig:
             self.counts["faults"] += 1
             self.check_progress()
             self.check_ring()
-            if self.counts["lost"] or any(seat.torn[0] or seat.errors[0] for seat in self.seats):
+            failed = any(seat.torn[0] or seat.errors[0] for seat in self.seats)
+            if failed or any(self.counts[name] for name in FAILURES):
                 break
         self.check_settled()
         self.check_archive()

@@ -27,6 +27,11 @@ def make(writer, first_step, steps):
     }
 
 
+def priority_of(key, updated):
+    """Each row has two priorities of its own: one that it is written with, and one from updates."""
+    return key % 61 + 1 + 0.5 * updated
+
+
 def _ends(key):
     return key % 2**32 % EPISODE == EPISODE - 1
 

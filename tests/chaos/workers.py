@@ -88,7 +88,7 @@ def write(seat, address, number, archived):
     for turn in itertools.count():
         count = int(random.integers(1, 24))
         batch = rows.make(number, step, count)
-        priority = random.random(batch["key"].shape) * 9
+        priority = rows.priority_of(batch["key"], False)
         slots, info = ring.extend(batch, priority=priority, return_info=True)
         np.maximum.at(seat.receipts, slots, receipt(info["row_id"], batch["key"]))
         step += count
@@ -105,10 +105,12 @@ def learn(seat, address, number, _):
         connect(address, "ring", sampler=s, window=w, output="numpy", timeout=None, seed=number)
         for s, w in itertools.product(samplers, windows)
     ]
-    random = np.random.default_rng(number)
     for rb in itertools.cycle(handles):
         batch, info = rb.sample(16, return_info=True)
         seat.torn += rows.count_torn(batch, info)
         seat.checked += 16
-        rb.update_priority(info, random.random(16) * 9)
+        keys = batch["key"]
+        if "anchor_id" in info:
+            keys = keys[info["row_id"] == info["anchor_id"][:, None]]
+        rb.update_priority(info, rows.priority_of(keys, True))
         seat.beats += 1

@@ -251,7 +251,7 @@ class Kernel {
     const Memory memory(out, count * (sizeof(Record) + ring.row_bytes), 1);
     size_t saved;
     {
-      const LongWork work(count * ring.stride);
+      const LongWork work;
       saved = export_rows(ring, tree(), first, count, memory.data());
     }
     return nb::make_tuple(saved);
@@ -272,6 +272,12 @@ class Kernel {
       end_id = restore_rows(ring, tree(), translation, memory.data(), count);
     }
     return nb::make_tuple(end_id);
+  }
+
+  std::vector<u64> stuck_slots() const {
+    if (ready()) return {};
+    const LongWork work;
+    return slots_of_stopped_writers(ring);
   }
 
   std::array<u64, 3> audit(bool repair) const {

@@ -39,14 +39,16 @@ enum Side { kReaders = 0, kWriters = 1 };
 struct Control {
   // Rarely written.
   alignas(128) atomic<u64> closed;
-  atomic<u64> finished;
-  atomic<i64> floor;  // Rows with lower ids are dead. Always a multiple of the capacity.
+  atomic<u64> finished;  // 1 after finish(); 2 while a server saves a table that it will delete.
+  atomic<i64> floor;     // Rows with lower ids are dead. Always a multiple of the capacity.
   atomic<i64> min_size;
   atomic<double> samples_per_insert;  // 0 turns the limiter off.
   atomic<double> tolerance;
   atomic<u64> reserved;      // 1 once the data file has its full size.
   atomic<u64> clients_used;  // No client number this high has been taken.
   atomic<u64> opened;        // Boot tag << 32 | times opened; 0 once synced and closed.
+  atomic<i64> load_end;  // The end of an unfinished load's ids. A loader that dies leaves it set.
+  atomic<u64> snapshot_number;  // The newest of the server's snapshots that this table knows of.
 
   // Written by every write. Death between any two of them leaves ids that name no row.
   alignas(128) atomic<i64> cursor;  // The next row id.

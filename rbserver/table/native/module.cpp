@@ -155,10 +155,11 @@ void bind_kernel(nb::module_& module) {
       .def("restore", &Kernel::restore)
       .def("audit", &Kernel::audit)
       .def("raise_head", [](Kernel& self, i64 head) { raise_to(self.ring.control->head, head); })
-      .def("take_streams",
-           [](Kernel& self, i64 count) {
-             return self.ring.control->stream_count.fetch_add(count) & kIdMask;
-           })
+      .def("stuck_slots", &Kernel::stuck_slots)
+      .def("skip_streams",
+           [](Kernel& self, i64 count) { raise_to(self.ring.control->stream_count, count); })
+      .def("end_load", [](Kernel& self,
+                          i64 end) { self.ring.control->load_end.compare_exchange_strong(end, 0); })
       .def("swap_opened",
            [](Kernel& self, u64 expected, u64 value) {
              return self.ring.control->opened.compare_exchange_strong(expected, value);
@@ -186,6 +187,8 @@ void bind_kernel(nb::module_& module) {
   bind_word<&Control::opened>(kernel, "opened");
   bind_word<&Control::stream_count>(kernel, "stream_count");
   bind_word<&Control::max_priority>(kernel, "max_priority");
+  bind_word<&Control::load_end>(kernel, "load_end");
+  bind_word<&Control::snapshot_number>(kernel, "snapshot_number");
   bind_word<&Control::cursor>(kernel, "cursor");
   bind_word<&Control::head>(kernel, "head");
   bind_word<&Control::write_count>(kernel, "write_count");
@@ -215,8 +218,7 @@ void bind_streams(nb::module_& module) {
 
 void bind_translation(nb::module_& module) {
   nb::class_<Translation>(module, "Translation")
-      .def(nb::init<std::vector<std::array<i64, 3>>, std::vector<size_t>, i64, double, double>())
-      .def_ro("stream_base", &Translation::stream_base)
+      .def(nb::init<std::vector<std::array<i64, 3>>, std::vector<size_t>, double, double>())
       .def("new_id", &Translation::new_id);
   module.attr("RECORD_BYTES") = sizeof(Record);
 }

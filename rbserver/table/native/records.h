@@ -13,14 +13,39 @@ struct __attribute__((packed)) Record {
   float mass;
 };
 
+// Waits a moment for the slot's writer. False if one is still there, and so probably stopped.
+inline bool outwait_writer(const Ring& ring, u64 slot) {
+  constexpr i64 kPatienceMs = 200;
+  const u64 held = ring.at(slot).stamp.load(kAcquire);
+  if (!stamp::held(held)) return true;
+  const i64 deadline = os::coarse_clock_ms() + kPatienceMs;
+  while (ring.at(slot).stamp.load(kAcquire) == held && !ring.holder_is_dead(held)) {
+    if (os::coarse_clock_ms() >= deadline) return false;
+    os::yield();
+  }
+  return true;
+}
+
+inline std::vector<u64> slots_of_stopped_writers(const Ring& ring) {
+  std::vector<u64> slots;
+  const u64 used = std::min<u64>(ring.control->cursor.load(), ring.capacity);
+  for (u64 slot = 0; slot < used; ++slot) {
+    if (!outwait_writer(ring, slot)) slots.push_back(slot);
+  }
+  return slots;
+}
+
 // Copies whichever whole row is in each of `count` slots, and returns how many there were.
 inline size_t export_rows(const Ring& ring, const Tree* tree, u64 first, u64 count, char* out) {
-  constexpr int kTries = 3;
+  constexpr int kTries = 8;
   const i64 floor = ring.floor();
   size_t saved = 0;
   for (u64 slot = first; slot < first + count; ++slot) {
     Seen seen;
-    for (int tries = 0; tries < kTries && ring.see(slot, floor, seen); ++tries) {
+    for (int tries = 0;
+         tries < kTries && (ring.see(slot, floor, seen) ||
+                            (outwait_writer(ring, slot) && ring.see(slot, floor, seen)));
+         ++tries) {
       Record record{seen.id, -1, 0, kNoRow, kNoRow, 0};
       if (seen.stamp & stamp::kLinked) {
         const Links& links = ring.links[slot];
@@ -47,8 +72,7 @@ inline size_t export_rows(const Ring& ring, const Tree* tree, u64 first, u64 cou
 struct Translation {
   std::vector<std::array<i64, 3>> runs;  // Sorted: first old id, count, first new id.
   std::vector<size_t> offsets;           // Where each of the table's fields lies in a saved row.
-  i64 stream_base = 0;
-  double alpha = 0, eps = 0;  // The snapshot's; with alpha 0, its masses say nothing.
+  double alpha = 0, eps = 0;             // The snapshot's; with alpha 0, its masses say nothing.
 
   // kNoRow for a row that is not being restored.
   i64 new_id(i64 old) const {
@@ -66,15 +90,13 @@ struct Translation {
   }
 };
 
-// Claims the slot of `id`, which the caller has reserved. A write from before the clear may still
-// hold it. If that writer does not move on, the row goes under a fresh id instead.
+// Claims the slot of `id`, which the caller has reserved. The caller left out the slots of stopped
+// writers, but one may have stopped since; rather than lose the row, it then takes a fresh id.
 inline bool claim_reserved(const Ring& ring, i64& id, u64& slot, u64& held) {
-  constexpr i64 kPatienceMs = 200;
   slot = ring.slot_of(id);
-  for (i64 deadline = 0; !(held = ring.claim(slot, id)); os::yield()) {
+  while (!(held = ring.claim(slot, id))) {
     if (ring.at(slot).id_plus_one.load(kRelaxed) > static_cast<u64>(id)) return false;  // Lapped.
-    if (!deadline) deadline = os::coarse_clock_ms() + kPatienceMs;
-    if (os::coarse_clock_ms() < deadline) continue;
+    if (outwait_writer(ring, slot)) continue;
     Claims fresh(ring, 0, 0);
     if (!fresh.next(1)) return false;
     id = fresh.id, slot = fresh.slot, held = fresh.held;
@@ -84,7 +106,8 @@ inline bool claim_reserved(const Ring& ring, i64& id, u64& slot, u64& held) {
 }
 
 // Writes `count` records. Returns the highest id written, plus one; raising `head` is left to the
-// caller, so that learners wait for the whole snapshot.
+// caller, so that a load alone shows no row until it has them all. Stream ids stay as they were:
+// links name rows by id, so a live writer's stream of the same number is never joined to them.
 inline i64 restore_rows(const Ring& ring, const Tree* tree, const Translation& translation,
                         const char* records, size_t count) {
   std::optional<Tree::Change> change;
@@ -106,8 +129,7 @@ inline i64 restore_rows(const Ring& ring, const Tree* tree, const Translation& t
     const bool linked = record.stream >= 0;
     if (linked) {
       const i64 next = translation.new_id(record.next);
-      set_links(ring.links[slot], (record.stream & kIdMask) + translation.stream_base, record.step,
-                translation.new_id(record.previous),
+      set_links(ring.links[slot], record.stream, record.step, translation.new_id(record.previous),
                 next != kNoRow        ? next
                 : record.next == kCut ? kCut
                                       : open_end(id));

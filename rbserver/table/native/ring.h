@@ -133,6 +133,7 @@ struct Ring {
       floor = ((lowest + capacity - 1) / capacity * capacity) & kIdMask;
     } while (!control->cursor.compare_exchange_weak(cursor, floor + reserved));
     RB_STEP("cursor moved");
+    if (reserved) raise_to(control->load_end, floor + reserved);
     raise_to(control->floor, floor);
     return floor;
   }
