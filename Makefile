@@ -30,6 +30,7 @@ format: .venv/.has-test
 bench: .venv-bench/.has-bench .venv-bench/.built
 	.venv-bench/bin/python benchmarks/run.py $(ARGS)
 	mkdir -p build && $(CXX) -O3 benchmarks/read_floor.cpp -o build/read_floor && build/read_floor
+	.venv-bench/bin/python benchmarks/scaling.py
 	.venv-bench/bin/python benchmarks/server.py
 	.venv-bench/bin/python benchmarks/snapshots.py
 

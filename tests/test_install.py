@@ -32,7 +32,8 @@ def run(*command, check=True, **options):
 
 
 @pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
-def test_install(source, tmp_path):
+def test_install(source, tmp_path, monkeypatch):
+    monkeypatch.setenv("SKBUILD_CMAKE_DEFINE", "CMAKE_CXX_FLAGS_RELEASE=-O0")  # Builds sooner.
     if source == "git":
         if not (ROOT / ".git").exists():
             pytest.skip("needs a git checkout")
@@ -42,8 +43,9 @@ def test_install(source, tmp_path):
         run(sys.executable, "-m", "build", f"--{source}", build_dir, "-o", tmp_path / "dist", ROOT)
         (target,) = (tmp_path / "dist").iterdir()
     programs = tmp_path / "env" / "bin"
-    run(sys.executable, "-m", "venv", programs.parent)
-    run(programs / "pip", "install", target, cwd=tmp_path)
+    run(sys.executable, "-m", "venv", "--without-pip", programs.parent)
+    pip = (sys.executable, "-m", "pip", "--python", programs / "python")
+    run(*pip, "install", "--no-compile", target, cwd=tmp_path)
 
     (tmp_path / "program.py").write_text(PROGRAM)
     assert run(programs / "python", "program.py", cwd=tmp_path).splitlines() == [

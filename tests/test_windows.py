@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -168,6 +169,25 @@ def test_threads_and_forked_children_start_their_own_streams(serve):
     in_fork(lambda: rb.extend(steps(2, first=20)))
     rb.add({"t": 1, "done": False})
     assert distinct(rb) == {(0, 1), (10, 11), (20, 21)}
+
+
+@pytest.mark.parametrize("sampler", [Uniform(), Prioritized(), WithoutReplacement()], ids=repr)
+def test_a_sample_does_not_scan_a_large_table(serve, sampler):
+    address = serve(capacity="10M", alpha=1).address
+    writer = connect(address, layout="time", output="numpy")
+    writer.extend({"done": np.arange(10_000_000) % 50 == 49})
+    rb = connect(address, sampler=sampler, window=Slice(4), output="numpy", seed=0)
+
+    def mapped_kib():
+        return int(Path("/proc/self/status").read_text().split("RssShmem:")[1].split()[0])
+
+    if "[never]" not in Path("/sys/kernel/mm/transparent_hugepage/shmem_enabled").read_text():
+        pytest.skip("huge pages hide how little is touched")
+    before = mapped_kib()
+    for _ in range(2):
+        assert rb.sample(256)["done"].shape == (256, 4)
+        writer.add({"done": False})
+    assert mapped_kib() - before < 160_000  # A scan maps at least the slots: 234,000 KiB.
 
 
 def test_a_thousand_envs_a_write():
