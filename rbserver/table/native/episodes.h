@@ -40,12 +40,14 @@ enum Hop {
   kUnknown,  // The neighbour is replaced, lost or not yet written.
 };
 
+// A hop is inlined whole, so that a Step stays in registers: copying one that has just been stored
+// word by word stalls the CPU.
 class Walker {
  public:
   Walker(const Ring& ring, const EpisodeRule& rule, i64 floor)
       : ring_(ring), rule_(rule), floor_(floor) {}
 
-  bool load(u64 slot, Step& step) {
+  [[gnu::always_inline]] bool load(u64 slot, Step& step) {
     ++rows_visited;
     if (!ring_.see(slot, floor_, step.seen) || !(step.seen.stamp & stamp::kLinked)) return false;
     const Links& links = ring_.links[slot];
@@ -61,7 +63,7 @@ class Walker {
   }
 
   // Moves `at` only if it returns kMoved; likewise `back`.
-  Hop forward(Step& at) {
+  [[gnu::always_inline]] Hop forward(Step& at) {
     if (at.ends || at.next == kCut) return kEdge;
     Step to;
     if (!neighbour(at, at.next, +1, to)) return kUnknown;
@@ -84,7 +86,7 @@ class Walker {
  private:
   static constexpr i64 kAhead = 8;
 
-  bool neighbour(const Step& from, i64 id, i64 direction, Step& to) {
+  [[gnu::always_inline]] bool neighbour(const Step& from, i64 id, i64 direction, Step& to) {
     if (id < 0 || id > kIdMask) return false;
     // Neighbours are usually near and evenly spaced, which saves a division and guides a prefetch.
     const u64 distance = id - from.seen.id;

@@ -66,6 +66,12 @@ class WindowBase {
            leaf::tag(draw.leaf) == tree_->tag_of(seen.id);
   }
 
+  // Word by word, for the same reason that hops are inlined.
+  [[gnu::always_inline]] void remember(const Step& at) {
+    Seen& row = rows_.emplace_back();
+    row.slot = at.seen.slot, row.stamp = at.seen.stamp, row.id = at.seen.id;
+  }
+
   void gather(const Seen* rows, size_t count, size_t place) const {
     for (size_t i = 0; i < ring_.fields.size(); ++i) {
       gather_field(ring_, ring_.fields[i], rows, count, batch_.columns[i], place);
@@ -203,7 +209,7 @@ class SliceWindow : public WindowBase {
   Hop collect(Step at, size_t limit) {
     rows_.assign(1, at.seen);
     Hop hop = kMoved;
-    while (rows_.size() < limit && (hop = walker_.forward(at)) == kMoved) rows_.push_back(at.seen);
+    while (rows_.size() < limit && (hop = walker_.forward(at)) == kMoved) remember(at);
     return hop;
   }
 
@@ -216,7 +222,7 @@ class SliceWindow : public WindowBase {
     const size_t ahead = rows_.size();
     Hop start = kMoved;
     while (rows_.size() < spec_.length && (start = walker_.back(at)) == kMoved) {
-      rows_.push_back(at.seen);
+      remember(at);
     }
     std::reverse(rows_.begin() + ahead, rows_.end());
     std::rotate(rows_.begin(), rows_.begin() + ahead, rows_.end());
@@ -268,7 +274,7 @@ class NStepWindow : public WindowBase {
     rows_.assign(1, at.seen);
     double discount = spec_.gamma;
     for (; rows_.size() < spec_.length && walker_.forward(at) == kMoved; discount *= spec_.gamma) {
-      rows_.push_back(at.seen);
+      remember(at);
     }
     for (size_t i = 0; i < ring_.fields.size(); ++i) {
       const Seen& source = spec_.from_last_step[i] ? rows_.back() : rows_.front();
