@@ -363,3 +363,14 @@ def test_a_wrong_state_dict_changes_nothing(change):
         with pytest.raises(FormatError):
             rb.load_state_dict(wrong)
     assert len(rb) == 1
+
+
+def test_a_run_that_was_cleared_can_be_resumed_again_and_again():
+    rb = ReplayBuffer(4, seed=0)
+    rb.add(1)
+    rb.clear()
+    rb.add(2)
+    for _ in range(3):
+        state, rb = rb.state_dict(), ReplayBuffer(4)
+        rb.load_state_dict(state)
+        assert rb.sample(1).tolist() == [2]

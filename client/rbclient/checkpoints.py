@@ -82,8 +82,9 @@ def load_state_dict(handle: Handle, state: Mapping[str, Any]) -> None:
         stream: Any = _InPlace(arrays.tensor_bits(table) if arrays.is_tensor(table) else table)
         seed = values.whole("seed", state["seed"], 0, _WORD)
         envs, loops = (values.whole(key, state[key]) for key in ("envs", "loops"))
-        calls, *pass_, pass_floor = (values.whole("position", n) for n in state["position"])
-        number, size, position = pass_
+        *counts, pass_floor = state["position"]
+        calls, number, size, position = (values.whole("position", n) for n in counts)
+        pass_floor = values.whole("position", pass_floor, -1)  # -1: a load ended that pass.
         beta = None if state["beta"] is None else values.real("beta", state["beta"])
         tails = [
             (
