@@ -45,5 +45,13 @@ class Finished(ReplayError, RuntimeError):
     """Somebody called `finish()`: the run is over."""
 
 
+class Unreachable(ReplayError, ConnectionError, TimeoutError):
+    """A server did not answer in time. A write that raises this may or may not be stored."""
+
+
+class NotAllowed(ReplayError, PermissionError):
+    """A server refused this client's key, or the key lacks a right."""
+
+
 class Closed(ReplayError, RuntimeError):
     """The handle was closed, or its table no longer exists."""

@@ -27,6 +27,11 @@ def show(value: object) -> str:
     return str(value) if isinstance(value, Decimal) else _short.repr(value)
 
 
+def printable(text: str) -> str:
+    """Somebody else's text, made safe for a terminal."""
+    return "".join(letter if letter.isprintable() else "?" for letter in text)
+
+
 def suggest(given: object, known: Iterable[str]) -> str:
     """A sentence that names the nearest of `known`, or else lists them."""
     options = list(known)

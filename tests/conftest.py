@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import rbserver
+from helpers import OPEN_PORT
 from rbclient import Prioritized, ReplayBuffer, connect
 from rbserver.wire.address import Address
 
@@ -42,18 +43,20 @@ def name():
     shutil.rmtree(Address.named(name).folder, ignore_errors=True)
 
 
-@pytest.fixture(params=["memory", "file", "served"])
+@pytest.fixture(params=["memory", "file", "served", "tcp"])
 def make(request, tmp_path, serve, cleanup):
-    """Makes buffers, in each of the three modes."""
+    """Makes buffers, in each of the four modes."""
     numbers = itertools.count()
 
     def make(capacity, **options):
-        if request.param == "served":
-            settings = {}
+        if request.param in ("served", "tcp"):
+            settings = dict(OPEN_PORT) if request.param == "tcp" else {}
             if isinstance(sampler := options.get("sampler"), Prioritized):
-                settings = {"alpha": 0.6 if sampler.alpha is None else sampler.alpha}
+                settings["alpha"] = 0.6 if sampler.alpha is None else sampler.alpha
                 settings["eps"] = sampler.eps
-            rb = connect(serve(capacity=capacity, **settings).address, **options)
+            settings |= {key: options.pop(key) for key in ("kind", "on_full") if key in options}
+            server = serve(capacity=capacity, **settings)
+            rb = connect(server.tcp_address or server.address, **options)
         else:
             path = tmp_path / f"table{next(numbers)}" if request.param == "file" else None
             rb = ReplayBuffer(capacity, path=path, **options)

@@ -14,6 +14,7 @@ from scipy import stats
 
 ROOT = Path(__file__).resolve().parent.parent
 FORK = multiprocessing.get_context("fork")
+OPEN_PORT = {"listen": "tcp://127.0.0.1:0", "insecure": True, "rights": "clear,load,finish"}
 
 
 def python(code, *args, prefix=(), **options):

@@ -126,7 +126,21 @@ def test_connect_gives_up_with_advice(name, tmp_path, monkeypatch):
         connect(name, timeout=0.05)
 
 
-@pytest.mark.parametrize("address", ["", "a b", "\x1b[2J", 5, None, "tcp://127.0.0.1:1"])
+@pytest.mark.parametrize(
+    "address",
+    [
+        "",
+        "a b",
+        "\x1b[2J",
+        5,
+        None,
+        "udp://127.0.0.1:1",
+        "tcp://x",
+        "tcp://a..b:1",
+        "tcp://*:1",
+        "localhost:1",
+    ],
+)
 def test_bad_addresses_are_refused(address):
     with pytest.raises(ArgumentError) as error:
         connect(address)

@@ -11,9 +11,11 @@ from rbserver.errors import (
     FormatError,
     NoSuchRow,
     NoSuchTable,
+    NotAllowed,
     ReplayError,
     SchemaError,
     StorageError,
+    Unreachable,
     WaitTimeout,
 )
 from rbserver.table.schema import Field
@@ -28,6 +30,7 @@ __all__ = [
     "NStep",
     "NoSuchRow",
     "NoSuchTable",
+    "NotAllowed",
     "Prioritized",
     "ReplayBuffer",
     "ReplayError",
@@ -35,6 +38,7 @@ __all__ = [
     "Slice",
     "StorageError",
     "Uniform",
+    "Unreachable",
     "WaitTimeout",
     "WithoutReplacement",
     "connect",

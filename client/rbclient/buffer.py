@@ -35,6 +35,8 @@ class ReplayBuffer:
         self,
         capacity: int | float | str,
         *,
+        kind: Literal["replay", "queue"] = "replay",
+        on_full: Literal["wait", "drop_oldest"] | None = None,
         path: str | os.PathLike[str] | None = None,
         if_exists: Literal["resume", "error", "replace"] = "resume",
         recover: bool = False,
@@ -50,7 +52,8 @@ class ReplayBuffer:
         options = Options.checked(
             sampler, window, batch_size, layout, schema, output, seed, timeout
         )
-        self._start(opening.open_own(capacity, path, if_exists, recover, options), None)
+        settings: dict[str, object] = {"capacity": capacity, "kind": kind, "on_full": on_full}
+        self._start(opening.open_own(settings, path, if_exists, recover, options), None)
 
     def _start(self, handle: Handle, served_at: tuple[str, str] | None) -> None:
         self._handle = handle
@@ -83,11 +86,15 @@ class ReplayBuffer:
         """Write a tree with leading batch axes, or a list of rows, and return their int64 slots.
 
         With `return_info`, return (slots, {"index": slots, "row_id": ids}). A write that is
-        refused or times out stores nothing.
+        refused or times out stores nothing. A handle with `pipeline=True` returns None.
         """
         write = _traced().write if is_tracing() else Handle.write
         results = write(self._handle, rows, True, streams, priority, bool(return_info), timeout)
         return _with_info(results) if return_info else results[0]
+
+    def flush(self, *, timeout: Timeout = DEFAULT) -> None:
+        """Wait until every pipelined write is stored, or raise the error that one of them met."""
+        (_traced().flush if is_tracing() else Handle.flush)(self._handle, timeout)
 
     def sample(
         self,
@@ -188,6 +195,14 @@ class ReplayBuffer:
         form = self._handle.find_form()
         return form.schema.tree() if form else None
 
+    @untraced
+    def stats(self) -> dict[str, Any]:
+        """The table's figures and its clients', as `rbserver status --json` gives them.
+
+        Rates are for the time since this handle's last call of it, or since it was made.
+        """
+        return self._handle.stats()
+
     def unthrottled(self) -> contextlib.AbstractContextManager[None]:
         """Lift `samples_per_insert` for this handle: its calls are neither held back nor counted.
 
@@ -237,7 +252,7 @@ class ReplayBuffer:
 
     @untraced
     def close(self) -> None:
-        """Let go of the table. A served table and its other clients are untouched."""
+        """Flush, and let go of the table. A served table and its other clients are untouched."""
         self._handle.close()
 
     def __enter__(self) -> Self:
@@ -305,13 +320,19 @@ def connect(
     output: Output | None = None,
     seed: int | None = None,
     timeout: Timeout = DEFAULT,
+    key: str | os.PathLike[str] | None = None,
+    pipeline: bool = False,
 ) -> ReplayBuffer:
     """Attach to a served table, waiting for a server that is still starting.
 
-    `address` is a server's name, or its directory: a path object, or a string with a slash in it.
-    `table` may be left out if the server has only one.
+    `address` is a server's name, its directory (a path object, or a string with a slash in it), or
+    tcp://host:port. `table` may be left out if the server has only one. Over TCP, `key` is a file
+    from `rbserver keygen` (by default $RBSERVER_KEY), and with `pipeline` a write returns None
+    without waiting for the server: it is known to be stored only after `flush()`.
 
     >>> rb = connect("cartpole", table="replay")
     """
-    options = Options.checked(sampler, window, batch_size, layout, schema, output, seed, timeout)
+    options = Options.checked(
+        sampler, window, batch_size, layout, schema, output, seed, timeout, key, pipeline
+    )
     return _connect(address, table, options)

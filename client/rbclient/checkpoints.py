@@ -61,7 +61,7 @@ def state_dict(handle: Handle) -> dict[str, Any]:
     stream = io.BytesIO()
     transfer.write(handle.table, stream, None)
     table = np.frombuffer(stream.getbuffer(), np.uint8)
-    sampler, streams = handle.options.sampler, handle.table.streams
+    sampler, streams = handle.options.sampler, handle.table.streams()
     return {
         "version": VERSION,
         "table": table if handle.numpy else arrays.to_tensor(table),
@@ -108,8 +108,7 @@ def load_state_dict(handle: Handle, state: Mapping[str, Any]) -> None:
     handle.reader, handle.loops = None, loops
     if beta is not None and isinstance(handle.options.sampler, Prioritized):
         handle.options.sampler.beta = beta
-    handle.table.cut_streams(None)
-    handle.table.streams.unnamed_envs = envs
-    handle.table.streams.tails = [
-        [env, stream_id, step, translation.new_id(row)] for env, stream_id, step, row in tails
-    ]
+    streams = _native.Streams()
+    streams.unnamed_envs = envs
+    streams.tails = [[env, id_, step, translation.new_id(row)] for env, id_, step, row in tails]
+    handle.table.replace_streams(streams)

@@ -15,13 +15,20 @@ from rbclient.rows import RowList, Rows
 from rbclient.samplers import Prioritized, WithoutReplacement
 from rbserver import values
 from rbserver.errors import ArgumentError, NoSuchRow, SchemaError
-from rbserver.table import system
+from rbserver.table import meters, reasons, system
 from rbserver.table.interface import Arrays, Counter, Table
 from rbserver.table.reading import Passes, Reading
 from rbserver.table.schema import Schema
 from rbserver.table.settings import Priorities
 
 _LOOP_PASSES = 2**61  # Loops number their passes from here, and `sample` from 0.
+
+
+def no_info_in_pipeline() -> ArgumentError:
+    return ArgumentError(
+        "A pipelined write returns before its rows have slots or ids. Leave out return_info, or "
+        "connect without pipeline=True."
+    )
 
 
 class Handle:
@@ -32,6 +39,7 @@ class Handle:
     """
 
     def __init__(self, table: Table, options: Options, *, served: bool) -> None:
+        options.check_kind(table.header)
         samplers.check_table(options.sampler, table.header.priorities)
         self.table = table
         self.options = options
@@ -43,13 +51,16 @@ class Handle:
         self.token: Any = None  # The control words as a tensor, once torch is loaded.
         self.batch_size = options.batch_size
         self.numpy = options.output == "numpy"
+        self.pipelined = options.pipeline
         self.axes = (options.axes(False), options.axes(True))
 
         self._linked = options.layout is not None
         self._prioritized = options.sampler if isinstance(options.sampler, Prioritized) else None
         self._write_timeout = WAIT_S if options.timeout is DEFAULT else options.timeout
-        # Alone in one process, nobody else is likely to bring the rows.
+        # Alone in one process, nobody else is likely to bring the rows, or to take them.
         self._read_timeout = self._write_timeout if served or options.timeout is not DEFAULT else 0
+        if table.header.on_full:
+            self._write_timeout = self._read_timeout
         self.seed = secrets.randbits(64) if options.seed is None else options.seed % 2**64
         self._forks = system.forks
         self.reader: Any = None  # Made by the first sample, from `seed` and `reader_state`.
@@ -65,6 +76,7 @@ class Handle:
             table.fix_schema(options.schema).require_same(options.schema, "schema=")
         if self.find_form() and options.window:
             self._start_reading(0)
+        self._reading = table.meters()
         system.watch_forks(self)
         tracing.register(self)
 
@@ -90,9 +102,7 @@ class Handle:
 
     def fix_form(self, schema: Schema) -> Form:
         if self.form is None and self.options.window:
-            windows.plan(
-                self.options.window, schema
-            )  # Refuse now, while the rows can still change.
+            windows.plan(self.options.window, schema)  # Refuse while the rows can still change.
         return self.form or self._set_form(self.table.fix_schema(schema))
 
     def wait_for_form(self, timeout: Timeout) -> Form:
@@ -114,7 +124,9 @@ class Handle:
         return_info: bool,
         timeout: Timeout,
     ) -> Arrays:
-        """Returns [slots] or [slots, row ids]."""
+        """Returns [slots] or [slots, row ids]; or [None], if the handle is pipelined."""
+        if return_info and self.pipelined:
+            raise no_info_in_pipeline()
         wait = self._write_timeout if timeout is DEFAULT else values.seconds(timeout)
         if streams is not None and not self._linked:
             raise ArgumentError('streams= needs a layout. Give the handle layout="env" or another.')
@@ -136,7 +148,12 @@ class Handle:
                 )
         if result is None:
             result = self._write_checked(rows, batched, streams, priority, return_info, wait)
+        if self.pipelined:
+            return [None]
         return result if self._as_torch or self.numpy else list(map(arrays.to_tensor, result))
+
+    def flush(self, timeout: Timeout) -> None:
+        self.table.flush(self._write_timeout if timeout is DEFAULT else values.seconds(timeout))
 
     def _write_checked(
         self, tree: Any, batched: bool, streams: Any, priority: Any, return_info: bool, wait: float
@@ -288,6 +305,8 @@ class Handle:
             yield self.assemble(results, return_info)
 
     def read(self, index: object) -> Any:
+        if self.table.header.on_full:
+            raise reasons.not_for_queues("index")
         length = self.table.counter("length")
         if isinstance(index, slice):
             try:
@@ -309,6 +328,8 @@ class Handle:
 
     def latest(self, newer_than: object, return_info: bool) -> Any:
         seen = -1 if newer_than is None else values.whole("newer_than", newer_than, -1)
+        if self.table.header.on_full:
+            raise reasons.not_for_queues("latest()")
         results = None
         if self.form or self.find_form():
             build = self.builder()
@@ -320,6 +341,8 @@ class Handle:
         return (row, {"index": results[-2], "row_id": results[-1]}) if return_info else row
 
     def _require_priorities(self) -> Priorities:
+        if self.table.header.on_full:
+            raise reasons.not_for_queues("priorities")
         if self.table.header.priorities is None:
             raise samplers.no_priorities()
         return self.table.header.priorities
@@ -349,6 +372,12 @@ class Handle:
         value = np.array(self.table.counter(name), np.int64)
         return value if self.numpy else arrays.to_tensor(value)
 
+    def stats(self) -> meters.Figures:
+        before, self._reading = self._reading, self.table.meters()
+        return meters.report(before, self._reading)
+
     def close(self) -> None:
-        self.table.close()
-        tracing.register(self)  # Its old token would keep the header mapped.
+        try:
+            self.table.close()
+        finally:
+            tracing.register(self)  # Its old token would keep the header mapped.

@@ -13,6 +13,7 @@ import torch
 
 from rbclient import arrays, ops, tracing
 from rbclient.forms import FORMS
+from rbclient.handle import no_info_in_pipeline
 from rbserver.errors import ReplayError
 from rbserver.table import _native
 from rbserver.table.schema import Outline, Schema
@@ -76,6 +77,11 @@ def prepare_sample(token: torch.Tensor, timeout: float) -> bool:
     if form.output == "tensordict":
         arrays.require("tensordict", 'pass output="torch"')
     return True
+
+
+@_at_trace_time
+def refuse_info() -> bool:
+    raise no_info_in_pipeline()
 
 
 @_at_trace_time

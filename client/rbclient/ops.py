@@ -78,9 +78,8 @@ def _write(
         leaves[place] = leaves[place].item()
     rows = structure.build(leaves, None, None)
     handle = tracing.handle_of(token)
-    return _tensors(
-        handle.write(rows, batched, streams, priority, return_info, timeout_of(timeout))
-    )
+    results = handle.write(rows, batched, streams, priority, return_info, timeout_of(timeout))
+    return [token.new_empty(0)] if handle.pipelined else _tensors(results)
 
 
 def _fake_write(
@@ -147,6 +146,11 @@ _define(
     "update_priority(Tensor token, Tensor? targets, bool by_slot, Tensor? mask, Tensor priority, "
     "str reduce) -> ()",
     _update_priority,
+    lambda *_: None,
+)
+_define(
+    "flush(Tensor token, float timeout) -> ()",
+    lambda token, timeout: tracing.handle_of(token).flush(timeout_of(timeout)),
     lambda *_: None,
 )
 _define("counter(Tensor token, str name) -> Tensor", _counter, lambda token, _: token.new_empty(()))

@@ -10,7 +10,10 @@ from rbclient.samplers import Prioritized, Sampler, Uniform, WithoutReplacement
 from rbclient.windows import NStep, Slice, Window, plan
 from rbserver import values
 from rbserver.errors import ArgumentError
+from rbserver.table.header import Header
+from rbserver.table.reasons import not_for_queues
 from rbserver.table.schema import Schema
+from rbserver.wire.address import as_path
 
 
 class Default(enum.Enum):
@@ -40,6 +43,9 @@ class Options:
     output: str | None
     seed: int | None
     timeout: float | Default
+    key: str | None = None
+    pipeline: bool = False
+    names_sampler: bool = False
 
     @classmethod
     def checked(
@@ -52,7 +58,12 @@ class Options:
         output: Any,
         seed: object,
         timeout: object,
+        key: object = None,
+        pipeline: object = False,
     ) -> "Options":
+        if not isinstance(pipeline, bool):
+            raise ArgumentError(f"pipeline must be True or False, not {values.show(pipeline)}.")
+        names_sampler = sampler is not None
         sampler = Uniform() if sampler is None else sampler
         if not isinstance(sampler, Sampler):
             raise ArgumentError(
@@ -78,7 +89,14 @@ class Options:
             output,
             None if seed is None else values.whole("seed", seed, -(2**63), 2**64 - 1),
             DEFAULT if timeout is DEFAULT else values.seconds(timeout),
+            None if key is None else str(as_path("key", key)),
+            pipeline,
+            names_sampler,
         )
+
+    def check_kind(self, header: Header) -> None:
+        if header.on_full and (self.names_sampler or self.window):
+            raise not_for_queues("window" if self.window else "sampler")
 
     def check_capacity(self, capacity: int) -> None:
         window = self.window

@@ -77,9 +77,11 @@ def write(
     env_axis, step_axis = handle.axes[1 if batched else 0]
     listed = batched and isinstance(rows, list)
     axes = int(env_axis) + int(step_axis) - int(listed)
+    if return_info and handle.pipelined:
+        interning.refuse_info()
     if listed and len(rows) == 0:
         nothing = torch.zeros((0,) * (axes + 1), dtype=torch.int64, device="cpu")
-        return _outputs(handle, [nothing, nothing.clone()])
+        return [None] if handle.pipelined else _outputs(handle, [nothing, nothing.clone()])
     leaves: list[Any] = []
     outline = take_apart(rows, leaves)
     tensors = [_tensor(leaf) for leaf in leaves]
@@ -88,7 +90,7 @@ def write(
     kinds = tuple([_kind(leaves[i], tensors[i], axes if even else 0) for i in range(len(leaves))])
     tensordict = is_tensordict(rows[0] if listed else rows)
     shipment = interning.prepare_write(handle.token, outline, kinds, batched, tensordict)
-    lead = ([len(rows)] if listed else []) + list(leads[0])
+    lead = [0] if handle.pipelined else ([len(rows)] if listed else []) + list(leads[0])
     results = torch.ops.rbserver.write(
         handle.token,
         shipment,
@@ -100,7 +102,11 @@ def write(
         return_info,
         _seconds(timeout),
     )
-    return _outputs(handle, results)
+    return [None] if handle.pipelined else _outputs(handle, results)
+
+
+def flush(handle: Handle, timeout: Timeout) -> None:
+    torch.ops.rbserver.flush(handle.token, _seconds(timeout))
 
 
 def _build(outline: Outline, leaves: list[Any], lead: tuple[int, ...] | None) -> Any:

@@ -9,19 +9,35 @@ from typing import Any
 
 from rbserver.errors import ArgumentError, ReplayError
 from rbserver.service import config as configs
-from rbserver.service.server import serve
+from rbserver.service.server import Ports, serve
 from rbserver.table.settings import Settings
 from rbserver.values import show, suggest
+from rbserver.wire import keys
+from rbserver.wire.address import as_path
 
 _TABLE_FLAGS = {
     "capacity": ("N", "rows that the table holds: 1000000, 1e6 or 1M"),
+    "kind": ("KIND", "replay (the default) or queue"),
+    "on_full": ("WHAT", "what a full queue does: wait (the default) or drop_oldest"),
     "min_size": ("N", "rows needed before sampling starts"),
     "samples_per_insert": ("R", "hold back whichever side runs ahead of this ratio"),
     "tolerance": ("N", "samples by which either side may run ahead"),
     "alpha": ("A", "keep priorities, with this exponent"),
     "eps": ("E", "added to each priority (default 1e-8)"),
 }
-_NOT_FLAGS = ("run", "action", "config", "address", "path")
+_SERVER_FLAGS = {
+    "listen": ("tcp://HOST:PORT", "also serve other machines; needs --keys or --insecure"),
+    "keys": ("DIR", "the folder that `rbserver keygen` made"),
+    "insecure": (None, "let anybody who can reach the port in, unencrypted"),
+    "rights": ("LIST", "what they may do besides writing and reading: clear,load,finish"),
+    "max_message": ("BYTES", "the most that one call over TCP may move (default 1 GiB)"),
+    "metrics": ("[HOST:]PORT", "serve Prometheus metrics, on 127.0.0.1 unless a host is given"),
+    "exit_when_finished": (None, "stop once a table is finished and every client has left"),
+    "recover": (None, "keep tables that were open when the machine went down"),
+}
+_ADDRESS_HELP = "a server's name, ./directory or tcp://HOST:PORT"
+_KEY_HELP = f"a client's key, for TCP (default: ${keys.VARIABLE})"
+_NOT_FLAGS = ("run", "action", "config", "address", "path", "names")
 
 
 class _Version(argparse.Action):
@@ -40,7 +56,7 @@ def _parser() -> argparse.ArgumentParser:
     command = commands.add_parser(
         "serve",
         allow_abbrev=False,
-        help="serve tables to this machine's processes",
+        help="serve tables",
         description="Serve tables until Ctrl-C or SIGTERM. Flags replace the config's values.",
     )
     command.set_defaults(run=_serve)
@@ -48,13 +64,36 @@ def _parser() -> argparse.ArgumentParser:
     place = command.add_mutually_exclusive_group()
     place.add_argument("--name", help="serve from shared memory, freed on stop (default: default)")
     place.add_argument("--dir", help="serve from this directory, whose files outlive the server")
-    for key, (metavar, text) in _TABLE_FLAGS.items():
-        command.add_argument(f"--{key.replace('_', '-')}", metavar=metavar, help=text)
-    command.add_argument(
-        "--recover",
-        action="store_true",
-        help="keep tables that were open when the machine went down",
-    )
+    for key, (metavar, text) in (_TABLE_FLAGS | _SERVER_FLAGS).items():
+        kind: Any = {"metavar": metavar} if metavar else {"action": "store_const", "const": True}
+        command.add_argument(f"--{key.replace('_', '-')}", help=text, **kind)
+
+    text = "make keys for a server and its clients"
+    command = commands.add_parser("keygen", allow_abbrev=False, help=text, description=text)
+    command.set_defaults(run=_keygen)
+    command.add_argument("path", metavar="DIR", help="the server's keys; made if it is missing")
+    command.add_argument("names", metavar="CLIENT", nargs="*", help="(default: client)")
+    command.add_argument("--rights", default="", metavar="LIST", help="any of clear,load,finish")
+    command.add_argument("--out", metavar="DIR", help="put the clients' keys here instead")
+
+    for name, text in (
+        ("status", "show a server's tables and clients"),
+        ("top", "show them live"),
+        ("health", "exit with status 0 if the server answers, and 1 if not"),
+    ):
+        command = commands.add_parser(name, allow_abbrev=False, help=text, description=text)
+        command.set_defaults(run=_watch, action=name)
+        command.add_argument(
+            "address", metavar="ADDRESS", nargs="?", default="default", help=_ADDRESS_HELP
+        )
+        command.add_argument("--key", metavar="FILE", help=_KEY_HELP)
+        command.add_argument("--timeout", default=2, metavar="S", help="(default: 2)")
+        if name != "health":
+            command.add_argument(
+                "--interval", default=1, metavar="S", help="for rates (default: 1)"
+            )
+        if name == "status":
+            command.add_argument("--json", action="store_true")
 
     for name, text in (
         ("save", "save a served table as a snapshot, while it is in use"),
@@ -62,9 +101,10 @@ def _parser() -> argparse.ArgumentParser:
     ):
         command = commands.add_parser(name, allow_abbrev=False, help=text, description=text)
         command.set_defaults(run=_stored, action=name)
-        command.add_argument("address", metavar="ADDRESS", help="a server's name or ./directory")
+        command.add_argument("address", metavar="ADDRESS", help=_ADDRESS_HELP)
         command.add_argument("path", metavar="PATH", help="the snapshot's folder")
         command.add_argument("--table", help="needed if the server has several")
+        command.add_argument("--key", metavar="FILE", help=_KEY_HELP)
         if name == "save":
             command.add_argument("--metadata", default="null", metavar="JSON")
 
@@ -80,6 +120,8 @@ def _summary(settings: Settings) -> str:
     parts = [f"{settings.capacity:,} rows"]
     if settings.schema:
         parts[0] += f" of {settings.schema.row_bytes:,} bytes"
+    if settings.on_full:
+        parts.append(f"a queue (on_full: {settings.on_full})")
     if settings.min_size > 1:
         parts.append(f"min_size {settings.min_size:,}")
     if settings.samples_per_insert:
@@ -95,16 +137,33 @@ def _summary(settings: Settings) -> str:
 def _serve(arguments: argparse.Namespace) -> None:
     if arguments.config is None and arguments.capacity is None:
         raise ArgumentError("Give a config file, or a size such as --capacity 1M.")
-    flags = {key: getattr(arguments, key) for key in ("name", "dir", "recover", *_TABLE_FLAGS)}
+    flags = {key: getattr(arguments, key) for key in ("name", "dir", *_TABLE_FLAGS, *_SERVER_FLAGS)}
     config = configs.load(arguments.config, flags, "default")
 
-    def announce() -> None:
+    def announce(ports: Ports) -> None:
         lines = [f"  {name}: {_summary(table)}" for name, table in config.tables.items()]
+        if ports.tcp and config.tcp:
+            access = ", key=...)" if config.tcp.keys else ")  # Insecure: anybody may connect."
+            lines.insert(0, f"Or, over TCP: connect({str(ports.tcp)!r}{access}")
+        if ports.metrics:
+            lines.append(f"Metrics: {str(ports.metrics).replace('tcp', 'http', 1)}/metrics")
         text = "\n".join([f"Ready: connect({str(config.address)!r})", *lines, ""])
         with contextlib.suppress(OSError):  # Nobody reading it is no reason to stop serving.
             os.write(1, text.encode(errors="backslashreplace"))
 
     serve(config, announce)
+
+
+def _keygen(arguments: argparse.Namespace) -> None:
+    folder, rights = as_path("DIR", arguments.path), keys.checked_rights(arguments.rights)
+    out = as_path("--out", arguments.out) if arguments.out else folder
+    print("\n".join(keys.generate(folder, out, arguments.names or ["client"], rights)))
+
+
+def _watch(arguments: argparse.Namespace) -> None:
+    from rbserver.cli import watching
+
+    getattr(watching, arguments.action)(arguments)
 
 
 def _stored(arguments: argparse.Namespace) -> None:
@@ -128,4 +187,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:  # As under `| head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return 141
     return 0

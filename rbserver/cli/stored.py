@@ -10,21 +10,23 @@ from rbserver.errors import ArgumentError, FormatError
 from rbserver.snapshots import folders, transfer
 from rbserver.snapshots.numbering import FILE
 from rbserver.table import system
-from rbserver.table.mapped import MappedTable
+from rbserver.table.interface import Table
 from rbserver.table.schema import Schema
 from rbserver.table.settings import Priorities
 from rbserver.table.stores import FileStore
 from rbserver.values import show
-from rbserver.wire import control
-from rbserver.wire.address import Address, as_path
+from rbserver.wire import keys
+from rbserver.wire.address import as_path, parse
+from rbserver.wire.attach import attach
 
-_CONNECT_S = 5
+_CONNECT_S, _WAIT_S = 5, 60
 
 
-def _attach(arguments: argparse.Namespace) -> "contextlib.closing[MappedTable]":
-    address = Address.parse(arguments.address)
-    name = control.find_table(address, arguments.table, _CONNECT_S)
-    return contextlib.closing(MappedTable(FileStore(address.tables / name), served=True))
+def _attach(arguments: argparse.Namespace) -> "contextlib.closing[Table]":
+    key = keys.client_key_path(arguments.key)
+    return contextlib.closing(
+        attach(parse(arguments.address), arguments.table, key, False, _CONNECT_S, _WAIT_S)[0]
+    )
 
 
 def save(arguments: argparse.Namespace) -> None:
@@ -99,6 +101,7 @@ def _table(folder: Path, verify: bool) -> dict[str, Any]:
     lines = {
         "table": repr(str(folder)),
         "state": "open when its machine went down" if store.interrupted else state,
+        "kind": store.header.kind,
         "rows": words.length(),
         "written": words.write_count,
         **_contents(store.header.capacity, store.header.priorities, store.read_schema()),

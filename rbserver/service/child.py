@@ -7,13 +7,17 @@ from rbserver.errors import ReplayError
 from rbserver.service import launch, server
 
 
-def _report(failure: dict[str, str] | None = None) -> None:
-    print(json.dumps(failure), flush=True)
+def _report(**news: object) -> None:
+    print(json.dumps(news), flush=True)
+
+
+def _ready(ports: server.Ports) -> None:
+    _report(tcp=ports.tcp and str(ports.tcp))
 
 
 if __name__ == "__main__":
     try:
-        server.serve(launch.decode(sys.stdin.buffer.readline()), _report, sys.stdin.fileno())
+        server.serve(launch.decode(sys.stdin.buffer.readline()), _ready, sys.stdin.fileno())
     except ReplayError as error:
-        _report({"type": type(error).__name__, "message": str(error)})
+        _report(type=type(error).__name__, message=str(error))
         sys.exit(1)

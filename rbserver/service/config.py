@@ -14,10 +14,13 @@ from rbserver.errors import ArgumentError
 from rbserver.table import settings
 from rbserver.table.schema import MAX_DEPTH, Field, too_deep
 from rbserver.table.settings import Settings
-from rbserver.wire.address import Address, as_path
+from rbserver.wire import keys, messages
+from rbserver.wire.address import Address, Endpoint, as_path
 
 DEFAULT_TABLE = "replay"
-_TOP_KEYS = ("name", "dir", "tables", "snapshots")
+_TCP_KEYS = ("listen", "keys", "insecure", "rights", "max_message")
+SERVER_KEYS = (*_TCP_KEYS, "metrics", "exit_when_finished")
+_TOP_KEYS = ("name", "dir", "tables", "snapshots", *SERVER_KEYS)
 _MAX_BYTES = 16 << 20
 
 
@@ -27,24 +30,42 @@ class Snapshots(NamedTuple):
     keep: int
 
 
+class Tcp(NamedTuple):
+    listen: str
+    keys: str | None  # A folder; None lets anybody in.
+    rights: tuple[str, ...]  # Everybody's, where there are no keys.
+    max_message: int
+
+
 @dataclass(frozen=True)
 class Config:
     address: Address
     tables: dict[str, Settings]
     snapshots: Snapshots | None = None
     recover: bool = False
+    tcp: Tcp | None = None
+    metrics: Endpoint | None = None
+    exit_when_finished: bool = False
 
 
 def load(path: object | None, flags: Mapping[str, object], default_name: str) -> Config:
-    """Flags are `name`, `dir`, `recover` and a table's settings. They replace the file's values."""
+    """Flags are `recover`, the server's keys and a table's. They replace the file's values."""
     flags = {key: value for key, value in flags.items() if value is not None}
-    _check_keys(flags, ("name", "dir", "recover", *settings.KEYS), "")
+    _check_keys(flags, ("name", "dir", "recover", *SERVER_KEYS, *settings.KEYS), "")
     recover = bool(flags.get("recover"))
     table_flags = {key: value for key, value in flags.items() if key in settings.KEYS}
     address = _address(flags, Path.cwd())
+    if "keys" in flags:
+        flags["keys"] = as_path("keys", flags["keys"])
     if path is None:
         tables = {DEFAULT_TABLE: Settings.checked(table_flags)}
-        return Config(address or Address.named(default_name), tables, None, recover)
+        return Config(
+            address or Address.named(default_name),
+            tables,
+            None,
+            recover,
+            *_service(flags, Path.cwd()),
+        )
 
     file = as_path("The config", path)
     try:
@@ -54,9 +75,60 @@ def load(path: object | None, flags: Mapping[str, object], default_name: str) ->
         tables = _tables(document.get("tables"), table_flags)
         address = address or own_address or Address.named(default_name)
         snapshots = _snapshots(document.get("snapshots"), file.parent, address)
+        service = _service({**document, **flags}, file.parent)
     except ArgumentError as error:
         raise type(error)(f"In {str(file)!r}: {error}") from None
-    return Config(address, tables, snapshots, recover)
+    return Config(address, tables, snapshots, recover, *service)
+
+
+def _switch(section: Mapping[str, object], key: str) -> bool:
+    value = section.get(key, False)
+    if not isinstance(value, bool):
+        raise ArgumentError(
+            f"{key} must be true or false, with no quotes, not {values.show(value)}."
+        )
+    return value
+
+
+def _service(section: Mapping[str, object], base: Path) -> tuple[Tcp | None, Endpoint | None, bool]:
+    metrics = None
+    if "metrics" in section:
+        place = str(section["metrics"])
+        try:
+            metrics = Endpoint.parse(
+                f"tcp://{'127.0.0.1:' * place.isdigit()}{place}", listening=True
+            )
+        except ArgumentError:
+            raise ArgumentError(
+                f'metrics must be a port, or "HOST:PORT", not {values.show(section["metrics"])}.'
+            ) from None
+    return _tcp(section, base), metrics, _switch(section, "exit_when_finished")
+
+
+def _tcp(section: Mapping[str, object], base: Path) -> Tcp | None:
+    insecure = _switch(section, "insecure")
+    if "listen" not in section:
+        for key in _TCP_KEYS:
+            if section.get(key, False) is not False:
+                raise ArgumentError(f"{key} does nothing without listen. Set both or neither.")
+        return None
+    listen = Endpoint.parse(section["listen"], listening=True)
+    if insecure and "keys" in section:
+        raise ArgumentError("keys and insecure are both set. Keep one.")
+    if not insecure and "keys" not in section:
+        raise ArgumentError(
+            "Listening on TCP needs keys. Run `rbserver keygen DIR` and pass --keys DIR, or, on a "
+            "network where you trust everybody, pass --insecure."
+        )
+    if not insecure and "rights" in section:
+        raise ArgumentError(f"With keys, each client's rights are in {keys.LIST_FILE}. Move them.")
+    max_message = section.get("max_message", messages.DEFAULT_MAX_MESSAGE)
+    return Tcp(
+        str(listen),
+        None if insecure else str(_folder(section["keys"], base, "keys")),
+        keys.checked_rights(section.get("rights", [])),
+        values.size("max_message", max_message, 2_000_000, 2**40),
+    )
 
 
 def _text(raw: bytes) -> str:
@@ -115,9 +187,9 @@ def _address(section: Mapping[str, object], base: Path) -> Address | None:
     return Address.directory(_folder(section["dir"], base))
 
 
-def _folder(value: object, base: Path) -> Path:
+def _folder(value: object, base: Path, key: str = "dir") -> Path:
     relative = isinstance(value, str) and value and not value.startswith("~")
-    return as_path("dir", base / str(value) if relative else value)
+    return as_path(key, base / str(value) if relative else value)
 
 
 def _snapshots(section: object, base: Path, address: Address) -> Snapshots | None:

@@ -16,6 +16,11 @@ from rbserver.table.header import STOPPING
 from rbserver.table.stores import FileStore
 
 
+def _kept(config: Config) -> list[str]:
+    """Queues are left out: restoring one would hand out its rows a second time."""
+    return [name for name, settings in config.tables.items() if not settings.on_full]
+
+
 def _run(action: str, config: Config, table: str) -> None:
     assert config.snapshots
     series = os.path.join(config.snapshots.folder, table)
@@ -56,7 +61,7 @@ def own_folder(config: Config) -> Iterator[None]:
 
 def restorer(config: Config, table: str, found: FileStore | None) -> Callable[[], None] | None:
     """What fills the table if it has to be made. Refuses one `found` to be out of date."""
-    if config.snapshots is None:
+    if config.snapshots is None or table not in _kept(config):
         return None
     series = Path(config.snapshots.folder, table)
     with system.explained(f"read {str(series)!r}"):
@@ -77,7 +82,7 @@ def save_last(config: Config) -> None:
     for words in doomed if config.address.name else ():
         words.finished = STOPPING
     try:
-        for table in config.tables:
+        for table in _kept(config):
             _run("save", config, table)
     except StorageError as error:
         for words, finished in zip(doomed, before, strict=True):
@@ -90,7 +95,7 @@ def save_last(config: Config) -> None:
 def _save_regularly(config: Config, every_s: float, stop: threading.Event) -> None:
     saved: dict[str, object] = {}
     while not stop.wait(every_s):
-        for table in config.tables:
+        for table in _kept(config):
             try:
                 words = FileStore(config.address.tables / table).words
                 activity = words.cursor, words.floor, words.write_count, words.sample_count

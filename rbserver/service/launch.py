@@ -18,7 +18,7 @@ from rbserver.table import system
 from rbserver.table.owner import Owner
 from rbserver.table.schema import Schema
 from rbserver.table.settings import Priorities, Settings
-from rbserver.wire.address import Address
+from rbserver.wire.address import Address, Endpoint
 
 _STOP_S = 60
 
@@ -36,6 +36,8 @@ class Server:
             bufsize=0,
             start_new_session=True,  # Ctrl-C is for the parent, which may have work to finish.
         )
+        #: What clients on other machines pass to it, if the server was told to `listen`.
+        self.tcp_address: str | None = None
         #: The server's process id.
         self.pid = self._process.pid
         self._stop = weakref.finalize(self, _stop, self._process, os.getpid(), config, own_name)
@@ -60,6 +62,7 @@ class Server:
         if not line:
             raise errors.StorageError("The server exited as it started. See its error output.")
         _raise_failure(line)
+        self.tcp_address = json.loads(line)["tcp"]
 
     def after_fork(self) -> None:
         if self._process.stdin:  # A child's copy would keep the server alive.
@@ -87,7 +90,7 @@ _running: set[Server] = set()  # So that `connect(start(...).address)` keeps its
 
 
 def _raise_failure(line: bytes) -> None:
-    if failure := json.loads(line or "null"):
+    if "message" in (failure := json.loads(line)):
         raise getattr(errors, failure["type"])(failure["message"])
 
 
@@ -124,8 +127,8 @@ def start(
 ) -> Server:
     """Start a server process and wait until it is ready.
 
-    Give a config's path, or one table's settings (`capacity`, `min_size`, `samples_per_insert`,
-    `tolerance`, `alpha`, `eps`, `schema`). With no `name` or `dir`, it gets a name of its own.
+    Give a config's path, or one table's settings, such as `capacity`, and the server's, such as
+    `listen`; docs/configuration.md lists them. With no `name` or `dir`, it gets a name of its own.
 
     >>> with rbserver.start(capacity=100_000) as server:
     ...     rb = rbclient.connect(server.address)
@@ -153,5 +156,11 @@ def decode(line: bytes) -> configs.Config:
     tables = {name: Settings(**table) for name, table in document["tables"].items()}
     snapshots = document["snapshots"] and configs.Snapshots(*document["snapshots"])
     return configs.Config(
-        Address.parse(document["address"]), tables, snapshots, document["recover"]
+        Address.parse(document["address"]),
+        tables,
+        snapshots,
+        document["recover"],
+        document["tcp"] and configs.Tcp(*document["tcp"]),
+        document["metrics"] and Endpoint(*document["metrics"]),
+        document["exit_when_finished"],
     )

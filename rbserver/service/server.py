@@ -1,55 +1,95 @@
-"""The server. It owns the tables' files and tells clients where they are; no row passes through."""
+"""The server. It owns the tables' files and tells clients where they are."""
 
 import contextlib
 import os
 import signal
 import socket
+import threading
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import zmq
 
-from rbserver.errors import ArgumentError, FormatError, StorageError
+from rbserver.errors import ArgumentError, ReplayError, StorageError
 from rbserver.service import keeper
 from rbserver.service.config import Config
+from rbserver.service.hosting import Hosted
 from rbserver.table import system
 from rbserver.table.owner import Owner
-from rbserver.values import show
 from rbserver.wire import messages
-from rbserver.wire.address import SOCKET, Address
+from rbserver.wire.address import SOCKET, Address, Endpoint
 from rbserver.wire.control import socket_path
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_RUN_CHECK_MS = 500
 
 
-def serve(config: Config, on_ready: Callable[[], None], lifeline: int | None = None) -> None:
+class Ports(NamedTuple):
+    tcp: Endpoint | None
+    metrics: Endpoint | None
+
+
+def serve(config: Config, on_ready: Callable[[Ports], None], lifeline: int | None = None) -> None:
     """Serve until a stop signal comes, or the descriptor `lifeline` becomes readable."""
+    failed = threading.Event()
+
+    def fail() -> None:
+        failed.set()
+        os.kill(os.getpid(), signal.SIGTERM)
+
     with (
         _stop_signals() as stop,
         _own_address(config.address) as folder,
         keeper.own_folder(config),
         _own_tables(config) as started,
         _listen(config.address, folder) as channel,
+        contextlib.ExitStack() as network,
     ):
+        hosted = Hosted(config.address.tables, config.tables)
+        ports = _open_ports(config, hosted, network, fail)
         started()
-        on_ready()
+        on_ready(ports)
         poller = zmq.Poller()
         for source in (channel, stop, lifeline):
             if source is not None:
                 poller.register(source, zmq.POLLIN)
-        with keeper.saving(config):
-            while list(dict(poller.poll())) == [channel]:
-                *envelope, request = channel.recv_multipart()
-                channel.send_multipart([*envelope[:2], _answer(config, request)])
+        timeout_ms = _RUN_CHECK_MS if config.exit_when_finished else None
+        with keeper.saving(config), network:  # Remote clients go before the last save.
+            while not (config.exit_when_finished and hosted.run_is_over()):
+                ready = list(dict(poller.poll(timeout_ms)))
+                if ready and ready != [channel]:
+                    break
+                if ready:
+                    *envelope, request = channel.recv_multipart()
+                    channel.send_multipart([*envelope[:2], _answer(hosted, request)])
+        if failed.is_set():
+            raise ReplayError(
+                "The TCP service failed; see the error above. Start the server again."
+            )
 
 
-def _answer(config: Config, frame: bytes) -> bytes:
+def _open_ports(
+    config: Config, hosted: Hosted, stack: contextlib.ExitStack, fail: Callable[[], None]
+) -> Ports:
+    """The imports are slow and large, so only a server that is asked for a port makes them."""
+    tcp = page = None
+    if config.metrics:
+        from rbserver.service import metrics
+
+        page = stack.enter_context(metrics.serving(config.metrics, hosted))
+    if config.tcp:
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy only carries bytes here.
+        from rbserver.service import gateway
+
+        tcp = stack.enter_context(gateway.serving(config, hosted, fail))
+    return Ports(tcp, page)
+
+
+def _answer(hosted: Hosted, frame: bytes) -> bytes:
     try:
-        operation = messages.decode(frame).get("op")
-    except FormatError as error:
-        return messages.encode(error=str(error))
-    if operation == "describe":
-        return messages.encode(tables=list(config.tables))
-    return messages.encode(error=f"The operation {show(operation)} is unknown.")
+        return messages.encode(**hosted.answer(messages.decode(frame).get("op")))
+    except ReplayError as error:
+        return messages.encode(**messages.refusal(error))
 
 
 @contextlib.contextmanager

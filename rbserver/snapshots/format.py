@@ -2,7 +2,6 @@
 
 import io
 import json
-import math
 import struct
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
@@ -22,7 +21,6 @@ VERSION = 1
 CHUNK_BYTES = 1 << 20  # Stays in cache between the copy, the checksum and the write.
 MAX_METADATA_BYTES = 1 << 20
 _MAX_MANIFEST_BYTES = 64 << 20
-_MAX_ID = 2**60
 _PREFIX = struct.Struct("<8sQ")  # Magic and version.
 _TRAILER = struct.Struct("<QQ8s")  # The manifest's length and checksum, and the magic again.
 _MASS_OFFSET = 40
@@ -42,6 +40,11 @@ def check_metadata(metadata: object) -> None:
         )
 
 
+def masses_are_valid(records: memoryview, record_size: int) -> bool:
+    masses = np.ndarray(len(records) // record_size, "<u4", records, _MASS_OFFSET, (record_size,))
+    return int(masses.max()) < 0x7F800000  # Neither negative, inf nor NaN.
+
+
 class Writer:
     def __init__(self, stream: BinaryIO) -> None:
         self._stream = stream
@@ -57,12 +60,13 @@ class Writer:
     def finish(
         self, header: Header, schema: Schema | None, counters: Counters, metadata: object
     ) -> None:
+        rows = self._bytes // record_bytes(schema)  # A queue may hold more than its capacity.
         manifest = {
             "requires": [],
-            "capacity": header.capacity,
+            "capacity": max(header.capacity, rows),
             "priorities": header.priorities._asdict() if header.priorities else None,
             "schema": json.loads(schema.encode()) if schema else None,
-            "rows": self._bytes // record_bytes(schema),
+            "rows": rows,
             "checksum": self._checksum.hexdigest(),
             "counters": counters._asdict(),
             "metadata": metadata,
@@ -129,16 +133,7 @@ class Reader:
         if schema is not None:
             self.schema = Schema.decode(json.dumps(schema).encode(), self._source)
         self.rows = whole("rows", manifest["rows"], 0, self.capacity if self.schema else 0)
-        counts = {name: whole(name, words[name], 0, _MAX_ID) for name in Counters._fields[:5]}
-        largest = whole("max_priority", words["max_priority"], 0, 0x7FF0 << 48)
-        self.counters = Counters(
-            **counts,
-            max_priority=largest,
-            balance=float(words["balance"]),
-            samples_per_insert=float(words["samples_per_insert"]),
-        )
-        if not math.isfinite(self.counters.balance):
-            raise ValueError("its balance is not finite")
+        self.counters = Counters.checked(words)
         self.metadata = manifest["metadata"]
         self._checksum = manifest["checksum"]
 
@@ -161,8 +156,7 @@ class Reader:
         for chunk in self.chunks(progress):
             checksum.update(chunk)
             count = len(chunk) // size
-            masses = np.ndarray(count, "<u4", chunk, _MASS_OFFSET, (size,))
-            masses_valid &= int(masses.max()) < 0x7F800000  # Neither negative, inf nor NaN.
+            masses_valid &= masses_are_valid(chunk, size)
             ids = np.ndarray(count, "<i8", chunk, 0, (size,))
             starts = [0, *(np.flatnonzero(np.diff(ids) != 1) + 1).tolist()]
             for start, end in zip(starts, [*starts[1:], count], strict=True):
@@ -172,9 +166,7 @@ class Reader:
                 runs.append((first, length))
         if checksum.hexdigest() != self._checksum:
             raise self._damaged("damaged: its rows' checksum is wrong")
-        runs.sort()
-        ends = [self.counters.floor, *map(sum, runs)]
-        overlap = any(first < end for (first, _), end in zip(runs, ends, strict=False))
-        if overlap or ends[-1] > _MAX_ID or not masses_valid:
+        saved = Saved(self.schema, self.priorities, self.counters, sorted(runs))
+        if not (saved.ids_are_possible() and masses_valid):
             raise self._damaged("damaged: its row ids or priorities are impossible")
-        return Saved(self.schema, self.priorities, self.counters, runs)
+        return saved

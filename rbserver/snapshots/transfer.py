@@ -36,6 +36,8 @@ def write(table: Table, stream: BinaryIO, metadata: object) -> None:
     """
     for _ in range(_TRIES):
         floor, length, schema = table.counters().floor, table.counter("length"), table.schema()
+        if length and table.header.on_full:
+            length = table.header.slots  # A queue's rows may lie anywhere.
         size = record_bytes(schema)
         step = max(CHUNK_BYTES // size, 1)
         buffer = memoryview(bytearray(min(step, length) * size))

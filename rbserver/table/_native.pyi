@@ -1,9 +1,11 @@
 """The C++ kernels. A call that can fail returns one of the statuses in place of its result."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Final, TypeAlias
+from typing import Any, Final, TypeAlias, overload
 
 MAX_CLIENTS: Final[int]
+MAX_RECEIPTS: Final[int]
+RECEIPT_BYTES: Final[int]
 RECORD_BYTES: Final[int]
 
 CLOSED: Final[int]
@@ -19,14 +21,18 @@ MISMATCH: Final[int]
 BAD_STREAMS: Final[int]
 BAD_PRIORITY: Final[int]
 NO_SUCH_ROW: Final[int]
+FULL: Final[int]
+TOO_LARGE: Final[int]
 
 _Scalar: TypeAlias = tuple[int, int, int]  # Offset in the row, bytes, and mask.
+_Column: TypeAlias = tuple[tuple[int, int, int], str, tuple[int, ...]]  # A DType, and a shape.
 
 def use_torch(tensor: type, parameter: type, storage: type, /) -> bool:
     """Let the kernels take and make tensors. False if this torch is too old for that."""
 
 def reserve(fd: int, size: int, /) -> int: ...
 def tree_bytes(capacity: int, /) -> int: ...
+def queue_bytes(slots: int, /) -> int: ...
 
 class Structure:
     def __init__(self, spec: object) -> None: ...
@@ -37,6 +43,33 @@ class Streams:
     unnamed_envs: int
     tails: list[list[int]]  # Env, stream id, next step and last row id.
     def __init__(self) -> None: ...
+    def __len__(self) -> int: ...
+    def forget(self, env: int, /) -> None: ...
+    def packed_tails(self, env_ids: object, count: int) -> bytes:
+        """The tails of the envs of one write, as int64s."""
+
+    def merge(self, packed: object, /) -> None: ...
+
+class Receipt:
+    @overload
+    def __init__(self) -> None: ...
+    @overload
+    def __init__(self, memory: memoryview, index: int, /) -> None: ...
+    @property
+    def done(self) -> int: ...
+    def begin(self, sequence: int, /) -> bool:
+        """Start or resume a call. False if it is known to be over."""
+
+    def finish(self, sequence: int, /) -> None: ...
+
+class Codec:
+    def __init__(self, columns: Sequence[_Column], /) -> None: ...
+    def pack(
+        self, leaves: list[Any], axes: int, carriers: bool, /
+    ) -> tuple[list[int], bytes] | None: ...
+    def unpack(
+        self, frames: list[Any], lead: Sequence[int], as_torch: bool, /
+    ) -> list[Any] | None: ...
 
 class Translation:
     def __init__(
@@ -98,16 +131,24 @@ class Kernel:
     sample_count: int
     stale_updates: int
     balance: float
+    clients_used: int
+    aged_rows: int
+    age_sum: float
+    dropped: int
+    @property
+    def blocked_us(self) -> list[int]: ...  # The readers' and the writers'.
+    def __init__(self, control: memoryview, clients: memoryview, slots: int, kind: int, /) -> None:
+        """`kind` is 0 for replay, 1 for a queue that makes writers wait, 2 for one that drops."""
 
-    def __init__(self, control: memoryview, clients: memoryview, capacity: int, /) -> None: ...
     def join(self, number: int, probe_fd: int, locks: object) -> None: ...
     def map(
         self,
         slots: memoryview,
         links: memoryview,
         tree: memoryview | None,
+        verdicts: memoryview | None,
         stride: int,
-        fields: Sequence[tuple[tuple[int, int, int], str, tuple[int, ...]]],
+        fields: Sequence[_Column],
         alpha: float,
         eps: float,
     ) -> None: ...
@@ -118,6 +159,7 @@ class Kernel:
         step_axis: bool,
         carriers: bool,
         streams: Streams | None,
+        receipt: Receipt | None,
         env_ids: object,
         priority: object,
         paced: bool,
@@ -152,6 +194,7 @@ class Kernel:
     def cut(self, streams: Streams, env_ids: object) -> int: ...
     def status(self) -> int: ...
     def length(self) -> int: ...
+    def note_wait(self, writer: bool, seconds: float, /) -> None: ...
     def arm(self, writer: bool, /) -> int: ...
     def sleep(self, writer: bool, ticket: int, timeout_s: float, /) -> None: ...
     def wake_everyone(self) -> None: ...

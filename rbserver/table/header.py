@@ -10,14 +10,15 @@ from typing import NamedTuple
 from rbserver.errors import FormatError
 from rbserver.table import _native
 from rbserver.table.schema import Schema
-from rbserver.table.settings import MAX_CAPACITY, Priorities
-from rbserver.values import show, whole
+from rbserver.table.settings import MAX_CAPACITY, ON_FULL, Priorities, Settings
+from rbserver.values import choice, show, whole
 
 MAGIC = b"RBTABLE\0"
 VERSION = 1
 PAGE = 4096
 STOPPING = 2  # The `finished` word, while a server saves a table that it is about to delete.
 _PREFIX = struct.Struct("<8sIII")  # Magic, version, the description's length and its CRC-32.
+_FEATURES = ("priorities", "queue")
 _STAMP_BYTES = 16
 _LINK_BYTES = 32
 _CACHE_LINE = 64
@@ -52,13 +53,28 @@ def slot_bytes(schema: Schema) -> int:
 class Header:
     capacity: int
     priorities: Priorities | None
+    on_full: str | None = None  # None unless it is a queue.
+
+    @classmethod
+    def of(cls, settings: Settings) -> "Header":
+        return cls(settings.capacity, settings.priorities, settings.on_full)
+
+    @property
+    def kind(self) -> str:
+        return "queue" if self.on_full else "replay"
+
+    @property
+    def slots(self) -> int:
+        return self.capacity * (2 if self.on_full else 1)
 
     @cached_property
     def sections(self) -> dict[str, Section]:
         sections = {"control": CONTROL, "clients": CLIENTS}
-        sizes = {"links": self.capacity * _LINK_BYTES}
+        sizes = {"links": self.slots * _LINK_BYTES}
         if self.priorities:
             sizes["priorities"] = _native.tree_bytes(self.capacity)
+        if self.on_full:
+            sizes["verdicts"] = _native.queue_bytes(self.slots)
         offset = 0
         for name, size in sizes.items():
             sections[name] = Section("data", offset, size)
@@ -66,15 +82,16 @@ class Header:
         return {**sections, "slots": Section("data", offset, None)}
 
     def data_bytes(self, schema: Schema) -> int:
-        return self.sections["slots"].offset + self.capacity * slot_bytes(schema)
+        return self.sections["slots"].offset + self.slots * slot_bytes(schema)
 
     def encode(self) -> bytes:
         """The whole header file of a new table."""
         description = json.dumps(
             {
                 "capacity": self.capacity,
-                "requires": ["priorities"] if self.priorities else [],
+                "requires": ["priorities"] * bool(self.priorities) + ["queue"] * bool(self.on_full),
                 "priorities": self.priorities._asdict() if self.priorities else None,
+                "on_full": self.on_full,
                 "sections": self.sections,
             }
         ).encode()
@@ -105,13 +122,15 @@ class Header:
             raise damaged("damaged: its checksum is wrong")
         try:
             description = json.loads(text)
-            unknown = [name for name in description["requires"] if name != "priorities"]
+            unknown = [name for name in description["requires"] if name not in _FEATURES]
             if not unknown:
                 given = description["priorities"]
                 header = cls(
                     whole("capacity", description["capacity"], 1, MAX_CAPACITY),
                     None if given is None else Priorities.checked(given["alpha"], given["eps"]),
+                    description["on_full"] if "queue" in description["requires"] else None,
                 )
+                choice("on_full", header.on_full, (None, *ON_FULL))
                 for name, section in header.sections.items():
                     if description["sections"][name] != list(section):
                         raise ValueError(f"section {name} is misplaced")

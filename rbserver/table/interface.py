@@ -5,6 +5,7 @@ from typing import Any, Literal, Protocol, TypeAlias
 
 from rbserver.table import _native
 from rbserver.table.header import Header
+from rbserver.table.meters import Figures
 from rbserver.table.reading import Reading
 from rbserver.table.records import Counters, Saved
 from rbserver.table.schema import Schema
@@ -51,7 +52,7 @@ class Table(Protocol):
 
         `axes` says whether the leaves lead with an env axis, and then with a step axis. With
         `carriers`, unsigned integers stand for the bits of types that NumPy lacks. `linked` rows
-        continue the calling thread's streams.
+        continue the calling thread's streams. A table that pipelines returns an empty list.
         """
 
     def cut_streams(self, env_ids: Any) -> None: ...
@@ -97,9 +98,17 @@ class Table(Protocol):
     def restore(self, saved: Saved, chunks: Iterable[memoryview]) -> _native.Translation:
         """Replace the rows and counters by saved ones. `chunks` are whole records."""
 
-    @property
     def streams(self) -> _native.Streams:
-        """The calling thread's."""
+        """The calling thread's, to read."""
+
+    def replace_streams(self, streams: _native.Streams) -> None:
+        """End the calling thread's streams, and go on from these."""
+
+    def meters(self) -> Figures:
+        """A reading, for `meters.report`."""
+
+    def flush(self, timeout: float) -> None:
+        """Wait until every write that has returned is stored."""
 
     def finish(self) -> None: ...
 

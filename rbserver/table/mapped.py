@@ -6,26 +6,27 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable
-from functools import partial
 from typing import Any, TypeVar
 
-from rbserver.errors import Closed, NoSuchRow, ReplayError, StorageError
-from rbserver.table import _native, reasons, system
+from rbserver.errors import Closed, NoSuchRow, ReplayError, StorageError, WaitTimeout
+from rbserver.table import _native, meters, reasons, system
 from rbserver.table.header import CONTROL, STOPPING, Header
 from rbserver.table.interface import Arrays, Counter
+from rbserver.table.loading import Load
 from rbserver.table.owner import Owner
 from rbserver.table.reading import Reading, native_reader
-from rbserver.table.records import Counters, Saved, renumber
+from rbserver.table.records import Counters, Saved
 from rbserver.table.schema import Schema
-from rbserver.table.stores import MemoryStore, Store, map_rows, new_kernel
+from rbserver.table.stores import MemoryStore, Store, map_rows, new_kernel, read_meters
 
 T = TypeVar("T")
 
 _RECHECK_S = 0.1  # Whoever should wake a sleeper may die first.
 _READ_PATIENCE_S = 0.5
+AT_ONCE = -1.0  # A timeout that does not even wait for a writer to let go of a slot.
 
-_CLOSED = "This handle is closed. Make a new one."
-_GONE = "The table no longer exists: its server stopped, or it was replaced. Connect again."
+CLOSED = "This handle is closed. Make a new one."
+GONE = "The table no longer exists: its server stopped, or it was replaced. Connect again."
 _FORKED = (
     "A single-process ReplayBuffer cannot be used after fork. To share a table, start a server "
     "with rbserver.start() and use connect(server.address)."
@@ -42,22 +43,42 @@ def _close_open() -> None:
         table.close()
 
 
-class _ThreadStreams(threading.local):
-    def __init__(self) -> None:
+class Writer:
+    """Whose streams a write continues, and where its progress is recorded, if anywhere."""
+
+    def __init__(self, receipt: _native.Receipt | None = None) -> None:
         self.streams = _native.Streams()
+        self.receipt = receipt
+
+
+class _EachThread(Writer, threading.local):
+    pass
 
 
 class MappedTable:
-    """Implements `Table`. Unless `served`, it belongs to this process alone."""
+    """Implements `Table`. Unless `served`, it belongs to this process alone.
 
-    def __init__(self, store: Store, *, served: bool, owner: Owner | None = None) -> None:
+    Each thread is a writer of its own, unless one `writer` is given. `name` is for the meters.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        *,
+        served: bool,
+        owner: Owner | None = None,
+        writer: Writer | None = None,
+        name: str | None = None,
+    ) -> None:
         self.header = store.header
         self._store = store
         self._served = served
         self._owner = owner
         self._schema: Schema | None = None
-        self._why_closed = _GONE
-        self._threads = _ThreadStreams()
+        self._why_closed = GONE
+        self._writer = writer or _EachThread()
+        self._name = name
+        self._is_queue = bool(store.header.on_full)
         self._joining = threading.Lock()
         self._kernel = new_kernel(store)
         system.watch_forks(self)
@@ -69,14 +90,14 @@ class MappedTable:
             self.close()
 
     def after_fork(self) -> None:
-        self._threads = _ThreadStreams()
+        self._writer = _EachThread()
         self._joining = threading.Lock()
         if self._served:
             self._kernel.joined = False
         else:
             self.detach(_FORKED)
 
-    def detach(self, why: str = _CLOSED) -> None:
+    def detach(self, why: str = CLOSED) -> None:
         """Drop the mappings and the client number, as soon as calls in flight have ended."""
         if self._kernel.left:
             return
@@ -88,14 +109,21 @@ class MappedTable:
         nothing.left = True
         self._kernel = nothing
 
+    @property
+    def detached(self) -> bool:
+        return self._kernel.left
+
     def _check(self) -> None:
         """Raise if the table is closed, and take a client number if this process has none."""
         if self._kernel.status() == _native.FORKED:
             with self._joining:
                 if self._kernel.status() == _native.FORKED:
-                    self._kernel.join(*self._store.join())
+                    store, member = self._store, self._store.join()
+                    name = self._name or meters.process_name()
+                    meters.sign_in(store.header_memory, member.number, name)
+                    self._kernel.join(*member)
         if self._kernel.status():
-            self.detach(_GONE)
+            self.detach(GONE)
             raise Closed(self._why_closed)
 
     def _persist(
@@ -120,23 +148,24 @@ class MappedTable:
                 continue
             if self._kernel.finished == STOPPING:
                 raise Closed("The table's server is stopping. Connect again once it is back.")
-            error = reasons.refusal(status)
+            error = reasons.refusal(status, self.header)
             if error is None and self._kernel.finished and status != _native.CONTENDED:
-                error = reasons.refusal(_native.FINISHED)
+                error = reasons.refusal(_native.FINISHED, self.header)
             if error:
                 raise error
             now = time.monotonic()
-            if status == _native.CONTENDED and not writing:
+            if status == _native.CONTENDED and not writing and timeout != AT_ONCE:
                 # Rows exist, and a running writer lets go of them within moments.
                 deadline += max(_READ_PATIENCE_S - timeout, 0)
                 timeout = max(timeout, _READ_PATIENCE_S)
             if now >= deadline:
-                raise reasons.timeout(status, writing, self._kernel, reader, timeout)
+                raise reasons.timeout(status, writing, self.header, self._kernel, reader, timeout)
             if status in (_native.STARVED, _native.CONTENDED):
                 # The attempt scanned the table; leave most of the CPU to the writers.
                 time.sleep(min(max(4 * (now - began), 0.001), _RECHECK_S, deadline - now))
             if status != _native.CONTENDED:
                 self._kernel.sleep(writing, ticket, min(_RECHECK_S, deadline - now))
+            self._kernel.note_wait(writing, time.monotonic() - now)
 
     def control_memory(self) -> memoryview:
         return CONTROL.of(self._store.header_memory)
@@ -178,21 +207,45 @@ class MappedTable:
         as_torch: bool,
         timeout: float,
     ) -> Arrays | None:
-        streams = self._threads.streams if linked else None
-        request = (leaves, *axes, carriers, streams, env_ids, priority, paced, want_ids, as_torch)
+        writer = self._writer
+        streams, receipt = writer.streams if linked else None, writer.receipt
+        if self._is_queue:
+            streams, receipt = None, receipt or _native.Receipt()
+        request = (
+            leaves,
+            *axes,
+            carriers,
+            streams,
+            receipt,
+            env_ids,
+            priority,
+            paced,
+            want_ids,
+            as_torch,
+        )
         result = self._kernel.write(*request)
         if type(result) is list:
             return result
         if result == _native.MISMATCH:
             return None
-        return self._write_again(request, timeout)
+        return self._write_again(request, receipt, timeout)
 
-    def _write_again(self, request: Any, timeout: float) -> Arrays | None:
-        return self._persist(lambda: self._kernel.write(*request), timeout, writing=True)
+    def _write_again(
+        self, request: Any, receipt: _native.Receipt | None, timeout: float
+    ) -> Arrays | None:
+        try:
+            return self._persist(lambda: self._kernel.write(*request), timeout, writing=True)
+        except WaitTimeout:
+            if not (receipt and receipt.done) or timeout == AT_ONCE:
+                raise
+        raise StorageError(
+            f"Only the first {receipt.done:,} rows were queued: stopped writers hold the slots "
+            "that the rest need. Resume or end them."
+        )
 
     def cut_streams(self, env_ids: Any) -> None:
         if self.schema():
-            self._persist(lambda: self._kernel.cut(self._threads.streams, env_ids), 0)
+            self._persist(lambda: self._kernel.cut(self._writer.streams, env_ids), 0)
 
     def reader(self, reading: Reading, schema: Schema) -> _native.Reader:
         return native_reader(reading, schema)
@@ -218,6 +271,8 @@ class MappedTable:
         return result
 
     def read(self, slots: Any, as_torch: bool) -> Arrays:
+        if self._is_queue:
+            raise reasons.not_for_queues("index")
         deadline = time.monotonic() + _READ_PATIENCE_S
         while True:
             result = self._persist(lambda: self._kernel.read(slots, as_torch), 0)
@@ -235,6 +290,8 @@ class MappedTable:
             time.sleep(0.001)
 
     def latest(self, newer_than: int, as_torch: bool) -> Arrays | None:
+        if self._is_queue:
+            raise reasons.not_for_queues("latest()")
         result = self._kernel.latest(newer_than, as_torch)
         if isinstance(result, int):
             return self._persist(lambda: self._kernel.latest(newer_than, as_torch), 0)
@@ -244,7 +301,7 @@ class MappedTable:
         while status := self._kernel.update_priority(targets, by_slot, priority):
             if status == _native.MISMATCH:
                 return False
-            if error := reasons.refusal(status):
+            if error := reasons.refusal(status, self.header):
                 raise error
             self._check()
         return True
@@ -268,7 +325,7 @@ class MappedTable:
         kernel = self._kernel
         counters = Counters(*(getattr(kernel, name) for name in Counters._fields))
         # A load's holes last until a clear, or until the ring has been written over.
-        loading = counters.floor < kernel.load_end > kernel.cursor - self.header.capacity
+        loading = counters.floor < kernel.load_end > kernel.cursor - self.header.slots
         del kernel  # A traceback would keep the table mapped.
         self._check()
         if loading:
@@ -281,42 +338,32 @@ class MappedTable:
     def export_slots(self, first: int, count: int, out: memoryview) -> int:
         return self._call(lambda: self._kernel.export_slots(first, count, out))
 
-    def restore(self, saved: Saved, chunks: Iterable[memoryview]) -> _native.Translation:
+    def begin_load(self, saved: Saved) -> Load:
         schema = self.fix_schema(saved.schema) if saved.schema else self.schema()
         if schema and saved.schema:
             schema.require_same(saved.schema, "the snapshot")
-        runs, reserved = renumber(saved, self.header.capacity, self._kernel.stuck_slots())
-        counters = saved.counters
-        floor = self._call(lambda: self._kernel.clear(counters.floor, reserved))
-        for name in ("write_count", "sample_count", "stale_updates", "max_priority"):
-            setattr(self._kernel, name, getattr(counters, name))
-        if counters.samples_per_insert == self._kernel.samples_per_insert:
-            self._kernel.balance = counters.balance
-        self._kernel.skip_streams(counters.stream_count)
-        translation = _native.Translation(
-            [(old, count, floor + new) for old, count, new in runs],
-            saved.offsets_for(schema),
-            *(saved.priorities or (0.0, 0.0)),
-        )
-        head = 0
+        return Load(self._kernel, self._call, self.header, schema, saved)
+
+    def restore(self, saved: Saved, chunks: Iterable[memoryview]) -> _native.Translation:
+        load = self.begin_load(saved)
         for chunk in chunks:
-            count = len(chunk) // saved.record_bytes
-            head = max(head, self._call(partial(self._restore_chunk, translation, chunk, count)))
-        self._kernel.raise_head(head)
-        self._kernel.end_load(floor + reserved)
-        self._kernel.wake_everyone()
-        overtaken = self._kernel.floor != floor
-        self._check()
-        if overtaken:
-            raise StorageError("A clear or another load overtook this load. Load again if need be.")
-        return translation
+            load.add(chunk)
+        load.end()
+        return load.translation
 
-    def _restore_chunk(self, *request: Any) -> tuple[int] | int:
-        return self._kernel.restore(*request)
-
-    @property
     def streams(self) -> _native.Streams:
-        return self._threads.streams
+        return self._writer.streams
+
+    def replace_streams(self, streams: _native.Streams) -> None:
+        self.cut_streams(None)
+        self._writer.streams = streams
+
+    def meters(self) -> meters.Figures:
+        schema = self.schema()
+        return read_meters(self._store, self._kernel, schema)
+
+    def flush(self, timeout: float) -> None:
+        self._check()
 
     def finish(self) -> None:
         self._check()

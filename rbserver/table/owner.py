@@ -10,10 +10,14 @@ from rbserver.errors import ArgumentError, FormatError, StorageError
 from rbserver.table import system
 from rbserver.table.header import MAGIC, STOPPING, Header
 from rbserver.table.settings import Settings
-from rbserver.table.stores import TEMPORARY_PREFIX, FileStore, check_room, publish_file
+from rbserver.table.stores import RECEIPTS, TEMPORARY_PREFIX, FileStore, check_room, publish_file
 
-_FILES = ("data", "schema", "header")  # In the order of removal.
+_FILES = (RECEIPTS, "data", "schema", "header")  # In the order of removal.
 _UNFILLED = TEMPORARY_PREFIX + "unfilled"  # While this exists, the table does not count as made.
+
+
+def _kind(on_full: str | None) -> str:
+    return f'a queue with on_full = "{on_full}"' if on_full else "a replay table"
 
 
 class Owner:
@@ -65,8 +69,7 @@ class Owner:
         wanted = self._settings
         if if_exists == "replace" and wanted.schema:
             freed = sum((self._folder / name).stat().st_size for name in names if name in _FILES)
-            header = Header(wanted.capacity, wanted.priorities)
-            check_room(self._folder, self._lock, header, wanted.schema, freed)
+            check_room(self._folder, self._lock, Header.of(wanted), wanted.schema, freed)
         if if_exists == "resume" and not (self._folder / _UNFILLED).exists():
             store = FileStore(self._folder)
             if not store.words.closed:  # Or else its last owner died while removing it.
@@ -87,6 +90,11 @@ class Owner:
             raise ArgumentError(
                 f"The table in {self._name} has capacity {found.capacity:,}, "
                 f"not {wanted.capacity:,}. {advice}"
+            )
+        if found.on_full != wanted.on_full:
+            raise ArgumentError(
+                f"The table in {self._name} is {_kind(found.on_full)}, "
+                f"not {_kind(wanted.on_full)}. {advice}"
             )
         acceptable = self._any_priorities and (found.priorities or not wanted.priorities)
         if found.priorities != wanted.priorities and not acceptable:
@@ -116,11 +124,11 @@ class Owner:
                     self._created = True
                     if fill:
                         (self._folder / _UNFILLED).touch()
-                    header = Header(settings.capacity, settings.priorities)
-                    publish_file(self._lock, "header", header.encode())
+                    publish_file(self._lock, "header", Header.of(settings).encode())
                     self._store = FileStore(self._folder)
                 store = self._store
                 if store.interrupted:
+                    (self._folder / RECEIPTS).unlink(missing_ok=True)  # They may be ahead of it.
                     store.audit(repair=True)
                 store.mark_open()
             if settings.schema and not store.words.reserved:

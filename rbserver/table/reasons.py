@@ -9,6 +9,7 @@ from rbserver.errors import (
     WaitTimeout,
 )
 from rbserver.table import _native
+from rbserver.table.header import Header
 
 
 def bad_priority() -> ArgumentError:
@@ -18,9 +19,21 @@ def bad_priority() -> ArgumentError:
     )
 
 
-def refusal(status: int) -> ReplayError | None:
+def not_for_queues(what: str) -> ArgumentError:
+    return ArgumentError(
+        f"This table is a queue, which hands each row out once, in order, so it takes no {what}. "
+        "Take rows with sample() alone, or use a replay table."
+    )
+
+
+def refusal(status: int, header: Header) -> ReplayError | None:
     """The error for a status that waiting will not change."""
     match status:
+        case _native.TOO_LARGE:
+            return ArgumentError(
+                f"The batch has more rows than the queue's capacity of {header.capacity:,}, so it "
+                "could never pass. Split it, or raise the capacity; one whole rollout is one add()."
+            )
         case _native.FINISHED:
             return Finished(
                 "The run is over: finish() was called on this table. Exit, or call clear() to "
@@ -54,11 +67,27 @@ def refusal(status: int) -> ReplayError | None:
 
 
 def timeout(
-    status: int, writing: bool, kernel: _native.Kernel, reader: _native.Reader | None, waited: float
+    status: int,
+    writing: bool,
+    header: Header,
+    kernel: _native.Kernel,
+    reader: _native.Reader | None,
+    waited: float,
 ) -> WaitTimeout:
     """The error for a wait that ended with `status`."""
     after = f" after {waited:g} s" if waited else ""
     length = kernel.length()
+    if status == _native.FULL:
+        return WaitTimeout(
+            f"The queue has no room for this write{after}: it holds {length:,} rows of "
+            f"{header.capacity:,}. Check that a learner is taking them, or give it "
+            'on_full = "drop_oldest".'
+        )
+    if header.on_full and not writing:
+        return Empty(
+            f"The queue holds {length:,} rows{after}, too few for this batch. Check that a "
+            "collector is writing."
+        )
     if status == _native.HELD_BACK:
         ratio, balance = kernel.samples_per_insert, kernel.balance
         limit = f"samples_per_insert={ratio:g}, tolerance={kernel.tolerance:g}"

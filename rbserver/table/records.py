@@ -1,12 +1,16 @@
 """A table's contents apart from any table, and how they fit back into one."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rbserver.table import _native
 from rbserver.table.schema import Schema
 from rbserver.table.settings import Priorities
+from rbserver.values import whole
+
+_MAX_ID = 2**60
 
 
 class Counters(NamedTuple):
@@ -20,6 +24,19 @@ class Counters(NamedTuple):
     max_priority: int
     balance: float
     samples_per_insert: float
+
+    @classmethod
+    def checked(cls, words: Any) -> "Counters":
+        counts = {name: whole(name, words[name], 0, _MAX_ID) for name in cls._fields[:5]}
+        counters = cls(
+            **counts,
+            max_priority=whole("max_priority", words["max_priority"], 0, 0x7FF0 << 48),
+            balance=float(words["balance"]),
+            samples_per_insert=float(words["samples_per_insert"]),
+        )
+        if not math.isfinite(counters.balance):
+            raise ValueError("its balance is not finite")
+        return counters
 
 
 def record_bytes(schema: Schema | None) -> int:
@@ -37,6 +54,12 @@ class Saved:
     def record_bytes(self) -> int:
         return record_bytes(self.schema)
 
+    def ids_are_possible(self) -> bool:
+        ends = [self.counters.floor, *map(sum, self.runs)]
+        pairs = zip(self.runs, ends, strict=False)
+        in_order = all(first >= end and count > 0 for (first, count), end in pairs)
+        return in_order and ends[-1] <= _MAX_ID and bool(self.schema or not self.runs)
+
     def offsets_for(self, schema: Schema | None) -> list[int]:
         """Where a table's fields lie in a saved row, which may order them differently."""
         if not (schema and self.schema):
@@ -46,18 +69,20 @@ class Saved:
 
 
 def renumber(
-    saved: Saved, capacity: int, stuck: Sequence[int]
+    saved: Saved, slots: int, most_rows: int, stuck: Sequence[int]
 ) -> tuple[list[tuple[int, int, int]], int]:
     """Give the newest rows that fit rising ids, counted from a table's floor, that avoid `stuck`.
 
     Returns (first old id, count, first new id) for each run, and the new cursor. Rows that fill
     the table end where they ended before, so in a table of the same capacity each keeps its slot.
     """
-    left = min(sum(count for _, count in saved.runs), capacity - len(stuck))
+    # A queue may hold more than its capacity, for a reader that was starved.
+    rows = sum(count for _, count in saved.runs)
+    left = min(rows if rows < slots else most_rows, slots - len(stuck))
     end = left
     for slot in sorted(stuck):
         end += slot < end
-    if left == capacity:
+    if left == slots:
         end = sum(saved.runs[-1]) - saved.counters.floor
 
     runs, next_id, gaps = [], end, set(stuck)

@@ -53,6 +53,12 @@ def field_bytes(field: Field) -> int:
     return math.prod(field.shape) * DTYPES[field.dtype].itemsize
 
 
+def native_columns(
+    fields: Iterable[Field],
+) -> list[tuple[tuple[int, int, int], str, tuple[int, ...]]]:
+    return [(*DTYPES[field.dtype], field.shape) for field in fields]
+
+
 def label(path: Path) -> str:
     """A field's name for a message."""
     if not path:

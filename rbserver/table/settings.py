@@ -13,7 +13,10 @@ DEFAULT_ALPHA = 0.6
 DEFAULT_EPS = 1e-8
 MAX_ALPHA = 16.0
 
-KEYS = ("capacity", "min_size", "samples_per_insert", "tolerance", "alpha", "eps", "schema")
+ON_FULL = ("wait", "drop_oldest")
+
+_REPLAY_KEYS = ("min_size", "samples_per_insert", "tolerance", "alpha", "eps")
+KEYS = ("capacity", "kind", "on_full", *_REPLAY_KEYS, "schema")
 
 
 class Priorities(NamedTuple):
@@ -38,6 +41,7 @@ class Settings:
     min_size: int = 1
     samples_per_insert: float = 0.0  # 0 turns the limiter off.
     tolerance: float = 0.0
+    on_full: str | None = None  # None unless it is a queue.
 
     @classmethod
     def checked(cls, given: Mapping[str, object]) -> "Settings":
@@ -45,6 +49,7 @@ class Settings:
         if given.get("capacity") is None:
             raise ArgumentError("capacity is missing. Say how many rows the table holds.")
         capacity = values.size("capacity", given["capacity"], 1, MAX_CAPACITY)
+        on_full = _on_full(given)
         min_size = max(values.size("min_size", given.get("min_size", 1)), 1)
         if min_size > capacity:
             raise ArgumentError(
@@ -65,7 +70,23 @@ class Settings:
         if "alpha" in given:
             priorities = Priorities.checked(given["alpha"], given.get("eps"))
         schema = None if given.get("schema") is None else Schema.declared(given["schema"])
-        return cls(capacity, priorities, schema, min_size, ratio, tolerance)
+        return cls(capacity, priorities, schema, min_size, ratio, tolerance, on_full)
+
+
+def _on_full(given: Mapping[str, object]) -> str | None:
+    kind = given.get("kind", "replay")
+    values.choice("kind", kind, ("replay", "queue"))
+    if kind == "replay":
+        if "on_full" in given:
+            raise ArgumentError('on_full is for queues. Add kind = "queue", or leave it out.')
+        return None
+    for key in _REPLAY_KEYS:
+        if key in given:
+            raise ArgumentError(
+                f"A queue hands each row out once, in order, so {key} does nothing. Leave it out."
+            )
+    values.choice("on_full", given.get("on_full", "wait"), ON_FULL)
+    return str(given.get("on_full", "wait"))
 
 
 def _tolerance(value: object) -> float:

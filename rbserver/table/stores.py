@@ -4,17 +4,20 @@ import contextlib
 import os
 import secrets
 import threading
+import weakref
+from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from rbserver.errors import FormatError, StorageError
-from rbserver.table import _native, system
-from rbserver.table.dtypes import DTYPES
+from rbserver.table import _native, meters, system
 from rbserver.table.header import CLIENTS, CONTROL, HEADER_BYTES, PAGE, Header, slot_bytes
-from rbserver.table.schema import MAX_FILE_BYTES, Schema
+from rbserver.table.schema import MAX_FILE_BYTES, Schema, native_columns
+from rbserver.table.settings import ON_FULL
 from rbserver.table.system import Descriptor, Lock
 
 TEMPORARY_PREFIX = ".tmp-"
+RECEIPTS = "receipts"
 
 
 class Membership(NamedTuple):
@@ -36,13 +39,23 @@ class Store(Protocol):
 
     def join(self) -> Membership: ...
 
+    def attached(self, used: int) -> list[int]:
+        """Those of the first `used` client numbers whose holders are alive."""
+
     def seal(self) -> None:
         """If no client is attached, make the table safe across a restart of the machine."""
 
 
 def new_kernel(store: Store) -> _native.Kernel:
-    memory = store.header_memory
-    return _native.Kernel(CONTROL.of(memory), CLIENTS.of(memory), store.header.capacity)
+    memory, header = store.header_memory, store.header
+    kind = (None, *ON_FULL).index(header.on_full)
+    return _native.Kernel(CONTROL.of(memory), CLIENTS.of(memory), header.slots, kind)
+
+
+def read_meters(store: Store, kernel: _native.Kernel, schema: Schema | None) -> meters.Figures:
+    size = store.header.data_bytes(schema) if schema else 0
+    clients = store.attached(min(kernel.clients_used, _native.MAX_CLIENTS))
+    return meters.reading(store.header, store.header_memory, kernel, size, clients)
 
 
 def map_rows(kernel: _native.Kernel, store: Store, schema: Schema) -> None:
@@ -51,8 +64,9 @@ def map_rows(kernel: _native.Kernel, store: Store, schema: Schema) -> None:
         header.sections["slots"].of(data),
         header.sections["links"].of(data),
         header.sections["priorities"].of(data) if header.priorities else None,
+        header.sections["verdicts"].of(data) if header.on_full else None,
         slot_bytes(schema),
-        [(*DTYPES[field.dtype], field.shape) for field in schema.fields],
+        native_columns(schema.fields),
         *(header.priorities or (0.0, 0.0)),
     )
 
@@ -112,6 +126,9 @@ class MemoryStore:
     def join(self) -> Membership:
         return Membership(0, -1, None)
 
+    def attached(self, used: int) -> list[int]:
+        return [0]
+
     def seal(self) -> None:
         """Nothing here outlasts the process."""
 
@@ -144,12 +161,16 @@ class FileStore:
             )
             self.header_memory = system.map_memory(HEADER_BYTES, self._file)
         self.words = new_kernel(self)  # For the control words; it never joins.
+        self._data: Callable[[], Any] = lambda: None  # Attachments to one store share a mapping.
 
     def _name(self, file: str) -> str:
         return repr(str(self.path / file))
 
     def has_clients(self) -> bool:
         return system.any_byte_locked(self._file)
+
+    def attached(self, used: int) -> list[int]:
+        return [number for number in range(used) if system.any_byte_locked(self._file, number, 1)]
 
     @property
     def interrupted(self) -> bool:
@@ -229,8 +250,12 @@ class FileStore:
         return file
 
     def map_data(self, schema: Schema) -> memoryview:
+        if (mapping := self._data()) is not None:
+            return memoryview(mapping)
         with system.explained(f"map {self._name('data')}"):
-            return system.map_memory(self.header.data_bytes(schema), self.open_data(schema))
+            data = system.map_memory(self.header.data_bytes(schema), self.open_data(schema))
+        self._data = weakref.ref(data.obj)
+        return data
 
     def join(self) -> Membership:
         with system.explained(f"attach to {str(self.path)!r}"):

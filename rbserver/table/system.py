@@ -6,6 +6,8 @@ import fcntl
 import functools
 import mmap
 import os
+import resource
+import socket
 import struct
 import threading
 import weakref
@@ -18,6 +20,7 @@ from rbserver.errors import ReplayError, StorageError
 from rbserver.table import _native
 
 _FLOCK = struct.Struct("hhqqi4x")
+_TCP_INFO = struct.Struct("128xQ")  # As far as tcpi_bytes_received.
 _NETWORK_FILE_SYSTEMS = frozenset(
     [
         "9p",
@@ -126,9 +129,9 @@ class Lock(Descriptor):
             fcntl.flock(self.fd, fcntl.LOCK_UN)
         self.close()
 
-    def take_whole(self) -> bool:
+    def take_whole(self, *, wait: bool = False) -> bool:
         try:
-            fcntl.flock(self.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(self.fd, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
         except BlockingIOError:
             return False
         return True
@@ -141,8 +144,9 @@ class Lock(Descriptor):
         return True
 
 
-def any_byte_locked(file: Descriptor) -> bool:
-    reply = fcntl.fcntl(file.fd, fcntl.F_OFD_GETLK, _FLOCK.pack(fcntl.F_WRLCK, 0, 0, 0, 0))
+def any_byte_locked(file: Descriptor, first: int = 0, count: int = 0) -> bool:
+    """A `count` of 0 reaches to the end."""
+    reply = fcntl.fcntl(file.fd, fcntl.F_OFD_GETLK, _FLOCK.pack(fcntl.F_WRLCK, 0, first, count, 0))
     return bool(_FLOCK.unpack(reply)[0] != fcntl.F_UNLCK)
 
 
@@ -229,6 +233,18 @@ def file_system(file: Descriptor) -> str:
 def _figures(path: Path) -> dict[str, int]:
     rows = (line.split() for line in path.read_text().splitlines())
     return {row[0].rstrip(":"): int(row[1]) for row in rows}
+
+
+def bytes_received(connection: socket.socket) -> int:
+    info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+    return int(_TCP_INFO.unpack(info.ljust(_TCP_INFO.size, b"\0"))[0])
+
+
+def raise_file_limit() -> None:
+    """A server with many remote clients needs more descriptors than the usual soft limit."""
+    with contextlib.suppress(OSError, ValueError):
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65_536)), hard))
 
 
 def total_memory() -> int:

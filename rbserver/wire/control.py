@@ -1,9 +1,10 @@
-"""Asking a server on this machine a question."""
+"""Asking a server a question that concerns no one table."""
 
+import contextlib
 import os
 import socket
 import time
-from typing import Any
+from collections.abc import Collection
 
 import zmq
 
@@ -11,8 +12,10 @@ from rbserver import values
 from rbserver.errors import ArgumentError, FormatError, NoSuchTable, WaitTimeout
 from rbserver.table import system
 from rbserver.values import show
-from rbserver.wire import messages
-from rbserver.wire.address import SOCKET, Address
+from rbserver.wire import keys, messages
+from rbserver.wire.address import SOCKET, Address, Endpoint
+from rbserver.wire.link import GRACE_S, Lost, Redial
+from rbserver.wire.messages import Message
 
 _REPLY_MS = 1000
 _RETRY_S = 0.02
@@ -35,24 +38,50 @@ def _ask_once(address: Address, request: bytes) -> bytes | None:
     # A context of its own leaves no thread behind, so the caller may fork.
     with zmq.Context() as context, context.socket(zmq.REQ) as channel:
         channel.linger = 0
-        channel.maxmsgsize = messages.MAX_BYTES
         channel.connect(f"ipc://{socket_path(folder)}")
         channel.send(request)
         return channel.recv() if channel.poll(_REPLY_MS) else None
 
 
-def ask(address: Address, timeout: float, **request: object) -> dict[str, Any]:
+def ask(
+    address: Address | Endpoint, timeout: float, key: str | None = None, **request: object
+) -> Message:
     """Send a request that is safe to repeat, waiting for a server that is still starting."""
+    if isinstance(address, Endpoint):
+        reply = _ask_remote(address, timeout, key, messages.encode(**request))
+    else:
+        reply = _ask_local(address, timeout, messages.encode(**request))
+    if "error" in reply:
+        raise FormatError(f"The server at {str(address)!r} refused: {messages.error_in(reply)}")
+    return reply
+
+
+def _ask_local(address: Address, timeout: float, request: bytes) -> Message:
     deadline = time.monotonic() + timeout
     with system.explained(f"reach the server at {str(address)!r}"):
-        while (frame := _ask_once(address, messages.encode(**request))) is None:
+        while (frame := _ask_once(address, request)) is None:
             if time.monotonic() >= deadline:
                 raise _nobody_there(address, timeout)
             time.sleep(_RETRY_S)
-    reply = messages.decode(frame)
-    if "error" in reply:
-        raise FormatError(f"The server at {str(address)!r} refused: {show(reply['error'])}")
-    return reply
+    return messages.decode(frame)
+
+
+def _ask_remote(endpoint: Endpoint, timeout: float, key: str | None, request: bytes) -> Message:
+    deadline = time.monotonic() + timeout
+    redial = Redial(endpoint, keys.client_key(key) if key else None, deadline)
+    try:
+        while True:
+            with contextlib.closing(redial.connect()) as link, contextlib.suppress(Lost):
+                link.send(request)
+                patience = max(deadline, time.monotonic() + GRACE_S)
+                while time.monotonic() < patience:
+                    if reply := link.receive():
+                        return reply[0]
+    except Lost as lost:
+        raise WaitTimeout(
+            f"No server answered at {endpoint} within {timeout:g} s: {lost}. Start one with "
+            "`rbserver serve --listen`."
+        ) from None
 
 
 def _nobody_there(address: Address, timeout: float) -> WaitTimeout:
@@ -62,17 +91,18 @@ def _nobody_there(address: Address, timeout: float) -> WaitTimeout:
     return WaitTimeout(f"No server answered at {str(address)!r} within {timeout:g} s. {advice}")
 
 
-def find_table(address: Address, table: str | None, timeout: float) -> str:
-    """The name of one of the server's tables: `table`, or else its only one."""
-    names = ask(address, timeout, op="describe")["tables"]
+def pick_table(names: Collection[str], table: object, server: str) -> str:
+    """The name of one of a server's tables: `table`, or else its only one."""
     if table is None and len(names) > 1:
         raise ArgumentError(
-            f"The server at {str(address)!r} has the tables {', '.join(map(repr, names))}. "
+            f"{server} has the tables {', '.join(map(repr, names))}. "
             "Name one with table= (or --table)."
         )
-    if table is not None and table not in names:
-        raise NoSuchTable(
-            f"The server at {str(address)!r} has no table {show(table)}. "
-            f"{values.suggest(table, names)}"
-        )
-    return values.file_name("a table's name", table or names[0])
+    if table is not None and not (isinstance(table, str) and table in names):
+        raise NoSuchTable(f"{server} has no table {show(table)}. {values.suggest(table, names)}")
+    return values.file_name("a table's name", table or next(iter(names)))
+
+
+def find_table(address: Address, table: str | None, timeout: float) -> str:
+    names = ask(address, timeout, op="describe")["tables"]
+    return pick_table(names, table, f"The server at {str(address)!r}")

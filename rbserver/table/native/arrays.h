@@ -30,6 +30,28 @@ struct View {
   Shape shape() const { return {dims, static_cast<size_t>(ndim)}; }
 };
 
+// Keeps a Python buffer mapped for as long as a kernel can reach it.
+class Memory {
+ public:
+  Memory(nb::handle source, size_t bytes, size_t alignment = 128, int flags = PyBUF_WRITABLE) {
+    if (PyObject_GetBuffer(source.ptr(), &buffer_, flags) != 0) throw nb::python_error();
+    if (static_cast<size_t>(buffer_.len) >= bytes &&
+        reinterpret_cast<uintptr_t>(data()) % alignment == 0) {
+      return;
+    }
+    PyBuffer_Release(&buffer_);
+    throw nb::value_error("a section is too small or misaligned");
+  }
+  ~Memory() { PyBuffer_Release(&buffer_); }
+  Memory(const Memory&) = delete;
+
+  char* data() const { return static_cast<char*>(buffer_.buf); }
+  size_t size() const { return buffer_.len; }
+
+ private:
+  Py_buffer buffer_;
+};
+
 struct DType {
   dlpack::Type type;
   nb::object numpy;  // For a type that NumPy lacks, the unsigned integer that carries its bits.
@@ -87,7 +109,7 @@ inline bool view_numpy(nb::handle object, View& view) {
   if (PyObject_GetBuffer(object.ptr(), &buffer, PyBUF_C_CONTIGUOUS | PyBUF_FORMAT) != 0) {
     return PyErr_Clear(), false;
   }
-  const char letter = buffer.format[0];
+  const char letter = buffer.format[buffer.format[0] == '='];  // NumPy's mark for unaligned.
   const int code = letter == '?'                  ? dlpack::kBool
                    : letter == 'Z'                ? dlpack::kComplex
                    : std::strchr("efd", letter)   ? dlpack::kFloat
@@ -109,6 +131,11 @@ inline bool view_array(nb::handle object, View& view) {
   if (type == libraries.ndarray) return view_numpy(object, view);
   return libraries.numpy_scalar && PyType_IsSubtype(type, libraries.numpy_scalar) &&
          view_numpy(object, view) && view.ndim == 0;
+}
+
+inline bool view_ids(nb::handle ids, View& view) {
+  return view_array(ids, view) && view.type == kInt64 &&
+         reinterpret_cast<uintptr_t>(view.data) % alignof(i64) == 0;
 }
 
 // Makes an uninitialised array of shape `lead + rest`, and points `data` at its memory.

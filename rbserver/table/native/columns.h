@@ -3,6 +3,7 @@
 
 #include <cmath>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "arrays.h"
@@ -12,6 +13,17 @@ namespace rb {
 struct Column {
   DType dtype;
   std::vector<i64> shape;
+
+  // Of as many rows as `lead` says; SIZE_MAX if that overflows.
+  size_t bytes(Shape lead = {}) const {
+    size_t total = dtype.type.bits * dtype.type.lanes / 8;
+    for (const Shape sizes : {lead, Shape(shape)}) {
+      for (const i64 size : sizes) {
+        if (size < 0 || __builtin_mul_overflow(total, size, &total)) return SIZE_MAX;
+      }
+    }
+    return total;
+  }
 };
 
 // The memory of a write's leaves, which all share the batch axes `lead()`.

@@ -4,36 +4,36 @@
 
 #include "columns.h"
 #include "gil.h"
+#include "queueing.h"
 #include "records.h"
 #include "samplers.h"
 
 namespace rb {
 
-// Keeps a Python buffer mapped for as long as the kernel can reach it.
-class Memory {
+// A receipt, in the table's files or else in private memory.
+class HeldReceipt {
  public:
-  Memory(nb::handle source, size_t bytes, size_t alignment = 128) {
-    if (PyObject_GetBuffer(source.ptr(), &buffer_, PyBUF_WRITABLE) != 0) throw nb::python_error();
-    if (static_cast<size_t>(buffer_.len) >= bytes &&
-        reinterpret_cast<uintptr_t>(data()) % alignment == 0) {
-      return;
-    }
-    PyBuffer_Release(&buffer_);
-    throw nb::value_error("a section is too small or misaligned");
-  }
-  ~Memory() { PyBuffer_Release(&buffer_); }
-  Memory(const Memory&) = delete;
-
-  char* data() const { return static_cast<char*>(buffer_.buf); }
+  HeldReceipt() : own_(std::make_unique<Receipt>()), receipt(*own_), number(0) {}
+  HeldReceipt(nb::handle memory, u64 index)
+      : memory_(std::in_place, memory, sizeof(Receipt), alignof(Receipt)),
+        receipt(*reinterpret_cast<Receipt*>(memory_->data())),
+        number(index % kMaxReceipts + 1) {}
 
  private:
-  Py_buffer buffer_;
+  std::unique_ptr<Receipt> own_;
+  std::optional<Memory> memory_;
+
+ public:
+  Receipt& receipt;
+  const u64 number;
 };
 
 class Kernel {
  public:
-  Kernel(nb::handle control, nb::handle clients, u64 capacity) {
-    if (capacity == 0 || capacity >> 40) throw nb::value_error("capacity out of range");
+  enum Kind { kReplay, kWaitingQueue, kDroppingQueue };
+
+  Kernel(nb::handle control, nb::handle clients, u64 capacity, int kind) : kind_(kind) {
+    if (capacity == 0 || capacity >> 41) throw nb::value_error("capacity out of range");
     ring.control = reinterpret_cast<Control*>(hold(control, sizeof(Control)));
     ring.clients = reinterpret_cast<Client*>(hold(clients, kMaxClients * sizeof(Client)));
     ring.capacity = capacity;
@@ -51,16 +51,16 @@ class Kernel {
     repair_inherited();
   }
 
-  void map(nb::handle slots, nb::handle links, nb::handle tree, size_t stride,
+  void map(nb::handle slots, nb::handle links, nb::handle tree, nb::handle verdicts, size_t stride,
            std::vector<Column> columns, double alpha, double eps) {
     if (ring.slots) return;
     std::vector<Field> fields;
     size_t row_bytes = 0, all_bytes;
     for (const Column& column : columns) {
-      size_t bytes = column.dtype.type.bits * column.dtype.type.lanes / 8;
-      bool bad = column.shape.size() > pool::kMaxDims - 2;
-      for (i64 dim : column.shape) bad |= dim < 0 || __builtin_mul_overflow(bytes, dim, &bytes);
-      if (bad || bytes > stride) throw nb::value_error("a field does not fit its row");
+      const size_t bytes = column.bytes();
+      if (column.shape.size() > pool::kMaxDims - 2 || bytes > stride) {
+        throw nb::value_error("a field does not fit its row");
+      }
       fields.push_back({row_bytes, bytes});
       row_bytes += bytes;
     }
@@ -77,6 +77,10 @@ class Kernel {
     ring.links = reinterpret_cast<Links*>(hold(links, ring.capacity * sizeof(Links)));
     if (!tree.is_none())
       tree_.emplace(ring, hold(tree, Tree::bytes_for(ring.capacity)), alpha, eps);
+    if (kind_ != kReplay) {
+      queue_.emplace(ring, hold(verdicts, Queue::bytes_for(ring.capacity)),
+                     kind_ == kDroppingQueue);
+    }
     columns_ = std::move(columns);
     ring.fields = std::move(fields);
     ring.stride = stride;
@@ -90,13 +94,21 @@ class Kernel {
     return joined ? kOk : kForked;
   }
 
+  // Until a queue's rows are mapped, its holes count too.
+  u64 length() const {
+    if (kind_ == kReplay) return ring.length();
+    const Queue::Span span = Queue::span(ring);
+    return std::min<u64>(queue_ ? queue_->occupied(span) : span.cursor - span.tail, ring.capacity);
+  }
+
   // The leaves' batch axes are [env] if `env_axis`, then [step] if `step_axis`. Returns
   // [slots] or, with `want_ids`, [slots, row ids].
   nb::object write(const nb::list& leaves, bool env_axis, bool step_axis, bool carriers,
-                   Streams* streams, nb::handle env_ids, nb::handle priority, bool paced,
-                   bool want_ids, bool as_torch) {
+                   Streams* streams, HeldReceipt* receipt, nb::handle env_ids, nb::handle priority,
+                   bool paced, bool want_ids, bool as_torch) {
     if (const Status status = ready()) return fail(status);
     Inputs inputs;
+    if (queue_ && !receipt) return fail(kMismatch);
     if (!inputs.match(columns_, leaves, env_axis + step_axis, carriers)) return fail(kMismatch);
     const Shape lead = inputs.lead();
     const size_t envs = env_axis ? lead.front() : 1, steps = step_axis ? lead.back() : 1;
@@ -115,7 +127,8 @@ class Kernel {
       if (!streams->select(reinterpret_cast<i64*>(ids.data), envs, selected))
         return fail(kBadStreams);
     }
-    if (const Status status = flow::admit_write(ring, paced)) return fail(status);
+    const bool begun = receipt && receipt->receipt.begun();
+    if (const Status status = begun ? kOk : flow::admit_write(ring, paced)) return fail(status);
 
     Write write{inputs.pointers(),
                 envs,
@@ -123,6 +136,8 @@ class Kernel {
                 selected.empty() ? nullptr : selected.data(),
                 priorities.masses.empty() ? nullptr : priorities.masses.data(),
                 paced,
+                receipt ? &receipt->receipt : nullptr,
+                receipt ? receipt->number : 0,
                 nullptr,
                 nullptr};
     nb::list result;
@@ -131,9 +146,10 @@ class Kernel {
     Status status;
     {
       const LongWork work(envs * steps * ring.stride);
-      status = write_rows(ring, tree(), write);
+      status = queue_ ? enqueue(ring, *queue_, write) : write_rows(ring, tree(), write);
     }
     if (status) return fail(status);
+    meter::rows(ring, kWriters, envs * steps);
     if (write.masses) tree_->note_priority(std::ranges::max(priorities.values));
     if (write.streams && env_ids.is_none()) streams->unnamed_envs = envs;
     return result;
@@ -147,6 +163,7 @@ class Kernel {
     if (const Status status = ready()) return fail(status);
     const bool prioritized = reader.kind == Reader::kPrioritized;
     if (count < 1 || (prioritized && !tree_) || !fits(reader.window)) return fail(kMismatch);
+    if (queue_) return take(count, want_info, as_torch);
     if (one_pass && reader.pass_is_over(ring)) return nb::list();
     if (const Status status = flow::admit_sample(ring, paced)) return fail(status);
 
@@ -175,6 +192,7 @@ class Kernel {
       if (!status) flow::count_sample(ring, request.filled * rows_each, paced);
     }
     if (status) return fail(status);
+    meter::rows(ring, kReaders, request.filled * rows_each);
     if (one_pass) outputs.arrays.append(request.filled);
     return outputs.arrays;
   }
@@ -184,6 +202,7 @@ class Kernel {
     if (const Status status = ready()) return fail(status);
     View view;
     if (!view_ids(slots, view) || view.ndim > 2) return fail(kMismatch);
+    meter::call(ring);
     std::vector<Draw> draws(view.elements);
     for (size_t i = 0; i < draws.size(); ++i) {
       draws[i].slot = reinterpret_cast<const i64*>(view.data)[i];
@@ -205,6 +224,7 @@ class Kernel {
   // Returns the fields, the slot and the row id of the newest row, or None.
   nb::object latest(i64 newer_than, bool as_torch) {
     if (const Status status = ready()) return fail(status);
+    meter::call(ring);
     if (ring.head() - 1 <= newer_than) return nb::none();
     Outputs outputs(*this, {}, true, as_torch);
     bool found;
@@ -227,6 +247,7 @@ class Kernel {
     for (const u64 target : copied) {
       if (target >= limit) return kNoSuchRow;
     }
+    meter::call(ring);
     const LongWork work(copied.size() * 64);
     update_masses(ring, *tree_, copied, by_slot, priorities.masses.data(),
                   priorities.values.data());
@@ -252,12 +273,12 @@ class Kernel {
     size_t saved;
     {
       const LongWork work;
-      saved = export_rows(ring, tree(), first, count, memory.data());
+      saved = export_rows(ring, tree(), queue(), first, count, memory.data());
     }
     return nb::make_tuple(saved);
   }
 
-  // Returns (the highest id written, plus one,).
+  // Returns (the highest id written, plus one,), or (-1,) if a queue's reader cut the load short.
   nb::object restore(const Translation& translation, nb::handle records, u32 count) {
     if (const Status status = ready()) return fail(status);
     bool fits = translation.offsets.size() == ring.fields.size() && count <= 1 << 20;
@@ -269,7 +290,7 @@ class Kernel {
     i64 end_id;
     {
       const LongWork work;
-      end_id = restore_rows(ring, tree(), translation, memory.data(), count);
+      end_id = restore_rows(ring, tree(), queue(), translation, memory.data(), count);
     }
     return nb::make_tuple(end_id);
   }
@@ -303,6 +324,7 @@ class Kernel {
   }
 
   const Tree* tree() const { return tree_ ? &*tree_ : nullptr; }
+  const Queue* queue() const { return queue_ ? &*queue_ : nullptr; }
 
   Ring ring;
   bool joined = false;
@@ -340,9 +362,17 @@ class Kernel {
 
   static nb::object fail(Status status) { return nb::int_(static_cast<int>(status)); }
 
-  static bool view_ids(nb::handle ids, View& view) {
-    return view_array(ids, view) && view.type == kInt64 &&
-           reinterpret_cast<uintptr_t>(view.data) % alignof(i64) == 0;
+  nb::object take(i64 count, bool want_info, bool as_torch) {
+    if (count > queue_->limit) return fail(kTooLarge);
+    Outputs outputs(*this, {&count, 1}, want_info, as_torch);
+    Status status;
+    {
+      const LongWork work(count * ring.stride);
+      status = dequeue(ring, *queue_, patience_, outputs.batch, count);
+    }
+    if (status) return fail(status);
+    meter::rows(ring, kReaders, count);
+    return outputs.arrays;
   }
 
   char* hold(nb::handle source, size_t bytes) {
@@ -396,6 +426,9 @@ class Kernel {
   std::vector<std::unique_ptr<Memory>> memory_;
   std::vector<Column> columns_;
   std::optional<Tree> tree_;
+  const int kind_;
+  std::optional<Queue> queue_;
+  Patience patience_;
   DType int64_, float32_, boolean_;
   u32 inherited_changes_ = 0;
 };

@@ -60,19 +60,36 @@ struct Control {
   // Written by learners.
   alignas(128) atomic<i64> sample_count;
   atomic<i64> stale_updates;
+  atomic<u64> aged_rows;
+  atomic<double> age_sum;
 
   alignas(128) atomic<double> balance;    // Samples that the learners owe the collectors.
   alignas(128) atomic<u64> max_priority;  // The bits of a double, plus one; 0 before any.
   alignas(128) Bell bells[2];
+  atomic<u64> blocked_us[2];  // By Side.
+
+  // For a queue.
+  alignas(128) atomic<i64> tail;  // The next id to hand out, unless the floor is higher.
+  atomic<i64> void_end;           // No id this high is known to be a hole.
+  atomic<i64> starved_at;         // The cursor at which a reader last ran short, plus one.
+  atomic<u64> dropped;
 };
-static_assert(offsetof(Control, cursor) == 128 && offsetof(Control, bells) == 640);
+static_assert(offsetof(Control, cursor) == 128 && offsetof(Control, bells) == 640 &&
+              offsetof(Control, tail) == 768);
 
 // One record for each client number. Its holder keeps a lock on that byte of the header file.
 struct alignas(128) Client {
   // Generation << 32 | tree changes under way. The generation rises whenever the number is taken,
   // which disowns the last holder's claims. A dead holder's non-zero count asks for a tree repair.
   atomic<u64> state;
+
+  // Meters, which each new holder resets. Times are by the wall clock, and pairs are by Side.
+  atomic<u64> rows[2], blocked_us[2];
+  atomic<i64> active_ms;  // When a call last succeeded.
+  atomic<i64> waited;     // When a wait last woke, times two, plus its Side.
+  char identity[72];      // Python's: when the holder joined, and its name.
 };
+static_assert(sizeof(Client) == 128);
 
 // A stamp, from the top: version (32 bits), generation (19), client (10), linked (1), state (2).
 namespace stamp {
@@ -136,6 +153,8 @@ enum Status {
   kBadStreams,  // Stream ids repeat, or the number of envs changed.
   kBadPriority,
   kNoSuchRow,
+  kFull,      // A queue has no room.
+  kTooLarge,  // The batch is larger than the queue.
 };
 
 }  // namespace rb

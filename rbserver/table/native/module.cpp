@@ -5,6 +5,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "codec.h"
 #include "kernel.h"
 #include "structure.h"
 
@@ -44,8 +45,7 @@ bool use_torch(nb::handle tensor, nb::handle parameter, nb::handle storage) {
 
 using ColumnArgs = std::tuple<std::tuple<uint8_t, uint8_t, uint16_t>, nb::object, std::vector<i64>>;
 
-void map_rows(Kernel& kernel, nb::handle slots, nb::handle links, nb::handle tree, size_t stride,
-              const std::vector<ColumnArgs>& fields, double alpha, double eps) {
+std::vector<Column> columns_of(const std::vector<ColumnArgs>& fields) {
   use_numpy();
   const nb::object numpy_dtype = nb::module_::import_("numpy").attr("dtype");
   std::vector<Column> columns;
@@ -55,9 +55,16 @@ void map_rows(Kernel& kernel, nb::handle slots, nb::handle links, nb::handle tre
     if (nb::cast<int>(dtype.attr("itemsize")) * 8 != bits * lanes) {
       throw nb::value_error("a field's two types differ in width");
     }
+    if (shape.size() > pool::kMaxDims - 2) throw nb::value_error("a field has too many axes");
     columns.push_back({{{code, bits, lanes}, dtype}, shape});
   }
-  kernel.map(slots, links, tree, stride, std::move(columns), alpha, eps);
+  return columns;
+}
+
+void map_rows(Kernel& kernel, nb::handle slots, nb::handle links, nb::handle tree,
+              nb::handle verdicts, size_t stride, const std::vector<ColumnArgs>& fields,
+              double alpha, double eps) {
+  kernel.map(slots, links, tree, verdicts, stride, columns_of(fields), alpha, eps);
 }
 
 using ScalarArgs = std::tuple<size_t, size_t, u64>;
@@ -138,13 +145,13 @@ void bind_word(nb::class_<Kernel>& kernel, const char* name) {
 
 void bind_kernel(nb::module_& module) {
   nb::class_<Kernel> kernel(module, "Kernel");
-  kernel.def(nb::init<nb::handle, nb::handle, u64>())
+  kernel.def(nb::init<nb::handle, nb::handle, u64, int>())
       .def("join", &Kernel::join, "number"_a, "probe_fd"_a, "locks"_a.none())
-      .def("map", &map_rows, "slots"_a, "links"_a, "tree"_a.none(), "stride"_a, "fields"_a,
-           "alpha"_a, "eps"_a)
+      .def("map", &map_rows, "slots"_a, "links"_a, "tree"_a.none(), "verdicts"_a.none(), "stride"_a,
+           "fields"_a, "alpha"_a, "eps"_a)
       .def("write", &Kernel::write, "leaves"_a, "env_axis"_a, "step_axis"_a, "carriers"_a,
-           "streams"_a.none(), "env_ids"_a.none(), "priority"_a.none(), "paced"_a, "want_ids"_a,
-           "as_torch"_a)
+           "streams"_a.none(), "receipt"_a.none(), "env_ids"_a.none(), "priority"_a.none(),
+           "paced"_a, "want_ids"_a, "as_torch"_a)
       .def("sample", &Kernel::sample)
       .def("read", &Kernel::read)
       .def("latest", &Kernel::latest)
@@ -166,7 +173,16 @@ void bind_kernel(nb::module_& module) {
            })
       .def("cut", &Kernel::cut, "streams"_a, "env_ids"_a.none())
       .def("status", [](const Kernel& self) { return static_cast<int>(self.usable()); })
-      .def("length", [](const Kernel& self) { return self.ring.length(); })
+      .def("length", &Kernel::length)
+      .def("note_wait",
+           [](Kernel& self, bool writer, double seconds) {
+             if (!self.usable()) meter::wait(self.ring, writer ? kWriters : kReaders, seconds);
+           })
+      .def_prop_ro("blocked_us",
+                   [](const Kernel& self) {
+                     const auto& words = self.ring.control->blocked_us;
+                     return std::array{words[kReaders].load(), words[kWriters].load()};
+                   })
       .def("arm",
            [](Kernel& self, bool writer) { return flow::arm(self.ring.control->bells[writer]); })
       .def("sleep",
@@ -195,13 +211,40 @@ void bind_kernel(nb::module_& module) {
   bind_word<&Control::sample_count>(kernel, "sample_count");
   bind_word<&Control::stale_updates>(kernel, "stale_updates");
   bind_word<&Control::balance>(kernel, "balance");
+  bind_word<&Control::clients_used>(kernel, "clients_used");
+  bind_word<&Control::aged_rows>(kernel, "aged_rows");
+  bind_word<&Control::age_sum>(kernel, "age_sum");
+  bind_word<&Control::dropped>(kernel, "dropped");
 }
 
 void bind_streams(nb::module_& module) {
-  using Tails = std::vector<std::array<i64, 4>>;
+  using Tails = std::vector<Streams::Tail>;
   nb::class_<Streams>(module, "Streams")
       .def(nb::init<>())
       .def_rw("unnamed_envs", &Streams::unnamed_envs)
+      .def("__len__", [](const Streams& streams) { return streams.by_env.size(); })
+      .def("forget", [](Streams& streams, i64 env) { streams.by_env.erase(env); })
+      .def(
+          "packed_tails",
+          [](const Streams& streams, nb::handle env_ids, size_t count) {
+            View ids;
+            ids.data = nullptr;
+            if (!env_ids.is_none() && !(view_ids(env_ids, ids) && ids.elements == count)) {
+              throw nb::value_error("the env ids do not fit");
+            }
+            const Tails tails = streams.tails(reinterpret_cast<i64*>(ids.data), count);
+            return nb::bytes(tails.data(), tails.size() * sizeof(Streams::Tail));
+          },
+          "env_ids"_a.none(), "count"_a)
+      .def("merge",
+           [](Streams& streams, nb::handle packed) {
+             const Memory memory(packed, 0, 1, PyBUF_SIMPLE);
+             Streams::Tail tail;
+             for (size_t at = 0; at + sizeof tail <= memory.size(); at += sizeof tail) {
+               std::memcpy(&tail, memory.data() + at, sizeof tail);
+               streams.set(tail);
+             }
+           })
       .def_prop_rw(
           "tails",
           [](const Streams& streams) {
@@ -212,8 +255,29 @@ void bind_streams(nb::module_& module) {
             return tails;
           },
           [](Streams& streams, const Tails& tails) {
-            for (const auto& [env, id, step, row] : tails) streams.by_env[env] = {id, step, row};
+            for (const Streams::Tail& tail : tails) streams.set(tail);
           });
+}
+
+void bind_receipt(nb::module_& module) {
+  nb::class_<HeldReceipt>(module, "Receipt")
+      .def(nb::init<>())
+      .def(nb::init<nb::handle, u64>())
+      .def("begin", [](HeldReceipt& self, u64 sequence) { return self.receipt.begin(sequence); })
+      .def("finish", [](HeldReceipt& self, u64 sequence) { self.receipt.finish(sequence); })
+      .def_prop_ro("done", [](const HeldReceipt& self) { return self.receipt.done(); });
+  module.attr("RECEIPT_BYTES") = sizeof(Receipt);
+  module.attr("MAX_RECEIPTS") = kMaxReceipts;
+}
+
+void bind_codec(nb::module_& module) {
+  nb::class_<Codec>(module, "Codec")
+      .def("__init__",
+           [](Codec* self, const std::vector<ColumnArgs>& fields) {
+             new (self) Codec(columns_of(fields));
+           })
+      .def("pack", &Codec::pack)
+      .def("unpack", &Codec::unpack);
 }
 
 void bind_translation(nb::module_& module) {
@@ -225,11 +289,14 @@ void bind_translation(nb::module_& module) {
 
 void bind_statuses(nb::module_& module) {
   const std::pair<const char*, Status> statuses[] = {
-      {"CLOSED", kClosed},        {"FINISHED", kFinished},      {"FORKED", kForked},
-      {"HELD_BACK", kHeldBack},   {"TOO_FEW", kTooFew},         {"STARVED", kStarved},
-      {"CONTENDED", kContended},  {"NO_MASS", kNoMass},         {"UNLINKED", kUnlinked},
-      {"MISMATCH", kMismatch},    {"BAD_STREAMS", kBadStreams}, {"BAD_PRIORITY", kBadPriority},
-      {"NO_SUCH_ROW", kNoSuchRow}};
+      {"CLOSED", kClosed},          {"FINISHED", kFinished},
+      {"FORKED", kForked},          {"HELD_BACK", kHeldBack},
+      {"TOO_FEW", kTooFew},         {"STARVED", kStarved},
+      {"CONTENDED", kContended},    {"NO_MASS", kNoMass},
+      {"UNLINKED", kUnlinked},      {"MISMATCH", kMismatch},
+      {"BAD_STREAMS", kBadStreams}, {"BAD_PRIORITY", kBadPriority},
+      {"NO_SUCH_ROW", kNoSuchRow},  {"FULL", kFull},
+      {"TOO_LARGE", kTooLarge}};
   for (const auto& [name, status] : statuses) module.attr(name) = static_cast<int>(status);
 }
 
@@ -243,11 +310,14 @@ NB_MODULE(_native, module) {
   module.def("use_torch", &use_torch);
   module.def("reserve", &os::reserve, nb::call_guard<LongWork>());
   module.def("tree_bytes", &Tree::bytes_for);
+  module.def("queue_bytes", &Queue::bytes_for);
   nb::class_<Structure>(module, "Structure")
       .def(nb::init<nb::handle>(), "spec"_a.none())
       .def("flatten", &Structure::flatten, "tree"_a.none(), "tensordict"_a.none())
       .def("build", &Structure::build, "leaves"_a, "wrap"_a.none(), "shape"_a.none());
   bind_streams(module);
+  bind_receipt(module);
+  bind_codec(module);
   bind_translation(module);
   bind_statuses(module);
   bind_reader(module);

@@ -42,6 +42,12 @@ inline i64 coarse_clock_ms() {
   return now.tv_sec * 1000 + now.tv_nsec / 1000000;
 }
 
+inline i64 wall_clock_ms() {
+  timespec now;
+  clock_gettime(CLOCK_REALTIME_COARSE, &now);
+  return now.tv_sec * 1000 + now.tv_nsec / 1000000;
+}
+
 inline void yield() { sched_yield(); }
 
 [[noreturn]] inline void park() {

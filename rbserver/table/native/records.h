@@ -3,6 +3,7 @@
 
 #include <array>
 
+#include "queue.h"
 #include "write.h"
 
 namespace rb {
@@ -36,9 +37,11 @@ inline std::vector<u64> slots_of_stopped_writers(const Ring& ring) {
 }
 
 // Copies whichever whole row is in each of `count` slots, and returns how many there were.
-inline size_t export_rows(const Ring& ring, const Tree* tree, u64 first, u64 count, char* out) {
+// Of a queue, it copies the rows that wait.
+inline size_t export_rows(const Ring& ring, const Tree* tree, const Queue* queue, u64 first,
+                          u64 count, char* out) {
   constexpr int kTries = 8;
-  const i64 floor = ring.floor();
+  const i64 floor = queue ? Queue::span(ring).tail : ring.floor();
   size_t saved = 0;
   for (u64 slot = first; slot < first + count; ++slot) {
     Seen seen;
@@ -46,6 +49,7 @@ inline size_t export_rows(const Ring& ring, const Tree* tree, u64 first, u64 cou
          tries < kTries && (ring.see(slot, floor, seen) ||
                             (outwait_writer(ring, slot) && ring.see(slot, floor, seen)));
          ++tries) {
+      if (queue && queue->fate(seen.id, floor) != Queue::kAccepted) break;
       Record record{seen.id, -1, 0, kNoRow, kNoRow, 0};
       if (seen.stamp & stamp::kLinked) {
         const Links& links = ring.links[slot];
@@ -108,8 +112,9 @@ inline bool claim_reserved(const Ring& ring, i64& id, u64& slot, u64& held) {
 // Writes `count` records. Returns the highest id written, plus one; raising `head` is left to the
 // caller, so that a load alone shows no row until it has them all. Stream ids stay as they were:
 // links name rows by id, so a live writer's stream of the same number is never joined to them.
-inline i64 restore_rows(const Ring& ring, const Tree* tree, const Translation& translation,
-                        const char* records, size_t count) {
+// Returns kNoRow if a queue's reader gave up waiting for a row.
+inline i64 restore_rows(const Ring& ring, const Tree* tree, const Queue* queue,
+                        const Translation& translation, const char* records, size_t count) {
   std::optional<Tree::Change> change;
   if (tree) change.emplace(*tree);
   std::vector<u64> touched;
@@ -119,7 +124,9 @@ inline i64 restore_rows(const Ring& ring, const Tree* tree, const Translation& t
     std::memcpy(&record, records, sizeof record);
     i64 id = translation.new_id(record.id);
     u64 slot, held;
-    if (id == kNoRow || !claim_reserved(ring, id, slot, held)) continue;
+    if (id == kNoRow) continue;
+    if (queue && !queue->open(id)) return kNoRow;
+    if (!claim_reserved(ring, id, slot, held)) continue;
     if (slot + 8 < ring.capacity) ring.prefetch<1>(slot + 8);
     for (size_t i = 0; i < ring.fields.size(); ++i) {
       const char* from = records + sizeof record + translation.offsets[i];
@@ -140,6 +147,7 @@ inline i64 restore_rows(const Ring& ring, const Tree* tree, const Translation& t
       touched.push_back(slot);
     }
     ring.publish(slot, held, linked);
+    if (queue && !queue->accept(id, 0)) return kNoRow;
     end_id = std::max(end_id, id + 1);
     if (!linked) unlinked_end = std::max(unlinked_end, id + 1);
   }

@@ -188,7 +188,7 @@ Status draw_with(const Ring& ring, const Tree* tree, Reader& reader, const Batch
   const Status status = reader.kind == Reader::kPasses
                             ? draw_passes(ring, reader, window, request)
                             : draw_independently(ring, tree, reader, window, request);
-  if (status == kOk) return kOk;
+  if (status == kOk) return meter::ages(ring, window.ages), kOk;
   u64 taken = request.number + 1;  // Give the number back, so that waiting changes no later draw.
   reader.calls.compare_exchange_strong(taken, request.number);
   if (window.outdated()) return kContended;

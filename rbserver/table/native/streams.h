@@ -1,6 +1,7 @@
 // Where each of one thread's streams has got to. Private to that thread.
 #pragma once
 
+#include <array>
 #include <unordered_map>
 
 #include "ring.h"
@@ -50,6 +51,26 @@ class Streams {
     for (const auto& [env, stream] : by_env) link_forward(ring, stream.last_row, kCut);
     by_env.clear();
     unnamed_envs = 0;
+  }
+
+  // Env, stream id, next step and last row.
+  using Tail = std::array<i64, 4>;
+
+  // The tails of the envs `ids`, or of envs 0..count-1 if that is null.
+  std::vector<Tail> tails(const i64* ids, size_t count) const {
+    std::vector<Tail> found;
+    for (size_t i = 0; i < count; ++i) {
+      const auto entry = by_env.find(ids ? ids[i] : static_cast<i64>(i));
+      if (entry == by_env.end()) continue;
+      const Stream& stream = entry->second;
+      found.push_back({entry->first, stream.id, stream.next_step, stream.last_row});
+    }
+    return found;
+  }
+
+  void set(const Tail& tail) {
+    const auto [env, id, step, row] = tail;
+    by_env[env] = {id < 0 ? -1 : id & kIdMask, step & kIdMask, row < 0 ? kNoRow : row & kIdMask};
   }
 
   size_t unnamed_envs = 0;  // The size of the last write that named no ids.

@@ -9,6 +9,7 @@
 
 #include "copy.h"
 #include "episodes.h"
+#include "meters.h"
 #include "tree.h"
 
 namespace rb {
@@ -55,6 +56,7 @@ class WindowBase {
   u64 rows_visited() const { return walker_.rows_visited; }
   bool outdated() const { return ring_.floor() != floor_; }
   u64 longest_run = 0;  // Set by a Slice's scan.
+  Ages ages;            // Of the rows that were read.
 
  protected:
   // A prioritized draw counts only for the row whose mass it was drawn by, and only once
@@ -82,7 +84,8 @@ class WindowBase {
     return std::all_of(rows, rows + count, [&](const Seen& row) { return ring_.unchanged(row); });
   }
 
-  void label(const Seen* rows, size_t count, size_t place) const {
+  void label(const Seen* rows, size_t count, size_t place) {
+    ages.add(rows, count);
     for (size_t i = 0; batch_.ids && i < count; ++i) {
       batch_.slots[place + i] = rows[i].slot;
       batch_.ids[place + i] = rows[i].id;
@@ -238,8 +241,8 @@ class SliceWindow : public WindowBase {
       const size_t bytes = ring_.fields[i].bytes;
       std::fill_n(batch_.columns[i] + (first + count) * bytes, padding * bytes, 0);
     }
-    if (!batch_.ids) return true;
     label(rows_.data(), count, first);
+    if (!batch_.ids) return true;
     std::fill_n(batch_.slots + first + count, padding, kNoRow);
     std::fill_n(batch_.ids + first + count, padding, kNoRow);
     std::fill_n(std::fill_n(batch_.mask + first, count, true), padding, false);

@@ -5,6 +5,7 @@
 
 #include "copy.h"
 #include "flow.h"
+#include "receipt.h"
 #include "streams.h"
 #include "tree.h"
 
@@ -17,8 +18,15 @@ struct Write {
   Stream* const* streams;  // One for each env; null for unrelated rows.
   const float* masses;     // One for each row; null for the table's largest priority.
   bool paced;
-  i64* slots;  // Out.
-  i64* ids;    // Out; may be null.
+  Receipt* receipt;    // May be null.
+  u64 receipt_number;  // Plus one; 0 unless the receipt is in the table's files.
+  i64* slots;          // Out.
+  i64* ids;            // Out; may be null.
+
+  void report(const Ring& ring, size_t place, i64 id) const {
+    slots[place] = id == kNoRow ? kNoRow : ring.slot_of(id);
+    if (ids) ids[place] = id;
+  }
 };
 
 // Hands out slots that this writer holds, in rising order of id.
@@ -64,6 +72,33 @@ inline void set_links(Links& links, i64 stream, i64 step, i64 previous, i64 next
   links.next.store(next, kRelaxed);
 }
 
+// Goes over the rows that an earlier try stored before its process died, and returns how many.
+// A row whose slot has passed to another since counts as stored, and as replaced.
+inline i64 resume_write(const Ring& ring, const Write& write) {
+  const i64 done = write.receipt->resume(write.envs * write.steps, [&](i64 id, u64 held) {
+    return id == kNoRow || !held || ring.at(ring.slot_of(id)).stamp.load() != held;
+  });
+  for (i64 i = 0; i < done; ++i) {
+    const i64 id = write.receipt->id_of(i);
+    write.report(ring, i % write.envs * write.steps + i / write.envs, id);
+    if (!write.streams) continue;
+    Stream& stream = *write.streams[i % write.envs];
+    Seen seen;
+    if (id != kNoRow && ring.see(ring.slot_of(id), id, seen) && seen.id == id) {
+      const Links& links = ring.links[seen.slot];
+      const i64 stream_id = links.stream.load(kRelaxed), step = links.step.load(kRelaxed);
+      const i64 previous = links.previous.load(kRelaxed);
+      if (ring.unchanged(seen)) {
+        link_forward(ring, previous, id);
+        stream.id = stream_id, stream.next_step = step + 1, stream.last_row = id;
+        continue;
+      }
+    }
+    stream.id = -1, stream.next_step = 0, stream.last_row = kNoRow;
+  }
+  return done;
+}
+
 // How far the tree can lag behind a long write, or a stopped one.
 constexpr size_t kRowsPerPropagation = 256;
 
@@ -74,19 +109,21 @@ inline Status write_rows(const Ring& ring, const Tree* tree, const Write& write)
   std::optional<Tree::Change> change;
   std::vector<u64> touched;
   float default_mass = 0;
+  Receipt* const receipt = write.receipt;
+  i64 done = receipt ? resume_write(ring, write) : 0;
   // Rows that this same write would replace take ids but are never copied.
-  const i64 skipped = std::max<i64>(count - ring.capacity, 0);
+  const i64 skipped = std::max<i64>(count - ring.capacity, done);
   if (tree) {
     touched.reserve(std::min<size_t>(count, kRowsPerPropagation));
     default_mass = write.masses ? 0 : tree->mass_of(tree->max_priority());
     change.emplace(*tree);
   }
 
-  const i64 first_id = ring.take_ids(count);
+  const i64 first_id = ring.take_ids(count - done) - done;
   RB_STEP("ids taken");
   Claims claims(ring, first_id + skipped, count - skipped);
-  i64 done = 0;
-  for (size_t step = 0, env = 0; done < count; ++done) {
+  if (done) claims.id = receipt->id_of(done - 1);
+  for (size_t step = done / write.envs, env = done % write.envs; done < count; ++done) {
     const size_t place = env * write.steps + step;
     Stream* stream = write.streams ? write.streams[env] : nullptr;
     if (++env == write.envs) env = 0, ++step;
@@ -96,6 +133,7 @@ inline Status write_rows(const Ring& ring, const Tree* tree, const Write& write)
     if (stored && !claims.next(count - done)) break;
     const i64 id = stored ? claims.id : first_id + done;
     const u64 slot = stored ? claims.slot : ring.slot_of(id);
+    if (receipt) receipt->attempt(done, id, stored ? claims.held : 0);
     if (stored) {
       scatter_row(ring, slot, write.columns, place);
       if (stream) {
@@ -110,6 +148,7 @@ inline Status write_rows(const Ring& ring, const Tree* tree, const Write& write)
       if (stream) link_forward(ring, stream->last_row, id);
       if (touched.size() == kRowsPerPropagation) tree->propagate(touched), touched.clear();
     }
+    if (receipt) receipt->settle(true);
     if (stream) stream->last_row = id, ++stream->next_step;
     write.slots[place] = slot;
     if (write.ids) write.ids[place] = id;
@@ -123,9 +162,11 @@ inline Status write_rows(const Ring& ring, const Tree* tree, const Write& write)
   }
   if (tree) tree->propagate(touched);
   if (done == count) {
-    flow::count_write(ring, count, claims.id + 1, write.paced);
+    if (!receipt || receipt->take_count())
+      flow::count_write(ring, count, claims.id + 1, write.paced);
     return kOk;
   }
+  if (receipt) receipt->restart();
   // The caller will write these steps again, and they must not follow their own first copies.
   for (size_t env = 0; write.streams && env < write.envs; ++env) {
     write.streams[env]->last_row = kNoRow;

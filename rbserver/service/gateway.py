@@ -1,0 +1,363 @@
+"""The loop that serves remote clients.
+
+It makes quick calls itself. One that would wait, or take long, goes to a thread of its own while
+that client's later calls queue behind it, so no client delays another.
+"""
+
+import collections
+import contextlib
+import os
+import random
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+
+import zmq
+
+from rbserver import values
+from rbserver.errors import Closed, FormatError, NotAllowed, ReplayError
+from rbserver.service.config import Config
+from rbserver.service.door import Door, Wire
+from rbserver.service.hosting import Hosted
+from rbserver.service.session import Answer, Call, Later, Session
+from rbserver.table import _native, system
+from rbserver.table.mapped import GONE
+from rbserver.table.receipts import NAME_BYTES, Receipts
+from rbserver.wire import messages, payloads
+from rbserver.wire.address import Endpoint
+from rbserver.wire.control import pick_table
+from rbserver.wire.link import MORE, NOW
+
+_TICK_S = 0.2
+_LINGER_S = 60.0  # How long a session waits for its client to come back.
+_MOST_LINGERING = 256
+_FAREWELL_S = 0.3
+_SLOW_S = 0.01  # After a call this long, that client's next one goes to a thread.
+_BURST = 64
+
+
+@dataclass(eq=False)
+class _Peer:
+    """A connection that has spoken."""
+
+    route: bytes
+    wire: Wire
+    seat: "_Seat | None" = None
+    ticket: int = 0  # From the last answer. Asking for it proves that answers are being read.
+
+
+@dataclass(eq=False)
+class _Seat:
+    """A session, and its calls that are under way or waiting."""
+
+    key: tuple[str, str, bytes]  # Table, user and writer.
+    session: Session
+    known: bool  # Whether its receipt is from an earlier connection.
+    peer: _Peer | None = None
+    attempt: int = 0
+    busy: bool = False
+    slow: bool = False
+    backlog: collections.deque[Call] = field(default_factory=collections.deque)
+
+
+class Gateway:
+    """Constructing one binds the port."""
+
+    def __init__(self, context: "zmq.Context[Any]", config: Config, hosted: Hosted) -> None:
+        assert config.tcp
+        self._hosted, self._max_message = hosted, config.tcp.max_message
+        self._deletes_tables = bool(config.address.name)
+        self._door = Door(context, config.tcp)
+        self.endpoint = self._door.endpoint
+        self._receipts = {name: Receipts(store.path) for name, store in hosted.stores.items()}
+        self._peers: dict[bytes, _Peer] = {}
+        self._seats: dict[tuple[str, str, bytes], _Seat] = {}
+        self._lingering: dict[_Seat, float] = {}  # Since when, oldest first.
+        self._threads = ThreadPoolExecutor(_native.MAX_CLIENTS * len(hosted.stores) + 1)
+        self._results: collections.deque[tuple[_Seat, _Peer, Call, Answer]] = collections.deque()
+        self._bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self._stopping = False
+
+    def stop(self) -> None:
+        self._stopping = True
+        os.eventfd_write(self._bell, 1)
+
+    def run(self) -> None:
+        door, poller = self._door, zmq.Poller()
+        for source in (door.channel, door.requests, door.events, self._bell):
+            poller.register(source, zmq.POLLIN)
+        next_tick = 0.0
+        try:
+            while not self._stopping:
+                timeout_ms = int(_TICK_S * 1000) if door.wires or self._seats else None
+                for source, _ in poller.poll(timeout_ms):
+                    if source is door.channel:
+                        self._receive()
+                    elif source is door.requests:
+                        door.admit()
+                    elif source is door.events:
+                        self._forget_closed()
+                    else:
+                        self._collect()
+                if (now := time.monotonic()) >= next_tick:
+                    next_tick = now + _TICK_S
+                    self._tick(now)
+        finally:
+            self._wind_up()
+
+    def _wind_up(self) -> None:
+        for seat in self._seats.values():
+            self._detach(seat)
+        self._threads.shutdown()
+        for _, peer, call, answer in self._results:
+            if "error" not in answer.message:
+                self._reply(peer, call, answer)
+        for seat in self._seats.values():
+            if seat.session.table:  # Opened meanwhile.
+                seat.session.table.detach()
+        for peer in list(self._peers.values()) if self._deletes_tables else ():
+            self._send(peer, Answer(messages.refusal(Closed(GONE))))
+        if self._peers:
+            time.sleep(_FAREWELL_S)  # A client drops what it has not read when its connection ends.
+
+    def _receive(self) -> None:
+        receive = self._door.channel.recv
+        for _ in range(_BURST):
+            try:
+                route = receive(NOW)
+            except zmq.Again:
+                return
+            header = frame = receive(copy=False)
+            frames: list[memoryview] = []
+            while frame.more:
+                frame = receive(copy=False)
+                if len(frames) <= messages.MAX_FRAMES:
+                    frames.append(frame.buffer)
+            if peer := self._peers.get(route) or self._meet(route, header):
+                peer.wire.delivered = True
+                self._handle(peer, header, frames)
+
+    def _meet(self, route: bytes, frame: zmq.Frame) -> _Peer | None:
+        wire = self._door.wire_of(frame)
+        self._forget_closed()
+        if wire is None or wire is not self._door.wires.get(wire.fd):
+            return None
+        wire.routes.append(route)
+        return self._peers.setdefault(route, _Peer(route, wire))
+
+    def _handle(self, peer: _Peer, header: zmq.Frame, frames: list[memoryview]) -> None:
+        try:
+            if len(header) > messages.MAX_BYTES or len(frames) > messages.MAX_FRAMES:
+                raise FormatError(
+                    f"A message may have a header of {messages.MAX_BYTES:,} bytes and "
+                    f"{messages.MAX_FRAMES} more frames at most."
+                )
+            call = Call(messages.decode(header.bytes), frames)
+            operation, seat = call.message.get("op"), peer.seat
+            if operation == "open":
+                self._open(peer, call)
+            elif operation == "close":
+                self._leave(peer, for_good=True)
+            elif seat:
+                self._queue(seat, peer, call)
+            else:
+                self._send(peer, Answer(self._hosted.answer(operation)))
+        except Exception as error:
+            self._send(peer, _refusal(error))
+
+    def _open(self, peer: _Peer, call: Call) -> None:
+        name = pick_table(self._hosted.stores, call.message.get("table"), "The server")
+        receipts, writer = self._receipts[name], call.message.get("writer")
+        if call.message.get("identity") not in (None, receipts.identity):
+            raise Closed(GONE)
+        if peer.seat or not isinstance(writer, bytes) or len(writer) != NAME_BYTES:
+            raise payloads.malformed("'writer'")
+        key, attempt = (name, str(peer.wire.user), writer), call.number("attempt", 1)
+        if (seat := self._seats.get(key)) is None:
+            known = writer in receipts
+            session = Session(self._hosted.stores[name], receipts.take(writer), self._max_message)
+            seat = self._seats[key] = _Seat(key, session, known)
+        if attempt <= seat.attempt:  # From a connection that its client has given up.
+            raise payloads.malformed("'attempt'")
+        if earlier := seat.peer:
+            self._drop(earlier)
+        self._lingering.pop(seat, None)
+        seat.peer, seat.attempt, peer.seat = peer, attempt, seat
+        seat.backlog.append(call)
+        self._advance(seat)
+
+    def _open_session(self, seat: _Seat, client: str, call: Call) -> Answer:
+        name, given = seat.key[0], values.printable(str(call.message.get("name"))[:64])
+        seat.session.open(call, f"tcp:{client}:{given}" if client else f"tcp:{given}")
+        known, seat.known = seat.known, True
+        return Answer(
+            {
+                "table": name,
+                "identity": self._receipts[name].identity,
+                "known": known,
+                "max_message": self._max_message,
+                **payloads.describe_header(self._hosted.stores[name].header),
+            }
+        )
+
+    def _queue(self, seat: _Seat, peer: _Peer, call: Call) -> None:
+        if seat.backlog and (
+            len(seat.backlog) >= messages.WINDOW_WRITES
+            or sum(len(frame) for queued in seat.backlog for frame in queued.frames)
+            > messages.WINDOW_BYTES
+        ):
+            self._drop(peer)
+            return
+        seat.backlog.append(call)
+        self._advance(seat)
+
+    def _advance(self, seat: _Seat) -> None:
+        while seat.backlog and not seat.busy and (peer := seat.peer):
+            call = seat.backlog.popleft()
+            opening = call.message.get("op") == "open"
+            if not opening and call.message.get("ticket") != peer.ticket:
+                self._drop(peer)
+                return
+            try:
+                if opening or seat.slow:
+                    raise Later
+                call.at_once = True
+                self._reply(peer, call, self._perform(seat, peer, call))
+            except Later:
+                seat.busy, call.at_once = True, False
+                self._threads.submit(self._perform_apart, seat, peer, call)
+
+    def _perform(self, seat: _Seat, peer: _Peer, call: Call) -> Answer:
+        began = time.monotonic()
+        try:
+            client = self._door.client(peer.wire)
+            if client is None:
+                raise NotAllowed("The server no longer lists this client's key. Ask for a new one.")
+            if call.message.get("op") == "open":
+                return self._open_session(seat, client.name, call)
+            return seat.session.run(call, client.rights)
+        except Later:
+            raise
+        except Exception as error:
+            return _refusal(error)
+        finally:
+            seat.slow = time.monotonic() - began > _SLOW_S
+
+    def _perform_apart(self, seat: _Seat, peer: _Peer, call: Call) -> None:
+        self._results.append((seat, peer, call, self._perform(seat, peer, call)))
+        os.eventfd_write(self._bell, 1)
+
+    def _collect(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            os.eventfd_read(self._bell)
+        while self._results:
+            seat, peer, call, answer = self._results.popleft()
+            seat.busy = False
+            if seat.peer is peer:
+                self._reply(peer, call, answer)
+            else:
+                self._detach(seat)
+            self._advance(seat)
+
+    def _reply(self, peer: _Peer, call: Call, answer: Answer) -> None:
+        sequence = call.message.get("seq")
+        message = {**answer.message, "seq": sequence if type(sequence) is int else None}
+        if not (call.flag("pipelined") and call.message.get("op") == "write"):
+            message["ticket"] = peer.ticket = random.getrandbits(62)
+        elif "error" not in message and len(answer.frames) > ("envs" in message):
+            answer = Answer({})  # It repeats the number of another kind of call.
+        self._send(peer, Answer(message, answer.frames))
+
+    def _send(self, peer: _Peer, answer: Answer) -> None:
+        send, frames, last = self._door.channel.send, answer.frames, len(answer.frames) - 1
+        header = messages.encode(**answer.message)
+        try:
+            send(peer.route, NOW | MORE)
+        except zmq.ZMQError:  # It is gone, or has stopped reading.
+            self._drop(peer)
+            return
+        send(header, MORE if frames else 0)
+        for place, frame in enumerate(frames):
+            send(frame, 0 if place == last else MORE, copy=False)
+
+    def _detach(self, seat: _Seat) -> None:
+        """Give up the session's client number, which also ends any wait."""
+        if (table := seat.session.table) and not table.detached:
+            table.detach()
+
+    def _leave(self, peer: _Peer, *, for_good: bool) -> None:
+        seat, peer.seat = peer.seat, None
+        if seat:
+            seat.peer = None
+            seat.backlog.clear()
+            self._detach(seat)
+            self._lingering[seat] = time.monotonic()
+            if for_good and not seat.busy:
+                self._end(seat, forget=True)
+        if for_good:
+            self._send(peer, Answer({}))
+
+    def _drop(self, peer: _Peer) -> None:
+        self._leave(peer, for_good=False)
+        self._door.cut(peer.wire)
+
+    def _end(self, seat: _Seat, *, forget: bool) -> None:
+        table, _, writer = seat.key
+        del self._seats[seat.key], self._lingering[seat]
+        self._receipts[table].put_back(writer, forget=forget)
+
+    def _forget_closed(self) -> None:
+        for wire in self._door.closed_wires():
+            for route in wire.routes:
+                self._leave(self._peers.pop(route), for_good=False)
+
+    def _tick(self, now: float) -> None:
+        self._door.patrol()
+        for seat in list(self._seats.values()):
+            if seat.busy and seat.peer:
+                self._send(seat.peer, Answer({"working": True}))
+        self._forget_closed()
+        for seat, since in list(self._lingering.items()):
+            crowded = len(self._lingering) > _MOST_LINGERING
+            if not seat.busy and (crowded or now - since > _LINGER_S):
+                self._end(seat, forget=False)
+
+
+def _refusal(error: Exception) -> Answer:
+    if not isinstance(error, ReplayError):
+        traceback.print_exception(error, file=sys.stderr)
+        error = ReplayError(
+            f"The server failed at this call ({type(error).__name__}). See its log."
+        )
+    return Answer(messages.refusal(error))
+
+
+@contextlib.contextmanager
+def serving(config: Config, hosted: Hosted, on_failure: Callable[[], None]) -> Iterator[Endpoint]:
+    """Serve remote clients during the block, in a thread."""
+    system.raise_file_limit()
+    context = zmq.Context()
+    try:
+        gateway = Gateway(context, config, hosted)
+
+        def run() -> None:
+            try:
+                gateway.run()
+            except BaseException:
+                on_failure()
+                raise
+
+        thread = threading.Thread(target=run, name="gateway")
+        thread.start()
+        try:
+            yield gateway.endpoint
+        finally:
+            gateway.stop()
+            thread.join()
+    finally:
+        context.destroy(0)

@@ -1,0 +1,75 @@
+"""Prometheus metrics, read from the tables' headers at each scrape."""
+
+import contextlib
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, start_http_server
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from rbserver.errors import StorageError
+from rbserver.service.hosting import Hosted
+from rbserver.wire.address import Endpoint
+
+_Gauge, _Counter = GaugeMetricFamily, CounterMetricFamily
+_Kind = type[GaugeMetricFamily] | type[CounterMetricFamily]
+
+# A reading's key, and the metric's kind, name and help.
+_TABLE: list[tuple[str, _Kind, str, str]] = [
+    ("rows", _Gauge, "rows", "Rows held."),
+    ("capacity", _Gauge, "capacity_rows", "The most rows held."),
+    ("bytes", _Gauge, "bytes", "The size of the table's data."),
+    ("finished", _Gauge, "finished", "1 after finish()."),
+    ("write_count", _Counter, "written_rows", "Rows written."),
+    ("sample_count", _Counter, "sampled_rows", "Rows sampled."),
+    ("stale_updates", _Counter, "stale_updates", "Priority updates for rows that had gone."),
+    ("dropped", _Counter, "dropped_rows", "Rows that a full queue dropped."),
+    ("writers_blocked_s", _Counter, "writers_blocked_seconds", "Time that writers have waited."),
+    ("samplers_blocked_s", _Counter, "samplers_blocked_seconds", "Time that samplers have waited."),
+    ("age_sum", _Counter, "sample_age_rows", "The ages of sampled rows, in rows written since."),
+    ("aged_rows", _Counter, "aged_rows", "The sampled rows whose ages were summed."),
+]
+_CLIENT: list[tuple[str, _Kind, str, str]] = [
+    ("write_count", _Counter, "written_rows", "Rows that the client has written."),
+    ("sample_count", _Counter, "sampled_rows", "Rows that the client has sampled."),
+    ("blocked_s", _Counter, "blocked_seconds", "Time that the client has waited."),
+    ("stalled", _Gauge, "stalled", "1 if the client has fallen silent."),
+]
+
+
+class _Tables(Collector):
+    def __init__(self, hosted: Hosted) -> None:
+        self._hosted = hosted
+
+    def collect(self) -> Iterator[Metric]:
+        tables = self._hosted.readings()
+        for key, kind, name, text in _TABLE:
+            family = kind(f"rbserver_{name}", text, labels=["table"])
+            for table, reading in tables.items():
+                family.add_metric([table], reading[key])
+            yield family
+        for key, kind, name, text in _CLIENT:
+            family = kind(f"rbserver_client_{name}", text, labels=["table", "number", "client"])
+            for table, reading in tables.items():
+                for client in reading["clients"]:
+                    family.add_metric([table, str(client["number"]), client["name"]], client[key])
+            yield family
+
+
+@contextlib.contextmanager
+def serving(wanted: Endpoint, hosted: Hosted) -> Iterator[Endpoint]:
+    registry = CollectorRegistry()
+    registry.register(_Tables(hosted))
+    try:
+        server, thread = start_http_server(wanted.port, wanted.resolve()[0][4][0], registry)
+    except OSError as error:
+        raise StorageError(
+            f"Cannot serve metrics at {wanted.host}:{wanted.port}: {error.strerror}. Choose a free "
+            "port, on one of this machine's addresses."
+        ) from None
+    try:
+        yield wanted._replace(port=server.server_port)
+    finally:
+        server.shutdown()
+        server.server_close()
+        thread.join()

@@ -1,0 +1,348 @@
+"""What the server does for one remote writer: each call is checked, and made on a mapped table."""
+
+import math
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, get_args
+
+import numpy as np
+
+from rbserver import values
+from rbserver.errors import ArgumentError, NotAllowed, ReplayError, StorageError, WaitTimeout
+from rbserver.snapshots.format import masses_are_valid
+from rbserver.table import _native, reasons
+from rbserver.table.dtypes import DTYPES
+from rbserver.table.interface import Arrays, Counter
+from rbserver.table.loading import Load
+from rbserver.table.mapped import AT_ONCE, MappedTable, Writer
+from rbserver.table.records import record_bytes
+from rbserver.table.schema import Schema
+from rbserver.table.stores import FileStore
+from rbserver.wire import messages, payloads
+from rbserver.wire.messages import Message
+from rbserver.wire.payloads import malformed
+
+_QUICK_BYTES, _QUICK_ROWS = 8 << 20, 1 << 14  # A millisecond or two of work.
+_JOINED_BYTES = 256 << 10  # Below this, one frame costs less than several.
+_READERS_KEPT = 8
+_RIGHTS = {"clear": "clear", "finish": "finish"} | dict.fromkeys(
+    ("begin_load", "load", "end_load"), "load"
+)
+_QUICK = ("write", "sample", "update_priority", "latest", "counter")
+
+
+class Answer(NamedTuple):
+    message: Message
+    frames: Sequence[Any] = ()
+
+
+class Later(Exception):
+    """The call would hold up other clients, and has done nothing that a second try repeats."""
+
+
+@dataclass(slots=True)
+class Call:
+    message: Message
+    frames: list[memoryview]
+    at_once: bool = False
+
+    def number(self, name: str, lowest: int = 0, highest: int = 2**61) -> int:
+        value = self.message.get(name)
+        if type(value) is not int or not lowest <= value <= highest:
+            raise malformed(repr(name))
+        return value
+
+    def flag(self, name: str) -> bool:
+        return self.message.get(name) is True
+
+    def parts(self, count: int) -> list[memoryview]:
+        if len(self.frames) != count:
+            raise malformed("number of frames")
+        return self.frames
+
+    @property
+    def timeout(self) -> float:
+        return AT_ONCE if self.at_once else values.seconds(self.message.get("timeout"))
+
+
+def _array(frame: memoryview, dtype: str, shape: Sequence[int] | None = None) -> Any:
+    """A copy, because a frame may lie at any address."""
+    if len(frame) % 8 or (shape is not None and len(frame) != 8 * math.prod(shape)):
+        raise malformed("array")
+    return np.frombuffer(frame, dtype).reshape(-1 if shape is None else shape).copy()
+
+
+def _frames(arrays: Arrays, size: int) -> list[Any]:
+    return [b"".join(arrays)] if size <= _JOINED_BYTES else arrays
+
+
+class Session:
+    """It outlives a lost connection, so that a call that is sent again gets its first answer.
+
+    One thread at a time may use it.
+    """
+
+    def __init__(self, store: FileStore, receipt: _native.Receipt, max_message: int) -> None:
+        self._store, self._receipt, self._max_message = store, receipt, max_message
+        self._writer = Writer(receipt)
+        self.table: MappedTable | None = None
+        self._opened = False
+        self._sequence = 0  # Of the last call that succeeded.
+        self._answer = Answer({})  # To that call.
+        self._failure: ReplayError | None = None  # Of a pipelined write; no later one may pass it.
+        self._readers: dict[bytes, tuple[_native.Reader, int, list[int]]] = {}
+        self._load: Load | None = None
+        self._layout: list[tuple[tuple[int, ...], Any, int]] = []
+
+    def open(self, call: Call, name: str) -> None:
+        (tails,) = call.parts(1)
+        if not self._opened:
+            if len(tails) > 32 * messages.MAX_STREAMS:
+                raise malformed("list of streams")
+            self._writer.streams.unnamed_envs = call.number("envs")
+            self._writer.streams.merge(tails)
+        self._opened, self._load = True, None
+        self.table = MappedTable(self._store, served=True, writer=self._writer, name=name)
+
+    def run(self, call: Call, rights: Collection[str]) -> Answer:
+        """Raises `Later` only for a call that is `at_once`."""
+        operation, sequence = call.message.get("op"), call.number("seq", 1)
+        if sequence <= self._sequence:
+            return self._answer if sequence == self._sequence else Answer({"repeat": True})
+        handler = _HANDLERS.get(operation) if isinstance(operation, str) else None
+        if handler is None or self.table is None:
+            raise malformed(f"operation, {values.show(operation)},")
+        if self._failure:
+            raise self._failure.with_traceback(None)
+        if (right := _RIGHTS.get(str(operation))) and right not in rights:
+            raise NotAllowed(
+                f"This client may not {right} the table over TCP. Add {right!r} to its rights in "
+                "the server's clients.toml, or to the --rights of an --insecure server."
+            )
+        if call.at_once and not (operation in _QUICK and self._layout):
+            raise Later
+        try:
+            answer = handler(self, self.table, call)
+        except ReplayError as error:
+            if call.at_once and isinstance(error, WaitTimeout):
+                raise Later from None
+            if call.flag("pipelined") and not self.table.detached:
+                self._failure = type(error)(*error.args)
+            raise
+        self._sequence, self._answer = sequence, answer
+        return answer
+
+    def _weigh(self, call: Call, rows: int, size: int) -> int:
+        messages.check_size(rows, size, self._max_message)
+        if call.at_once and (rows > _QUICK_ROWS or size > _QUICK_BYTES):
+            raise Later
+        return size
+
+    def _schema_of(self, table: MappedTable) -> Schema:
+        schema = table.schema()
+        if schema is None:
+            raise ArgumentError("The table has no schema yet. Write some rows first.")
+        self._layout = self._layout or [
+            (field.shape, np.dtype(DTYPES[field.dtype].carrier), offset)
+            for field, offset in zip(schema.fields, schema.offsets, strict=True)
+        ]
+        return schema
+
+    def _schema(self, table: MappedTable, call: Call) -> Answer:
+        if call.frames:
+            table.fix_schema(payloads.schema_of(call.parts(1)[0]))
+        schema = table.schema()
+        return Answer({}, [schema.encode()] if schema else [])
+
+    def _wait_for_schema(self, table: MappedTable, call: Call) -> Answer:
+        return Answer({}, [table.wait_for_schema(call.timeout).encode()])
+
+    def _write(self, table: MappedTable, call: Call) -> Answer:
+        message, flag, schema = call.message, call.flag, self._schema_of(table)
+        axes = message.get("envs") is not None, message.get("steps") is not None
+        envs = call.number("envs", 0, messages.MAX_ROWS) if axes[0] else 1
+        steps = call.number("steps", 0, messages.MAX_ROWS) if axes[1] else 1
+        lead, count = (envs,) * axes[0] + (steps,) * axes[1], envs * steps
+        rows, *extras = call.parts(1 + flag("named") + flag("prioritized"))
+        if len(rows) != self._weigh(call, count, count * schema.row_bytes):
+            raise malformed("size")
+        env_ids = _array(extras[0], "int64", (envs,)) if flag("named") else None
+        priority = _array(extras[-1], "float64", lead) if flag("prioritized") else None
+        linked, streams = flag("linked") and not table.header.on_full, self._writer.streams
+        if linked and (envs > messages.MAX_ENVS or len(streams) + envs > messages.MAX_STREAMS):
+            raise ArgumentError(
+                f"Over TCP, a write holds {messages.MAX_ENVS:,} envs at most, and a thread has "
+                f"{messages.MAX_STREAMS:,} streams. Split it, or end old ones with new_stream()."
+            )
+        if not self._receipt.begin(message["seq"]):  # An earlier server stored it.
+            self._writer.streams = _native.Streams()
+            return Answer({"repeat": True})
+        leaves = [
+            np.ndarray(lead + shape, dtype, rows, count * offset)
+            for shape, dtype, offset in self._layout
+        ]
+        labels = table.write(
+            leaves,
+            axes,
+            True,
+            linked,
+            env_ids,
+            priority,
+            flag("paced"),
+            flag("info"),
+            False,
+            call.timeout,
+        )
+        if labels is None:
+            raise malformed("priority")
+        frames = [] if flag("pipelined") else [b"".join(labels)]
+        if not linked:
+            return Answer({}, frames)
+        return Answer(
+            {"envs": streams.unnamed_envs}, [*frames, streams.packed_tails(env_ids, envs)]
+        )
+
+    def _cut(self, table: MappedTable, call: Call) -> Answer:
+        self._weigh(call, sum(map(len, call.frames)) // 8, 0)
+        table.cut_streams(_array(call.parts(1)[0], "int64") if call.frames else None)
+        return Answer({})
+
+    def _reader(self, table: MappedTable, packed: object) -> tuple[_native.Reader, int, list[int]]:
+        """With the rows that a draw reads, and its bytes without and with the info."""
+        if not isinstance(packed, bytes):
+            raise malformed("sampler")
+        if packed not in self._readers:
+            schema = self._schema_of(table)
+            reading = payloads.reading_of(packed, schema)
+            if reading.prioritized and (reading.passes or not table.header.priorities):
+                raise malformed("sampler")
+            if table.header.on_full and (reading.passes or reading.window):
+                raise reasons.not_for_queues("sampler or window")
+            if len(self._readers) >= _READERS_KEPT:
+                self._readers.clear()
+            sizes = [payloads.sample_bytes(reading, schema, info) for info in (False, True)]
+            self._readers[packed] = table.reader(reading, schema), payloads.steps_of(reading), sizes
+        return self._readers[packed]
+
+    def _sample(self, table: MappedTable, call: Call) -> Answer:
+        reader, steps, sizes = self._reader(table, call.message.get("reading"))
+        count, one_pass, info = call.number("count", 1), call.flag("one_pass"), call.flag("info")
+        size = self._weigh(call, count * steps, count * sizes[info])
+        try:
+            reader.state = tuple(call.message["state"])
+        except (LookupError, TypeError):
+            raise malformed("sampler state") from None
+        beta = values.real("beta", call.message.get("beta"))
+        one_pass &= not table.header.on_full
+        arrays = table.sample(
+            reader, count, beta, one_pass, call.flag("paced"), info, False, call.timeout
+        )
+        filled = arrays.pop() if one_pass and arrays else None
+        if filled is not None:  # The rest is memory that was never written.
+            arrays = [array[:filled] for array in arrays]
+        return Answer({"state": reader.state, "filled": filled}, _frames(arrays, size))
+
+    def _read(self, table: MappedTable, call: Call) -> Answer:
+        (frame,) = call.parts(1)
+        count = len(frame) // 8
+        size = self._weigh(call, count, count * self._schema_of(table).row_bytes)
+        slots = _array(frame, "int64")
+        if ((slots < 0) | (slots >= table.header.capacity)).any():
+            raise malformed("index")
+        return Answer({}, _frames(table.read(slots, False), size))
+
+    def _latest(self, table: MappedTable, call: Call) -> Answer:
+        newer_than = call.number("newer_than", -1, 2**62)
+        size = self._schema_of(table).row_bytes
+        if table.counter("cursor") - 1 <= newer_than:
+            return Answer({})
+        self._weigh(call, 1, size)
+        arrays = table.latest(newer_than, False)
+        return Answer({}, _frames(arrays, size) if arrays else [])
+
+    def _update_priority(self, table: MappedTable, call: Call) -> Answer:
+        targets, priority = call.parts(2)
+        self._weigh(call, len(targets) // 8, 0)
+        if table.schema() is None:
+            return Answer({"taken": False})
+        taken = table.update_priority(
+            _array(targets, "int64"),
+            call.flag("by_slot"),
+            _array(priority, "float64", (len(targets) // 8,)),
+        )
+        return Answer({"taken": taken})
+
+    def _counter(self, table: MappedTable, call: Call) -> Answer:
+        name: Any = call.message.get("name")
+        values.choice("counter", name, get_args(Counter))
+        if not self._layout and table.schema():
+            self._schema_of(table)
+        return Answer({"value": table.counter(name)})
+
+    def _meters(self, table: MappedTable, _: Call) -> Answer:
+        return Answer({"reading": table.meters()})
+
+    def _counters(self, table: MappedTable, _: Call) -> Answer:
+        return Answer({"counters": table.counters()})
+
+    def _clear(self, table: MappedTable, call: Call) -> Answer:
+        if self._receipt.begin(call.message["seq"]):
+            table.clear()
+            self._receipt.finish(call.message["seq"])
+        return Answer({})
+
+    def _finish(self, table: MappedTable, _: Call) -> Answer:
+        table.finish()
+        return Answer({})
+
+    def _export(self, table: MappedTable, call: Call) -> Answer:
+        first = call.number("first", 0, table.header.slots)
+        count = call.number("count", 1, table.header.slots - first)
+        size = record_bytes(self._schema_of(table))
+        records = memoryview(bytearray(self._weigh(call, count, count * size)))
+        saved = table.export_slots(first, count, records)
+        return Answer({"count": saved}, [records[: saved * size]])
+
+    def _begin_load(self, table: MappedTable, call: Call) -> Answer:
+        self._load = table.begin_load(payloads.saved_of(call.message, *call.parts(2)))
+        return Answer({}, [payloads.pack_integers(self._load.runs)])
+
+    def _loading(self) -> Load:
+        if self._load is None:
+            raise StorageError("The connection was lost in the middle of the load. Load again.")
+        return self._load
+
+    def _load_chunk(self, table: MappedTable, call: Call) -> Answer:
+        load, (records,) = self._loading(), call.parts(1)
+        count, rest = divmod(len(records), load.record_bytes)
+        fits = load.runs and not rest and 0 < count <= 1 << 20
+        if not (fits and masses_are_valid(records, load.record_bytes)):
+            raise malformed("chunk of records")
+        load.add(memoryview(bytearray(records)) if records.readonly else records)
+        return Answer({})
+
+    def _end_load(self, table: MappedTable, _: Call) -> Answer:
+        load, self._load = self._loading(), None
+        load.end()
+        return Answer({})
+
+
+_HANDLERS: dict[str, Callable[[Session, MappedTable, Call], Answer]] = {
+    "schema": Session._schema,
+    "wait_for_schema": Session._wait_for_schema,
+    "write": Session._write,
+    "cut": Session._cut,
+    "sample": Session._sample,
+    "read": Session._read,
+    "latest": Session._latest,
+    "update_priority": Session._update_priority,
+    "counter": Session._counter,
+    "meters": Session._meters,
+    "counters": Session._counters,
+    "clear": Session._clear,
+    "finish": Session._finish,
+    "export": Session._export,
+    "begin_load": Session._begin_load,
+    "load": Session._load_chunk,
+    "end_load": Session._end_load,
+}

@@ -1,0 +1,144 @@
+"""A table's own types as plain data. What comes from the other side is checked here."""
+
+import itertools
+import struct
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import msgpack
+
+from rbserver import values
+from rbserver.errors import FormatError
+from rbserver.table.dtypes import DTYPES
+from rbserver.table.header import Header
+from rbserver.table.reading import Episodes, NStepPlan, Passes, Reading, SlicePlan
+from rbserver.table.records import Counters, Saved
+from rbserver.table.schema import Field, Schema, field_bytes
+from rbserver.table.settings import Priorities
+from rbserver.wire import messages
+from rbserver.wire.messages import Message
+
+_MAX_ENDS = 64
+
+
+def malformed(what: str) -> FormatError:
+    return FormatError(f"The message's {what} is malformed. Use rbclient, of the same release.")
+
+
+def pack_integers(rows: Iterable[Sequence[int]]) -> bytes:
+    flat = list(itertools.chain.from_iterable(rows))
+    return struct.pack(f"<{len(flat)}q", *flat)
+
+
+def unpack_integers(frame: Any, width: int) -> list[tuple[int, ...]]:
+    if len(frame) % (8 * width):
+        raise malformed("list of integers")
+    return list(struct.iter_unpack(f"<{width}q", frame))
+
+
+def describe_header(header: Header) -> Message:
+    return {"capacity": header.capacity, "priorities": header.priorities, "on_full": header.on_full}
+
+
+def header_of(message: Message) -> Header:
+    priorities = message["priorities"] and Priorities(*message["priorities"])
+    return Header(message["capacity"], priorities, message["on_full"])
+
+
+def pack_reading(reading: Reading) -> bytes:
+    window = reading.window
+    plans = [window if isinstance(window, kind) else None for kind in (SlicePlan, NStepPlan)]
+    packed: bytes = msgpack.packb([*reading[:3], *plans], default=sorted)
+    return packed
+
+
+def reading_of(packed: bytes, schema: Schema) -> Reading:
+    def place(given: object) -> int:
+        return values.whole("A field's place", given, 0, len(schema.fields) - 1)
+
+    def flag(given: object) -> int | None:
+        if given is None:
+            return None
+        field = schema.fields[place(given)]
+        if not field_bytes(field) == DTYPES[field.dtype].itemsize <= 8:
+            raise malformed("episode field")
+        return place(given)
+
+    def episodes(ends: Any, trajectory: object) -> Episodes:
+        if len(ends) > _MAX_ENDS:
+            raise malformed("list of episode fields")
+        return Episodes(tuple(place(flag(end)) for end in ends), flag(trajectory))
+
+    try:
+        seed, prioritized, passes, slices, steps = messages.unpack(packed)
+        window: SlicePlan | NStepPlan | None = None
+        if passes is not None:
+            shuffle, rank, world_size = passes
+            world_size = values.whole("world_size", world_size, 1, 2**31)
+            passes = Passes(
+                bool(shuffle), values.whole("rank", rank, 0, world_size - 1), world_size
+            )
+        if slices is not None:
+            length, pad, marks = slices
+            values.choice("pad", pad, (None, "short", "tail"))
+            window = SlicePlan(values.whole("length", length, 1, 2**31), pad, episodes(*marks))
+        elif steps is not None:
+            count, gamma, marks, reward, terminated, truncated, from_last_step = steps
+            window = NStepPlan(
+                values.whole("n", count, 1, 2**31),
+                values.real("gamma", gamma, 1.0),
+                episodes(*marks),
+                place(reward),
+                flag(terminated),
+                flag(truncated),
+                frozenset(map(place, from_last_step)),
+            )
+        return Reading(values.whole("seed", seed, 0, 2**64 - 1), bool(prioritized), passes, window)
+    except (TypeError, ValueError):
+        raise malformed("sampler") from None
+
+
+def steps_of(reading: Reading) -> int:
+    """The most rows that one draw reads."""
+    return reading.window[0] if reading.window else 1
+
+
+def sample_fields(reading: Reading, schema: Schema, want_info: bool) -> list[Field]:
+    """What `Table.sample` returns for each draw."""
+    steps = (reading.window.length,) if isinstance(reading.window, SlicePlan) else ()
+    fields = [Field((*steps, *field.shape), field.dtype) for field in schema.fields]
+    if want_info:
+        fields += [Field(steps, "int64")] * 2 + [Field()] * reading.prioritized
+        if steps:
+            fields += [Field(steps, "bool"), Field((), "int64")]
+        elif reading.window:
+            fields.append(Field())
+    return fields
+
+
+def sample_bytes(reading: Reading, schema: Schema, want_info: bool) -> int:
+    return sum(map(field_bytes, sample_fields(reading, schema, want_info)))
+
+
+def describe_saved(saved: Saved) -> tuple[Message, list[bytes]]:
+    fields = {"priorities": saved.priorities, "counters": saved.counters._asdict()}
+    return fields, [saved.schema.encode() if saved.schema else b"", pack_integers(saved.runs)]
+
+
+def schema_of(frame: Any) -> Schema:
+    messages.check_schema_size(len(frame))
+    return Schema.decode(bytes(frame), "The schema that was sent")
+
+
+def saved_of(message: Message, schema: Any, runs: Any) -> Saved:
+    messages.check_size(len(runs) // 16, 0, 0)
+    known = schema_of(schema) if len(schema) else None
+    try:
+        priorities = message["priorities"] and Priorities.checked(*message["priorities"])
+        pairs = [(first, count) for first, count in unpack_integers(runs, 2)]
+        saved = Saved(known, priorities or None, Counters.checked(message["counters"]), pairs)
+        if saved.ids_are_possible():
+            return saved
+    except (LookupError, TypeError, ValueError, OverflowError):
+        pass
+    raise malformed("snapshot")

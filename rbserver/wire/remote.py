@@ -1,0 +1,407 @@
+"""A table that this process reaches over TCP."""
+
+import atexit
+import contextlib
+import mmap
+import threading
+import time
+import warnings
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from rbserver.errors import Closed, FormatError, ReplayError, Unreachable, WaitTimeout
+from rbserver.table import _native, system
+from rbserver.table.interface import Arrays, Counter
+from rbserver.table.mapped import CLOSED
+from rbserver.table.meters import Figures
+from rbserver.table.reading import Reading
+from rbserver.table.records import Counters, Saved
+from rbserver.table.schema import Field, Schema, field_bytes, native_columns
+from rbserver.wire import keys, messages, payloads
+from rbserver.wire.address import Endpoint
+from rbserver.wire.channel import Channel, Reply, Target
+from rbserver.wire.messages import Message
+
+_ID = Field((), "int64")
+_LEAVING_S = 10.0  # For the writes of a handle that is dropped, or still open at exit.
+
+_open: "weakref.WeakSet[RemoteTable]" = weakref.WeakSet()
+_inherited: list[object] = []  # A forked child must neither use nor free its parent's sockets.
+
+
+@atexit.register
+def _close_open() -> None:
+    for table in list(_open):
+        table.leave()
+
+
+class _Frames:
+    """Turns the frames of an answer into arrays."""
+
+    def __init__(self, fields: Sequence[Field]) -> None:
+        self.codec = _native.Codec(native_columns(fields))
+        self.row_bytes = sum(map(field_bytes, fields))
+
+    def __call__(self, frames: list[Any], lead: Sequence[int], as_torch: bool) -> Arrays:
+        arrays = self.codec.unpack(frames, lead, as_torch)
+        if arrays is None:
+            raise FormatError("The server's answer does not fit the table's schema. Connect again.")
+        return arrays
+
+
+class RemoteReader:
+    """A sampler's state. It travels with each call, so a server that restarts loses none of it."""
+
+    def __init__(self, reading: Reading, schema: Schema) -> None:
+        self.state: tuple[int, ...] = (0,) * 5
+        self.packed = payloads.pack_reading(reading)
+        self.steps = payloads.steps_of(reading)
+        self.in_passes = reading.passes is not None
+        self.results = [_Frames(payloads.sample_fields(reading, schema, i)) for i in (False, True)]
+        self.after_fork()
+
+    def after_fork(self) -> None:
+        self.lock = threading.Lock()
+
+
+class _Seat:
+    """A thread's channel. Another thread may take it to flush or close it."""
+
+    def __init__(self, target: Target) -> None:
+        self.channel = Channel(target)
+        self.thread = threading.current_thread()
+        self.lock = threading.RLock()
+
+
+class RemoteTable:
+    """Implements `Table`. Each thread has a connection of its own.
+
+    `timeout` is for the calls that have none of their own.
+    """
+
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        table: str | None,
+        key: keys.ClientKey | None,
+        *,
+        pipeline: bool,
+        connect_s: float,
+        timeout: float,
+    ) -> None:
+        self._target = Target(endpoint, key, table)
+        self._pipeline, self._timeout = pipeline, timeout
+        self._schema: Schema | None = None
+        self._token = memoryview(mmap.mmap(-1, 8, mmap.MAP_PRIVATE))
+        self._labels = [_Frames([_ID]), _Frames([_ID, _ID])]
+        self._seats: list[_Seat] = []
+        self.after_fork()
+        system.watch_forks(self)
+        try:
+            self._seat().channel.open(connect_s)
+        except Unreachable as error:
+            raise WaitTimeout(f"{error} It needs `rbserver serve --listen`.") from None
+        self.name = str(self._target.table)
+        self.header = payloads.header_of(self._target.description)
+        _open.add(self)
+
+    def __del__(self) -> None:
+        with contextlib.suppress(Exception):  # The interpreter may be half gone.
+            self.leave()
+
+    def after_fork(self) -> None:
+        if self._seats:
+            _inherited.append(self._seats)
+        self._seats, self._local, self._seating = [], threading.local(), threading.Lock()
+
+    def _seat(self) -> _Seat:
+        if self._target.closed:
+            raise Closed(self._target.closed)
+        try:
+            return self._local.seat  # type: ignore[no-any-return]
+        except AttributeError:
+            seat = self._local.seat = _Seat(self._target)
+        with self._seating:
+            seats = [*self._seats, seat]
+            ended = [old for old in seats if not old.thread.is_alive()]
+            self._seats = seats
+        for old in ended:  # One whose writes cannot be flushed yet stays, for `flush` to report.
+            if not old.channel.pipelining or self._settled(old):
+                self._unseat(old)
+        return seat
+
+    @staticmethod
+    def _settled(seat: _Seat) -> bool:
+        with seat.lock, contextlib.suppress(WaitTimeout, Unreachable):
+            seat.channel.flush(0)
+        return not seat.channel.pipelining
+
+    def _unseat(self, seat: _Seat) -> None:
+        with seat.lock:
+            seat.channel.close()
+        with self._seating:
+            self._seats = [other for other in self._seats if other is not seat]
+
+    def _call(
+        self,
+        fields: Message,
+        frames: Sequence[Any] = (),
+        size: int = 0,
+        timeout: float | None = None,
+    ) -> Reply:
+        """With a `timeout`, the server may wait that long for the table."""
+        seat, waits = self._seat(), timeout is not None
+        with seat.lock:
+            return seat.channel.call(
+                fields, frames, size, self._timeout if timeout is None else timeout, waits
+            )
+
+    def _check_size(self, rows: int, size: int) -> int:
+        messages.check_size(rows, size, self._target.description["max_message"])
+        return size
+
+    def control_memory(self) -> memoryview:
+        return self._token
+
+    def _adopt(self, reply: Reply) -> Schema | None:
+        if frames := reply[1]:
+            schema = Schema.decode(frames[0].bytes, "The server's schema")
+            self._rows = _Frames(schema.fields)
+            self._latest = _Frames([*schema.fields, _ID, _ID])
+            self._schema = schema
+        return self._schema
+
+    def schema(self) -> Schema | None:
+        self._seat()
+        return self._schema or self._adopt(self._call({"op": "schema"}))
+
+    def fix_schema(self, schema: Schema) -> Schema:
+        if known := self.schema():
+            return known
+        messages.check_schema_size(len(encoded := schema.encode()))
+        self._check_size(0, len(encoded))
+        return self._adopt(self._call({"op": "schema"}, [encoded])) or schema
+
+    def wait_for_schema(self, timeout: float) -> Schema:
+        schema = self._schema or self._adopt(self._call({"op": "wait_for_schema"}, timeout=timeout))
+        assert schema
+        return schema
+
+    def write(
+        self,
+        leaves: Arrays,
+        axes: tuple[bool, bool],
+        carriers: bool,
+        linked: bool,
+        env_ids: Any,
+        priority: Any,
+        paced: bool,
+        want_ids: bool,
+        as_torch: bool,
+        timeout: float,
+    ) -> Arrays | None:
+        extras = [extra for extra in (env_ids, priority) if extra is not None]
+        if extras and not carriers:  # Have the caller check and convert them.
+            return None
+        if (packed := self._rows.codec.pack(leaves, sum(axes), carriers)) is None:
+            return None
+        lead, rows = packed
+        frames = [rows, *(extra.tobytes() for extra in extras)]
+        count = (lead[0] * lead[1] if len(lead) == 2 else lead[0]) if lead else 1
+        size = self._check_size(count, sum(map(len, frames)))
+        fields = {
+            "op": "write",
+            "envs": lead[0] if axes[0] else None,
+            "steps": lead[-1] if axes[1] else None,
+            "linked": linked,
+            "named": env_ids is not None,
+            "prioritized": priority is not None,
+            "paced": paced,
+            "info": want_ids,
+        }
+        if not self._pipeline:
+            return self._labels[want_ids](
+                self._call(fields, frames, size, timeout)[1], lead, as_torch
+            )
+        fields["pipelined"] = True
+        seat = self._seat()
+        with seat.lock:
+            seat.channel.post(fields, frames, size, timeout)
+        return []
+
+    def flush(self, timeout: float) -> None:
+        self._seat()
+        self._flush(timeout)
+
+    def _flush(self, timeout: float) -> None:
+        deadline = time.monotonic() + timeout
+        for seat in self._seats if self._pipeline else ():
+            while seat.channel.pipelining:  # Its own thread may be flushing it already.
+                left = max(round(deadline - time.monotonic(), 2), 0.0)
+                if seat.lock.acquire(timeout=0.05):
+                    try:
+                        seat.channel.flush(left)
+                    finally:
+                        seat.lock.release()
+                    break
+                if not left:
+                    raise WaitTimeout(
+                        f"Another thread's writes are still on their way after {timeout:g} s. "
+                        "Check that a learner is sampling, and flush again."
+                    )
+
+    def cut_streams(self, env_ids: Any) -> None:
+        frames = [] if env_ids is None else [env_ids.tobytes()]
+        self._check_size(0, sum(map(len, frames)))
+        self._call({"op": "cut"}, frames)
+        channel = self._seat().channel
+        if env_ids is None:
+            channel.streams = _native.Streams()
+        for env in () if env_ids is None else env_ids.reshape(-1).tolist():
+            channel.streams.forget(env)
+
+    def streams(self) -> _native.Streams:
+        seat = self._seat()
+        with seat.lock:
+            seat.channel.flush(self._timeout)
+            return seat.channel.streams
+
+    def replace_streams(self, streams: _native.Streams) -> None:
+        self.cut_streams(None)
+        seat = self._seat()
+        with seat.lock:
+            seat.channel.close()
+            seat.channel.renew(streams)
+
+    def reader(self, reading: Reading, schema: Schema) -> RemoteReader:
+        return RemoteReader(reading, schema)
+
+    def sample(
+        self,
+        reader: RemoteReader,
+        count: int,
+        beta: float,
+        one_pass: bool,
+        paced: bool,
+        want_info: bool,
+        as_torch: bool,
+        timeout: float,
+    ) -> Arrays:
+        results = reader.results[want_info]
+        size = self._check_size(count * reader.steps, count * results.row_bytes)
+        fields = {
+            "op": "sample",
+            "reading": reader.packed,
+            "count": count,
+            "beta": beta,
+            "one_pass": one_pass,
+            "paced": paced,
+            "info": want_info,
+        }
+        if reader.in_passes:
+            with _turn(reader, timeout) as left:
+                reply, frames = self._call({**fields, "state": reader.state}, (), size, left)
+                reader.state = tuple(reply["state"])
+        else:
+            with reader.lock:
+                fields["state"] = before = reader.state
+                reader.state = after = (before[0] + 1, *before[1:])
+            try:
+                reply, frames = self._call(fields, (), size, timeout)
+            except BaseException:
+                with reader.lock:  # So that waiting changes no later draw.
+                    reader.state = before if reader.state is after else reader.state
+                raise
+        if not one_pass:
+            return results(frames, (count,), as_torch)
+        filled = reply["filled"]
+        return [] if filled is None else [*results(frames, (filled,), as_torch), filled]
+
+    def read(self, slots: Any, as_torch: bool) -> Arrays:
+        size = self._check_size(slots.size, slots.size * max(self._rows.row_bytes, 8))
+        return self._rows(
+            self._call({"op": "read"}, [slots.tobytes()], size)[1], slots.shape, as_torch
+        )
+
+    def latest(self, newer_than: int, as_torch: bool) -> Arrays | None:
+        fields = {"op": "latest", "newer_than": newer_than}
+        frames = self._call(fields, (), self._rows.row_bytes)[1]
+        return self._latest(frames, (), as_torch) if frames else None
+
+    def update_priority(self, targets: Any, by_slot: bool, priority: Any) -> bool:
+        exact = type(targets) is type(priority) is np.ndarray and targets.shape == priority.shape
+        if not (exact and targets.dtype == np.int64 and priority.dtype == np.float64):
+            return False
+        size = self._check_size(targets.size, 16 * targets.size)
+        fields = {"op": "update_priority", "by_slot": by_slot}
+        return bool(self._call(fields, [targets.tobytes(), priority.tobytes()], size)[0]["taken"])
+
+    def counter(self, name: Counter) -> int:
+        return int(self._call({"op": "counter", "name": name})[0]["value"])
+
+    def meters(self) -> Figures:
+        return dict(self._call({"op": "meters"})[0]["reading"])
+
+    def clear(self) -> None:
+        self._flush(self._timeout)
+        self._call({"op": "clear"})
+
+    def finish(self) -> None:
+        self._flush(self._timeout)
+        self._call({"op": "finish"})
+
+    def counters(self) -> Counters:
+        return Counters(*self._call({"op": "counters"})[0]["counters"])
+
+    def export_slots(self, first: int, count: int, out: memoryview) -> int:
+        reply, frames = self._call({"op": "export", "first": first, "count": count}, (), len(out))
+        out[: len(frames[0])] = frames[0].buffer
+        return int(reply["count"])
+
+    def restore(self, saved: Saved, chunks: Iterable[memoryview]) -> _native.Translation:
+        fields, frames = payloads.describe_saved(saved)
+        self._check_size(0, max(saved.record_bytes, sum(map(len, frames))))
+        self._flush(self._timeout)
+        runs = self._call({"op": "begin_load", **fields}, frames)[1][0]
+        for chunk in chunks:
+            self._call({"op": "load"}, [bytes(chunk)], len(chunk))
+        self._call({"op": "end_load"})
+        return _native.Translation(payloads.unpack_integers(runs.buffer, 3), [], 0.0, 0.0)
+
+    def close(self, timeout: float | None = None) -> None:
+        """Raises if pipelined writes could not be stored, and closes all the same."""
+        if self._target.closed:
+            return
+        try:
+            self._flush(self._timeout if timeout is None else timeout)
+        except WaitTimeout:
+            raise Unreachable(
+                "The table still held back pipelined writes when the handle was closed, so they "
+                "may or may not have been stored. Call flush() first, with a longer timeout."
+            ) from None
+        finally:
+            self._target.closed = CLOSED
+            for seat in self._seats:
+                self._unseat(seat)
+
+    def leave(self) -> None:
+        """Close, where nobody could catch an error."""
+        try:
+            self.close(min(self._timeout, _LEAVING_S))
+        except ReplayError as error:
+            warnings.warn(f"A ReplayBuffer was left unflushed. {error}", stacklevel=1)
+
+
+@contextlib.contextmanager
+def _turn(reader: RemoteReader, timeout: float) -> Iterator[float]:
+    """Threads take turns at a pass. Yields what is left of the timeout."""
+    began = time.monotonic()
+    if not reader.lock.acquire(timeout=min(max(timeout, 2.0), threading.TIMEOUT_MAX)):
+        raise WaitTimeout(f"Another thread's sample is still waiting after {timeout:g} s.")
+    try:
+        yield max(timeout - (time.monotonic() - began), 0.0)
+    finally:
+        reader.lock.release()
