@@ -100,7 +100,9 @@ def _sample(token: Tensor, key: str, count: int, return_info: bool, timeout: flo
     handle = tracing.handle_of(token)
     if handle.key != key:  # The graph would misread the memory.
         raise SchemaError("This graph was compiled for a table of another schema. Compile again.")
-    return _tensors(handle.sample(count, return_info, timeout_of(timeout)))
+    results = _tensors(handle.sample(count, return_info, timeout_of(timeout)))
+    # Inductor assumes this much of an op's results, and one that came over TCP may lack it.
+    return [result.clone() if result.data_ptr() % 16 else result for result in results]
 
 
 def _fake_sample(token: Tensor, key: str, count: int, return_info: bool, timeout: float) -> Tensors:

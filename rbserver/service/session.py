@@ -11,19 +11,18 @@ from rbserver import values
 from rbserver.errors import ArgumentError, NotAllowed, ReplayError, StorageError, WaitTimeout
 from rbserver.snapshots.format import masses_are_valid
 from rbserver.table import _native, reasons
-from rbserver.table.dtypes import DTYPES
-from rbserver.table.interface import Arrays, Counter
+from rbserver.table.interface import Counter
 from rbserver.table.loading import Load
 from rbserver.table.mapped import AT_ONCE, MappedTable, Writer
 from rbserver.table.records import record_bytes
 from rbserver.table.schema import Schema
 from rbserver.table.stores import FileStore
 from rbserver.wire import messages, payloads
+from rbserver.wire.frames import Frames, frames_of
 from rbserver.wire.messages import Message
 from rbserver.wire.payloads import malformed
 
 _QUICK_BYTES, _QUICK_ROWS = 8 << 20, 1 << 14  # A millisecond or two of work.
-_JOINED_BYTES = 256 << 10  # Below this, one frame costs less than several.
 _READERS_KEPT = 8
 _RIGHTS = {"clear": "clear", "finish": "finish"} | dict.fromkeys(
     ("begin_load", "load", "end_load"), "load"
@@ -72,10 +71,6 @@ def _array(frame: memoryview, dtype: str, shape: Sequence[int] | None = None) ->
     return np.frombuffer(frame, dtype).reshape(-1 if shape is None else shape).copy()
 
 
-def _frames(arrays: Arrays, size: int) -> list[Any]:
-    return [b"".join(arrays)] if size <= _JOINED_BYTES else arrays
-
-
 class Session:
     """It outlives a lost connection, so that a call that is sent again gets its first answer.
 
@@ -92,7 +87,7 @@ class Session:
         self._failure: ReplayError | None = None  # Of a pipelined write; no later one may pass it.
         self._readers: dict[bytes, tuple[_native.Reader, int, list[int]]] = {}
         self._load: Load | None = None
-        self._layout: list[tuple[tuple[int, ...], Any, int]] = []
+        self._rows: Frames | None = None
 
     def open(self, call: Call, name: str) -> None:
         (tails,) = call.parts(1)
@@ -119,7 +114,7 @@ class Session:
                 f"This client may not {right} the table over TCP. Add {right!r} to its rights in "
                 "the server's clients.toml, or to the --rights of an --insecure server."
             )
-        if call.at_once and not (operation in _QUICK and self._layout):
+        if call.at_once and not (operation in _QUICK and self._rows):
             raise Later
         try:
             answer = handler(self, self.table, call)
@@ -142,10 +137,7 @@ class Session:
         schema = table.schema()
         if schema is None:
             raise ArgumentError("The table has no schema yet. Write some rows first.")
-        self._layout = self._layout or [
-            (field.shape, np.dtype(DTYPES[field.dtype].carrier), offset)
-            for field, offset in zip(schema.fields, schema.offsets, strict=True)
-        ]
+        self._rows = self._rows or Frames(schema.fields)
         return schema
 
     def _schema(self, table: MappedTable, call: Call) -> Answer:
@@ -163,11 +155,12 @@ class Session:
         envs = call.number("envs", 0, messages.MAX_ROWS) if axes[0] else 1
         steps = call.number("steps", 0, messages.MAX_ROWS) if axes[1] else 1
         lead, count = (envs,) * axes[0] + (steps,) * axes[1], envs * steps
-        rows, *extras = call.parts(1 + flag("named") + flag("prioritized"))
-        if len(rows) != self._weigh(call, count, count * schema.row_bytes):
-            raise malformed("size")
-        env_ids = _array(extras[0], "int64", (envs,)) if flag("named") else None
-        priority = _array(extras[-1], "float64", lead) if flag("prioritized") else None
+        self._weigh(call, count, count * schema.row_bytes)
+        frames = [memoryview(b"?")] * 2 + call.frames  # So that a missing one is merely malformed.
+        priority = _array(frames.pop(), "float64", lead) if flag("prioritized") else None
+        env_ids = _array(frames.pop(), "int64", (envs,)) if flag("named") else None
+        assert self._rows
+        leaves = self._rows.views(frames[2:], lead)
         linked, streams = flag("linked") and not table.header.on_full, self._writer.streams
         if linked and (envs > messages.MAX_ENVS or len(streams) + envs > messages.MAX_STREAMS):
             raise ArgumentError(
@@ -177,10 +170,6 @@ class Session:
         if not self._receipt.begin(message["seq"]):  # An earlier server stored it.
             self._writer.streams = _native.Streams()
             return Answer({"repeat": True})
-        leaves = [
-            np.ndarray(lead + shape, dtype, rows, count * offset)
-            for shape, dtype, offset in self._layout
-        ]
         labels = table.write(
             leaves,
             axes,
@@ -195,11 +184,11 @@ class Session:
         )
         if labels is None:
             raise malformed("priority")
-        frames = [] if flag("pipelined") else [b"".join(labels)]
+        results = [] if flag("pipelined") else [b"".join(labels)]
         if not linked:
-            return Answer({}, frames)
+            return Answer({}, results)
         return Answer(
-            {"envs": streams.unnamed_envs}, [*frames, streams.packed_tails(env_ids, envs)]
+            {"envs": streams.unnamed_envs}, [*results, streams.packed_tails(env_ids, envs)]
         )
 
     def _cut(self, table: MappedTable, call: Call) -> Answer:
@@ -240,7 +229,7 @@ class Session:
         filled = arrays.pop() if one_pass and arrays else None
         if filled is not None:  # The rest is memory that was never written.
             arrays = [array[:filled] for array in arrays]
-        return Answer({"state": reader.state, "filled": filled}, _frames(arrays, size))
+        return Answer({"state": reader.state, "filled": filled}, frames_of(arrays, size))
 
     def _read(self, table: MappedTable, call: Call) -> Answer:
         (frame,) = call.parts(1)
@@ -249,7 +238,7 @@ class Session:
         slots = _array(frame, "int64")
         if ((slots < 0) | (slots >= table.header.capacity)).any():
             raise malformed("index")
-        return Answer({}, _frames(table.read(slots, False), size))
+        return Answer({}, frames_of(table.read(slots, False), size))
 
     def _latest(self, table: MappedTable, call: Call) -> Answer:
         newer_than = call.number("newer_than", -1, 2**62)
@@ -258,7 +247,7 @@ class Session:
             return Answer({})
         self._weigh(call, 1, size)
         arrays = table.latest(newer_than, False)
-        return Answer({}, _frames(arrays, size) if arrays else [])
+        return Answer({}, frames_of(arrays, size) if arrays else [])
 
     def _update_priority(self, table: MappedTable, call: Call) -> Answer:
         targets, priority = call.parts(2)
@@ -275,7 +264,7 @@ class Session:
     def _counter(self, table: MappedTable, call: Call) -> Answer:
         name: Any = call.message.get("name")
         values.choice("counter", name, get_args(Counter))
-        if not self._layout and table.schema():
+        if not self._rows and table.schema():
             self._schema_of(table)
         return Answer({"value": table.counter(name)})
 

@@ -58,6 +58,7 @@ class Link:
 
     def __init__(self, endpoint: Endpoint, key: keys.ClientKey | None, deadline: float) -> None:
         self._sockets: list[zmq.Socket[Any]] = []
+        self._lent: list[Any] = []
         try:
             places = [found[4][0] for found in endpoint.resolve()]
         except OSError as error:
@@ -103,12 +104,17 @@ class Link:
             raise Refused(place, key is not None)
 
     def send(self, header: bytes, frames: Sequence[Any] = ()) -> None:
-        """The frames must never change: large ones are sent from where they lie."""
+        """Large frames are sent from where they lie. Any that is not bytes must stay as it is
+        until it is answered, or this link is closed."""
         send, last = self._channel.send, len(frames) - 1
+        self._lent = []
         try:
             send(header, NOW | MORE if frames else NOW)
             for place, frame in enumerate(frames):
-                send(frame, NOW if place == last else NOW | MORE, copy=False)
+                lent = type(frame) is not bytes
+                tracker = send(frame, NOW if place == last else NOW | MORE, copy=False, track=lent)
+                if lent:
+                    self._lent.append(tracker)
         except zmq.Again:
             raise Lost("the connection was lost") from None
 
@@ -129,13 +135,16 @@ class Link:
         if self._monitor.poll(0):
             raise Lost("the connection was lost")
 
-    def close(self, linger_ms: int = 0) -> None:
+    def close(self) -> None:
         sockets, self._sockets = self._sockets, []
         if len(sockets) > 1:
             with contextlib.suppress(zmq.ZMQError):
                 sockets[0].monitor(None, 0)
         for channel in sockets:
-            channel.close(linger_ms)
+            channel.close()
+        with contextlib.suppress(zmq.NotDone):
+            while self._lent:
+                self._lent.pop().wait(GRACE_S)
 
 
 class Refused(Lost):

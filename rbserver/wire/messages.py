@@ -15,7 +15,7 @@ Message: TypeAlias = dict[str, Any]
 
 VERSION = 1
 MAX_BYTES = 1 << 20  # Of a request's map.
-MAX_FRAMES = 3  # After the map.
+MAX_FRAMES = 19  # After the map.
 MAX_ROWS = 1 << 22  # Of one call, counting each step of a window.
 MAX_ENVS = 1 << 16  # Of one write with a layout.
 MAX_STREAMS = 1 << 20  # Of one writer.

@@ -12,17 +12,18 @@ from typing import Any
 
 import numpy as np
 
-from rbserver.errors import Closed, FormatError, ReplayError, Unreachable, WaitTimeout
+from rbserver.errors import Closed, ReplayError, Unreachable, WaitTimeout
 from rbserver.table import _native, system
 from rbserver.table.interface import Arrays, Counter
 from rbserver.table.mapped import CLOSED
 from rbserver.table.meters import Figures
 from rbserver.table.reading import Reading
 from rbserver.table.records import Counters, Saved
-from rbserver.table.schema import Field, Schema, field_bytes, native_columns
+from rbserver.table.schema import Field, Schema
 from rbserver.wire import keys, messages, payloads
 from rbserver.wire.address import Endpoint
 from rbserver.wire.channel import Channel, Reply, Target
+from rbserver.wire.frames import Frames
 from rbserver.wire.messages import Message
 
 _ID = Field((), "int64")
@@ -38,20 +39,6 @@ def _close_open() -> None:
         table.leave()
 
 
-class _Frames:
-    """Turns the frames of an answer into arrays."""
-
-    def __init__(self, fields: Sequence[Field]) -> None:
-        self.codec = _native.Codec(native_columns(fields))
-        self.row_bytes = sum(map(field_bytes, fields))
-
-    def __call__(self, frames: list[Any], lead: Sequence[int], as_torch: bool) -> Arrays:
-        arrays = self.codec.unpack(frames, lead, as_torch)
-        if arrays is None:
-            raise FormatError("The server's answer does not fit the table's schema. Connect again.")
-        return arrays
-
-
 class RemoteReader:
     """A sampler's state. It travels with each call, so a server that restarts loses none of it."""
 
@@ -60,7 +47,7 @@ class RemoteReader:
         self.packed = payloads.pack_reading(reading)
         self.steps = payloads.steps_of(reading)
         self.in_passes = reading.passes is not None
-        self.results = [_Frames(payloads.sample_fields(reading, schema, i)) for i in (False, True)]
+        self.results = [Frames(payloads.sample_fields(reading, schema, i)) for i in (False, True)]
         self.after_fork()
 
     def after_fork(self) -> None:
@@ -96,7 +83,7 @@ class RemoteTable:
         self._pipeline, self._timeout = pipeline, timeout
         self._schema: Schema | None = None
         self._token = memoryview(mmap.mmap(-1, 8, mmap.MAP_PRIVATE))
-        self._labels = [_Frames([_ID]), _Frames([_ID, _ID])]
+        self._labels = [Frames([_ID]), Frames([_ID, _ID])]
         self._seats: list[_Seat] = []
         self.after_fork()
         system.watch_forks(self)
@@ -169,8 +156,8 @@ class RemoteTable:
     def _adopt(self, reply: Reply) -> Schema | None:
         if frames := reply[1]:
             schema = Schema.decode(frames[0].bytes, "The server's schema")
-            self._rows = _Frames(schema.fields)
-            self._latest = _Frames([*schema.fields, _ID, _ID])
+            self._rows = Frames(schema.fields)
+            self._latest = Frames([*schema.fields, _ID, _ID])
             self._schema = schema
         return self._schema
 
@@ -206,10 +193,10 @@ class RemoteTable:
         extras = [extra for extra in (env_ids, priority) if extra is not None]
         if extras and not carriers:  # Have the caller check and convert them.
             return None
-        if (packed := self._rows.codec.pack(leaves, sum(axes), carriers)) is None:
+        if (packed := self._rows.pack(leaves, sum(axes), carriers, not self._pipeline)) is None:
             return None
-        lead, rows = packed
-        frames = [rows, *(extra.tobytes() for extra in extras)]
+        lead, frames = packed
+        frames += [extra.tobytes() for extra in extras]
         count = (lead[0] * lead[1] if len(lead) == 2 else lead[0]) if lead else 1
         size = self._check_size(count, sum(map(len, frames)))
         fields = {

@@ -10,53 +10,62 @@ class Codec {
  public:
   explicit Codec(std::vector<Column> columns) : columns_(std::move(columns)) {}
 
-  // Returns (the batch axes' sizes, a copy of the bytes), or None for leaves that do not fit.
-  nb::object pack(const nb::list& leaves, int axes, bool carriers) const {
+  // Returns (the batch axes' sizes, the frames), or None for leaves that do not fit. The frames are
+  // copies, as bytes, except that up to `lend` large leaves stand for themselves.
+  nb::object pack(const nb::list& leaves, int axes, bool carriers, size_t lend) const {
+    constexpr size_t kSmallestLent = 128 << 10;
     Inputs inputs;
     if (!inputs.match(columns_, leaves, axes, carriers)) return nb::none();
-    size_t total = 0;
-    for (const Column& column : columns_) total += column.bytes(inputs.lead());
-    nb::object frame = nb::steal(PyBytes_FromStringAndSize(nullptr, total));
-    if (!frame) throw nb::python_error();
-    {
-      char* to = PyBytes_AS_STRING(frame.ptr());
-      const LongWork work(total);
-      for (size_t i = 0; i < columns_.size(); ++i) {
-        to = std::copy_n(inputs.pointers()[i], columns_[i].bytes(inputs.lead()), to);
+    nb::list frames, lead;
+    size_t first = 0;
+    for (size_t i = 0; lend && i < columns_.size(); ++i) {
+      View view;
+      if (columns_[i].bytes(inputs.lead()) < kSmallestLent || !view_array(leaves[i], view) ||
+          view.data != inputs.pointers()[i]) {
+        continue;
       }
+      if (first < i) frames.append(joined(inputs, first, i));
+      frames.append(leaves[i]);
+      first = i + 1, --lend;
     }
-    nb::list lead;
+    if (first < columns_.size()) frames.append(joined(inputs, first, columns_.size()));
     for (const i64 size : inputs.lead()) lead.append(size);
-    return nb::make_tuple(lead, frame);
+    return nb::make_tuple(lead, frames);
   }
 
-  // Returns arrays of the caller's own, or None unless the frames hold exactly these columns, none
-  // of them split between two frames.
-  nb::object unpack(const nb::list& frames, const std::vector<i64>& lead, bool as_torch) const {
-    if (lead.size() > 2 || std::ranges::any_of(lead, [](i64 size) { return size < 0; })) {
-      return nb::none();
-    }
+  // Returns copies of the columns, or None unless the frame holds exactly them.
+  nb::object unpack(nb::handle frame, const std::vector<i64>& lead, bool as_torch) const {
+    const Memory memory(frame, 0, 1, PyBUF_SIMPLE);
+    if (lead.size() > 2) return nb::none();
     nb::list arrays;
-    std::optional<Memory> frame;
-    size_t next_frame = 0, used = 0;
+    size_t used = 0;
     for (const Column& column : columns_) {
       const size_t bytes = column.bytes(lead);
-      while (bytes && (!frame || used == frame->size()) && next_frame < frames.size()) {
-        frame.emplace(frames[next_frame++], 0, 1, PyBUF_SIMPLE);
-        used = 0;
-      }
-      if (bytes && (!frame || bytes > frame->size() - used)) return nb::none();
+      if (bytes > memory.size() - used) return nb::none();
       char* to;
       arrays.append(make_array(as_torch, column.dtype, lead, column.shape, to));
-      const LongWork work(bytes);
-      if (bytes) std::memcpy(to, frame->data() + used, bytes);
+      std::copy_n(memory.data() + used, bytes, to);
       used += bytes;
     }
-    if (frame && used < frame->size()) return nb::none();
-    return arrays;
+    return used == memory.size() ? nb::object(arrays) : nb::none();
   }
 
  private:
+  nb::object joined(const Inputs& inputs, size_t first, size_t end) const {
+    size_t total = 0;
+    for (size_t i = first; i < end; ++i) total += columns_[i].bytes(inputs.lead());
+    nb::object frame = nb::steal(PyBytes_FromStringAndSize(nullptr, total));
+    if (!frame) throw nb::python_error();
+    char* to = PyBytes_AS_STRING(frame.ptr());
+    {
+      const LongWork work(total);
+      for (size_t i = first; i < end; ++i) {
+        to = std::copy_n(inputs.pointers()[i], columns_[i].bytes(inputs.lead()), to);
+      }
+    }
+    return frame;
+  }
+
   std::vector<Column> columns_;
 };
 

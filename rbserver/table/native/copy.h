@@ -3,6 +3,9 @@
 #pragma once
 
 #include <cstring>
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
 
 #include "ring.h"
 
@@ -62,12 +65,36 @@ inline void gather_field(const Ring& ring, const Field& field, const Seen* rows,
   RB_STEP("field read");
 }
 
+// An ordinary store first reads its cache line, which for a cold slot doubles the traffic.
+inline void copy_past_cache(char* to, const char* from, size_t bytes) {
+#ifdef __SSE2__
+  const size_t head = -reinterpret_cast<uintptr_t>(to) % 64, end = bytes - (bytes - head) % 64;
+  std::memcpy(to, from, head);
+  for (size_t at = head; at < end; at += 64) {
+    __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(from) + at + 1024));
+    for (size_t part = at; part < at + 64; part += 16) {
+      _mm_stream_si128(reinterpret_cast<__m128i*>(to + part),
+                       _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + part)));
+    }
+  }
+  std::memcpy(to + end, from + end, bytes - end);
+  _mm_sfence();  // Nothing else orders these stores before the publish.
+#else
+  std::memcpy(to, from, bytes);
+#endif
+}
+
 // Copies place `place` of every column into a slot that the caller holds.
 inline void scatter_row(const Ring& ring, u64 slot, const char* const* columns, size_t place) {
+  constexpr size_t kLongCopy = 4096, kBeyondCaches = 64 << 20;
   char* row = ring.row(slot);
   for (const Field& field : ring.fields) {
     const char* from = *columns++ + place * field.bytes;
-    with_copier(field.bytes, [&](auto copy) { copy(row + field.offset, from); });
+    if (field.bytes >= kLongCopy && ring.capacity * ring.stride >= kBeyondCaches) {
+      copy_past_cache(row + field.offset, from, field.bytes);
+    } else {
+      with_copier(field.bytes, [&](auto copy) { copy(row + field.offset, from); });
+    }
     RB_STEP("field written");
   }
 }

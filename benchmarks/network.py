@@ -1,0 +1,134 @@
+"""Time TCP on loopback, beside Reverb and beside a bare pyzmq transfer of the same bytes.
+
+    python benchmarks/network.py [PYTHON THAT HAS REVERB]
+
+Every server is a process of its own. The contenders take turns, and each figure is the median turn.
+"""
+
+import contextlib
+import multiprocessing
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+import zmq
+
+import rbclient
+import rbserver
+from workloads import PIXELS, STATE
+
+TURNS, TURN_S = 25, 0.15
+# A workload, whether it writes, and the rows of one call.
+LINES = [(STATE, True, 64), (STATE, False, 256), (PIXELS, True, 32), (PIXELS, False, 32)]
+
+
+def rate(call, rows, finish=lambda: None):
+    started, calls = time.perf_counter(), 0
+    while time.perf_counter() - started < TURN_S:
+        call()
+        calls += 1
+    finish()
+    return calls * rows / (time.perf_counter() - started)
+
+
+def ours(stack, workload, writing, count, keys, pipeline=False):
+    access = {"keys": keys} if keys else {"insecure": True}
+    server = rbserver.start(capacity=workload.capacity, listen="tcp://127.0.0.1:0", **access)
+    stack.enter_context(server)
+    with rbclient.connect(server.address) as local:
+        workload.fill(local.extend)
+    key = keys and Path(keys, "client.key")
+    rb = stack.enter_context(rbclient.connect(server.tcp_address, key=key, pipeline=pipeline))
+    rows = {name: torch.from_numpy(column) for name, column in workload.rows(count).items()}
+    call = (lambda: rb.extend(rows)) if writing else (lambda: rb.sample(count))
+    return lambda: rate(call, count, rb.flush)
+
+
+def echo(answer, secret, pipe):
+    channel = zmq.Context().socket(zmq.ROUTER)
+    if secret:
+        channel.curve_server, channel.curve_secretkey = True, secret
+    pipe.send(channel.bind_to_random_port("tcp://127.0.0.1"))
+    while True:
+        route, _ = channel.recv_multipart(copy=False)
+        channel.send_multipart([route, answer], copy=False)
+
+
+def bare(stack, workload, writing, count, curve):
+    """One frame there and one back, with no copy on either side."""
+    payload = b"".join(workload.rows(count).values())
+    request, answer = (payload, b"") if writing else (b"", payload)
+    public, secret = zmq.curve_keypair() if curve else (None, None)
+    ours, theirs = multiprocessing.Pipe()
+    process = multiprocessing.get_context("fork").Process(
+        target=echo, args=(answer, secret, theirs)
+    )
+    process.start()
+    stack.callback(process.kill)
+    channel = stack.enter_context(zmq.Context.instance().socket(zmq.DEALER))
+    if curve:
+        channel.curve_serverkey = public
+        channel.curve_publickey, channel.curve_secretkey = zmq.curve_keypair()
+    channel.connect(f"tcp://127.0.0.1:{ours.recv()}")
+    return lambda: rate(
+        lambda: (channel.send(request, copy=False), channel.recv(copy=False)), count
+    )
+
+
+def reverb(stack, writing):
+    command = [sys.argv[1], Path(__file__).with_name("reverb_peer.py")]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    process = stack.enter_context(subprocess.Popen(command, text=True, bufsize=1, **pipes))
+
+    def turn():
+        print("write" if writing else "sample", TURN_S, file=process.stdin)
+        return float(process.stdout.readline())
+
+    turn()
+    return turn
+
+
+def measure(line, keys):
+    workload, writing, _ = line
+    with contextlib.ExitStack() as stack:
+        turns = {"bare": bare(stack, *line, False), "bare, keys": bare(stack, *line, True)}
+        for suffix, folder in (("", None), (", keys", keys)):
+            turns[f"ours{suffix}"] = ours(stack, *line, folder)
+            if writing:
+                turns[f"pipelined{suffix}"] = ours(stack, *line, folder, pipeline=True)
+        if workload is STATE and sys.argv[1:]:
+            turns["Reverb"] = reverb(stack, writing)
+        rounds = [{name: turn() for name, turn in turns.items()} for _ in range(TURNS)]
+    return {name: statistics.median(one[name] for one in rounds) for name in turns}
+
+
+def main():
+    torch.set_num_threads(1)
+    os.environ.pop("RBSERVER_KEY", None)
+    print("| Rows a second | Insecure | With keys | Times Reverb | Share of bare pyzmq |")
+    print("| --- | ---: | ---: | ---: | ---: |")
+    with tempfile.TemporaryDirectory() as keys:
+        keygen = [sys.executable, "-m", "rbserver", "keygen", keys]
+        subprocess.run(keygen, check=True, stdout=subprocess.DEVNULL)
+        for line in LINES[int(os.environ.get("FROM",0)):]:
+            rates = measure(line, keys)
+            title = f"{line[0].name}: {'extend' if line[1] else 'sample'} {line[2]}"
+            for name in ("ours", "pipelined")[: 1 + line[1]]:
+                pair = rates[name], rates[f"{name}, keys"]
+                times = [f"{own / rates['Reverb']:.0f}x" for own in pair if "Reverb" in rates]
+                shares = [
+                    f"{a / rates[b]:.0%}" for a, b in zip(pair, ("bare", "bare, keys"), strict=True)
+                ]
+                cells = [title + ", pipelined" * (name != "ours"), *(f"{own:,.0f}" for own in pair)]
+                print(f"| {' | '.join([*cells, ' / '.join(times), ' / '.join(shares)])} |")
+            if "Reverb" in rates:
+                print(f"| {title}, Reverb | {rates['Reverb']:,.0f} | | | |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
