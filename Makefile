@@ -14,7 +14,8 @@ test: .venv/.has-test .venv/.built
 	.venv/bin/python -m pytest -n 2 $(ARGS)
 
 chaos: .venv/.built
-	cd tests && ../.venv/bin/python -m chaos.rig --seed $(SEED) $(ARGS)
+	cd tests && ../.venv/bin/python -m chaos.rig ring --seed $(SEED) $(ARGS)
+	cd tests && ../.venv/bin/python -m chaos.rig flow --seed $(SEED) $(ARGS)
 
 lint: .venv/.has-test .venv/.built
 	.venv/bin/ruff check .
@@ -27,15 +28,17 @@ format: .venv/.has-test
 	.venv/bin/ruff format .
 	.venv/bin/clang-format -i $(ALL_CPP)
 
-bench: .venv-bench/.has-bench .venv-bench/.built
+bench: .venv-bench/.has-bench .venv-bench/.built .venv-reverb/.has-reverb
 	.venv-bench/bin/python benchmarks/run.py $(ARGS)
 	mkdir -p build && $(CXX) -O3 benchmarks/read_floor.cpp -o build/read_floor && build/read_floor
 	.venv-bench/bin/python benchmarks/scaling.py
 	.venv-bench/bin/python benchmarks/server.py
 	.venv-bench/bin/python benchmarks/snapshots.py
+	.venv-bench/bin/python benchmarks/network.py .venv-reverb/bin/python
+	.venv-bench/bin/python benchmarks/counters.py
 
 clean:
-	rm -rf .venv .venv-bench build dist
+	rm -rf .venv .venv-bench .venv-reverb build dist
 
 %/pyvenv.cfg:
 	$(PYTHON) -m venv $*
@@ -47,6 +50,10 @@ clean:
 
 .venv-bench/.has-bench: requirements/bench.txt | .venv-bench/pyvenv.cfg
 	.venv-bench/bin/python -m pip install --quiet -r $<
+	@touch $@
+
+.venv-reverb/.has-reverb: requirements/reverb.txt | .venv-reverb/pyvenv.cfg
+	.venv-reverb/bin/python -m pip install --quiet -r $<
 	@touch $@
 
 %/.built: pyproject.toml CMakeLists.txt $(NATIVE) | %/pyvenv.cfg

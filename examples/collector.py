@@ -17,11 +17,11 @@ from torch import nn
 import rbclient
 
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-parser.add_argument("address", nargs="?", default="cartpole", help="a server's name or directory")
+parser.add_argument("address", nargs="?", default="cartpole", help="as connect() takes it")
 parser.add_argument("--table", default="replay")
 parser.add_argument("--weights-table", default="weights")
 parser.add_argument("--steps", type=int, default=10_000_000)
-parser.add_argument("--seed", type=int, default=0)
+parser.add_argument("--seed", type=int, help="(default: another one each time)")
 
 
 def collect(args):

@@ -17,7 +17,7 @@ from torch import nn
 import rbclient
 
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-parser.add_argument("address", nargs="?", default="cartpole", help="a server's name or directory")
+parser.add_argument("address", nargs="?", default="cartpole", help="as connect() takes it")
 parser.add_argument("--table", default="replay")
 parser.add_argument("--weights-table", default="weights")
 parser.add_argument("--prioritized", action="store_true", help="the table needs an alpha")

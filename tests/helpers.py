@@ -6,6 +6,7 @@ import subprocess
 import sys
 import textwrap
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -110,8 +111,16 @@ def cli(*arguments, status=0):
 
 
 @contextlib.contextmanager
-def server_command(*arguments):
+def server_command(*arguments, **options):
     """A ready `rbserver serve`, which is killed at the end of the block."""
-    with background("-m", "rbserver", "serve", *arguments) as process:
+    with background("-m", "rbserver", "serve", *arguments, **options) as process:
         assert process.stdout.readline().startswith("Ready"), process.stderr.read()
         yield process
+
+
+def in_thread(function, *args, **kwargs):
+    """A future for a call that starts now."""
+    pool = ThreadPoolExecutor(1)
+    future = pool.submit(function, *args, **kwargs)
+    pool.shutdown(wait=False)
+    return future

@@ -7,22 +7,23 @@ import sys
 import pytest
 
 import variants
-from chaos.rig import FAILURES, can_contain
+from chaos.faults import FAILURES, can_contain
 from helpers import ROOT
 
 
-def run_rig(seconds, env=None):
-    command = [sys.executable, "-m", "chaos.rig", "--seed", "1", "--seconds", str(seconds)]
+def run_rig(rig, seconds, env=None):
+    command = [sys.executable, "-m", "chaos.rig", rig, "--seed", "1", "--seconds", str(seconds)]
     done = subprocess.run(command, cwd=ROOT / "tests", env=env, stdout=subprocess.PIPE)
     counts = json.loads(done.stdout)
     assert done.returncode == any(counts[name] for name in FAILURES)
     return counts
 
 
-def test_thirty_seconds_of_faults_break_no_promise():
-    counts = run_rig(30)
+@pytest.mark.parametrize(("rig", "audit"), [("ring", "slots_found_held"), ("flow", "flows_seen")])
+def test_thirty_seconds_of_faults_break_no_promise(rig, audit):
+    counts = run_rig(rig, 30)
     assert {name: counts[name] for name in FAILURES} == dict.fromkeys(FAILURES, 0)
-    for evidence in ("kills", "stops", "resumes", "slots_found_held", "samples_checked"):
+    for evidence in ("kills", "stops", "resumes", audit, "rows_audited", "samples_checked"):
         assert counts[evidence] > 0
     assert (counts["in_pid_namespaces"] > 0) == can_contain()
     assert counts.get("server_kills", 0) + counts.get("server_stops", 0) > 0
@@ -41,4 +42,4 @@ def test_thirty_seconds_of_faults_break_no_promise():
     ids=["no stamp check", "no lap check", "no tag check"],
 )
 def test_the_rig_fails_without_a_guard(edit, failure):
-    assert run_rig(120, variants.build(edit=edit))[failure] > 0
+    assert run_rig("ring", 120, variants.build(edit=edit))[failure] > 0

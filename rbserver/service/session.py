@@ -98,6 +98,8 @@ class Session:
             self._writer.streams.merge(tails)
         self._opened, self._load = True, None
         self.table = MappedTable(self._store, served=True, writer=self._writer, name=name)
+        if self.table.schema():  # Which maps the rows.
+            self._schema_of(self.table)
 
     def run(self, call: Call, rights: Collection[str]) -> Answer:
         """Raises `Later` only for a call that is `at_once`."""
@@ -114,7 +116,7 @@ class Session:
                 f"This client may not {right} the table over TCP. Add {right!r} to its rights in "
                 "the server's clients.toml, or to the --rights of an --insecure server."
             )
-        if call.at_once and not (operation in _QUICK and self._rows):
+        if call.at_once and not (operation in _QUICK and (self._rows or operation == "counter")):
             raise Later
         try:
             answer = handler(self, self.table, call)
@@ -264,8 +266,6 @@ class Session:
     def _counter(self, table: MappedTable, call: Call) -> Answer:
         name: Any = call.message.get("name")
         values.choice("counter", name, get_args(Counter))
-        if not self._rows and table.schema():
-            self._schema_of(table)
         return Answer({"value": table.counter(name)})
 
     def _meters(self, table: MappedTable, _: Call) -> Answer:

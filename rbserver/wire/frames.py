@@ -25,6 +25,11 @@ def frames_of(arrays: Arrays, size: int) -> list[Any]:
     return [b"".join(arrays)] if size <= _JOINED_BYTES else arrays
 
 
+def _can_keep(view: Any) -> bool:
+    """A frame lies at a multiple of 8, and torch needs 16 to treat doubles as complex."""
+    return bool(view.nbytes >= _SMALLEST_KEPT and view.itemsize <= 4 and view.flags.behaved)
+
+
 def _bytes_of(leaf: Any) -> Any:
     if isinstance(leaf, np.ndarray):
         return leaf.reshape(-1).view(np.uint8)
@@ -77,7 +82,7 @@ class Frames:
                 raise FormatError("The server's answer does not fit the schema. Connect again.")
             return arrays
         arrays = [
-            view if view.nbytes >= _SMALLEST_KEPT and view.flags.behaved else view.copy()
+            view if _can_keep(view) else view.copy()
             for view in self.views([frame.buffer for frame in frames], tuple(lead))
         ]
         if not as_torch:

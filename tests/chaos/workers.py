@@ -32,15 +32,16 @@ def receipt(row_id, key):
 class Seat:
     """A place for one worker at a time. Its records outlive each of them."""
 
-    def __init__(self, role, contained):
+    def __init__(self, role, contained, immortal=False):
         self.role = role
+        self.immortal = immortal  # It is stopped, but never killed.
         self.contained = contained  # In a PID namespace of its own.
         self.pid = self.child = 0
         self.stopped = False
         self.beats, self.torn, self.errors, self.checked, self.outer_pid = shared(5)[:, None]
         self.receipts = shared(CAPACITY)  # The newest acknowledged row of each slot.
 
-    def start(self, address, number, archived):
+    def start(self, rig, number):
         self.beats[0] = self.outer_pid[0] = 0
         self.stopped = False
         self.child = os.fork()
@@ -52,7 +53,7 @@ class Seat:
                 self._contain()
             else:
                 self.outer_pid[0] = os.getpid()
-            self.role(self, address, number, archived)
+            self.role(self, rig, number)
         except BaseException:
             traceback.print_exc()
             self.errors += 1
@@ -78,8 +79,9 @@ def enter_pid_namespace():
     return _libc.unshare(_CLONE_NEWPID | (_CLONE_NEWUSER if os.geteuid() else 0)) == 0
 
 
-def write(seat, address, number, archived):
+def write(seat, rig, number):
     """Fill the ring, which laps constantly, and now and then the archive, which never does."""
+    address, archived = rig.address, rig.archived
     options = {"output": "numpy", "timeout": None}
     ring = connect(address, "ring", layout="env_time", **options)
     archive = connect(address, "archive", **options)
@@ -98,11 +100,11 @@ def write(seat, address, number, archived):
         seat.beats += 1
 
 
-def learn(seat, address, number, _):
+def learn(seat, rig, number):
     samplers = (Uniform(), Prioritized(), WithoutReplacement())
     windows = (None, Slice(4), Slice(16, pad="short"), Slice(6, pad="tail"), NStep(3, 1.0))
     handles = [
-        connect(address, "ring", sampler=s, window=w, output="numpy", timeout=None, seed=number)
+        connect(rig.address, "ring", sampler=s, window=w, output="numpy", timeout=None, seed=number)
         for s, w in itertools.product(samplers, windows)
     ]
     for rb in itertools.cycle(handles):

@@ -1,0 +1,97 @@
+"""The rig for a replay table: every sampler and window, beside writers that lap the ring."""
+
+import os
+import signal
+
+import numpy as np
+
+from chaos import rows, workers
+from chaos.faults import Rig, can_contain, wait_until
+from chaos.workers import ARCHIVE_CAPACITY, CAPACITY, KEY_BITS, Seat
+from rbclient import Empty, Prioritized, WithoutReplacement, connect
+from rbserver.wire.address import Address
+from tables import assert_tree_exact, tree_of
+
+
+class RingRig(Rig):
+    CONFIG = f"""
+        tables.ring = {{ capacity = {CAPACITY}, alpha = 1, eps = 0 }}
+        tables.archive = {{ capacity = {ARCHIVE_CAPACITY} }}
+    """
+
+    def begin(self):
+        self.folder = Address.named(self.address).tables / "ring"
+        self.archived = workers.shared(workers.MOST_WRITERS)  # Acknowledged, for each writer.
+        contain = can_contain()
+        roles = (workers.write, workers.learn)
+        self.seats = [Seat(role, contain and n > 0) for role in roles for n in range(3)]
+        self.writers = self.seats[:3]
+        self.start_server()
+        sampler = WithoutReplacement(shuffle=False)
+        self.ring = connect(
+            self.address, "ring", sampler=sampler, layout="env_time", output="numpy"
+        )
+        self.fill()
+
+    def check(self):
+        self.check_progress()
+        self.check_ring()
+
+    def check_progress(self):
+        """Promise 3: whoever is attached and not stopped goes on, with or without the server."""
+        before = {seat: seat.beats[0] for seat in self.seats if seat.beats[0] and not seat.stopped}
+        wait_until(lambda: all(seat.beats[0] > n + 1 for seat, n in before.items()), "a worker")
+
+    def check_ring(self):
+        """Promises 1, 2 and 4, with the writers frozen wherever they happen to be."""
+        running = [seat for seat in self.writers if not seat.stopped]
+        self.stop(running)
+        found = np.zeros(CAPACITY, np.int64)
+        for batch, info in self.ring.batches(CAPACITY, return_info=True):
+            self.counts["torn"] += rows.count_torn(batch, info)
+            found[info["index"]] = workers.receipt(info["row_id"], batch["key"])
+            masses = tree_of(self.folder).masses[info["index"]]
+            wrong = np.floor(masses) != rows.priority_of(batch["key"], False)
+            self.counts["wrong_priorities"] += int(wrong.sum())
+        promised = np.max([seat.receipts for seat in self.writers], 0)
+        lapped = (promised >> KEY_BITS) - 1 + CAPACITY < self.ring.cursor
+        replaced = (found == 0) | (found >> KEY_BITS > promised >> KEY_BITS)
+        kept = (found == promised) | (lapped & replaced) | (promised == 0)
+        self.counts["lost"] += int((~kept).sum())
+        self.counts["rows_audited"] += int((promised > 0).sum())
+        self.counts["slots_found_held"] += int((found == 0).sum())
+        for seat in running:
+            os.kill(seat.pid, signal.SIGCONT)
+
+    def settle(self):
+        """Once everybody is dead, one sample repairs the tree and one lap frees every slot."""
+        for seat in self.seats:
+            self.kill(seat)
+        self.revive_server()
+        with connect(self.address, "ring", sampler=Prioritized(), output="numpy") as rb:
+            rb.sample(1)
+        try:
+            assert_tree_exact(self.folder)
+        except AssertionError:
+            self.counts["inexact_totals"] += 1
+        self.fill()
+        self.counts["lost"] += CAPACITY - len(next(self.ring.batches(CAPACITY))["key"])
+
+    def fill(self):
+        self.ring.new_stream()
+        batch = rows.make(0, 0, CAPACITY // rows.ENVS)
+        self.ring.extend(batch, priority=rows.priority_of(batch["key"], False))
+
+    def end(self):
+        """Promise 2 for every row ever acknowledged there, and no row twice."""
+        with connect(self.address, "archive", sampler=WithoutReplacement(), output="numpy") as rb:
+            try:
+                stored = np.concatenate(list(rb.batches(100_000))) if len(rb) else []
+            except Empty:
+                stored = []
+        promised = np.concatenate(
+            [n << 32 | np.arange(self.archived[n]) for n in range(self.started + 1)]
+        )
+        self.counts["lost"] += len(np.setdiff1d(promised, stored))
+        self.counts["twice"] += len(stored) - len(np.unique(stored))
+        self.counts["rows_audited"] += len(promised)
