@@ -13,6 +13,7 @@ from helpers import ROOT, python
 from rbclient import Field, Prioritized, ReplayBuffer, Slice
 
 FIXTURES = ROOT / "tests/fixtures"
+FUZZ = ROOT / "tests/fuzz"
 
 
 @pytest.mark.timeout(600)
@@ -21,11 +22,12 @@ def test_the_kernels_are_clean_under_asan_and_ubsan():
     loaded = python("import rbserver.table._native as n; print(n.__file__)", env=env)
     assert loaded == env["RB_KERNELS"]
     files = [f"tests/test_{name}.py" for name in ("rows", "buffer", "priorities", "passes")]
-    files += [f"tests/test_{name}.py" for name in ("windows", "snapshots", "sharing")]
+    files += [f"tests/test_{name}.py" for name in ("windows", "snapshots", "sharing", "queues")]
     files.append(
         "tests/test_recovery.py::test_a_table_that_was_open_is_not_trusted_until_it_is_recovered"
     )
-    skipped = "not served and not recompile and not racing and not a_kill and not ranks"
+    skipped = "not served and not tcp and not compile and not racing and not a_kill and not ranks"
+    skipped += " and not stopped_writer_holds and not stopped_reader and not dead_writers"
     command = [sys.executable, "-m", "pytest", "-qx", "--capture=sys", "-k", skipped, *files]
     done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
@@ -33,14 +35,17 @@ def test_the_kernels_are_clean_under_asan_and_ubsan():
 
 @pytest.mark.skipif(not importlib.util.find_spec("atheris"), reason="needs atheris")
 @pytest.mark.parametrize(
-    ("target", "runs"), [("header", 20_000), ("schema", 10_000), ("snapshot", 2000), ("table", 600)]
+    ("target", "runs"),
+    [("header", 20_000), ("schema", 10_000), ("snapshot", 2000), ("table", 600), ("", 3000)],
 )
-def test_fuzzed_files_give_clear_errors(target, runs, tmp_path):
-    command = [sys.executable, ROOT / "tests/fuzz/readers.py", target, f"-runs={runs}", "-seed=1"]
+def test_fuzzed_files_and_messages_give_clear_errors(target, runs, tmp_path):
+    program = [FUZZ / "readers.py", target] if target else [FUZZ / "messages.py"]
+    command = [sys.executable, *program, f"-runs={runs}", "-seed=1"]
     env = {"TMPDIR": str(tmp_path)}
     done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
     assert f"Done {runs} runs" in done.stderr
+    assert "NEW    cov:" in done.stderr
 
 
 @pytest.mark.parametrize("kind", ["table", "snapshot"])

@@ -36,6 +36,13 @@ def test_the_demo_learns_and_leaves_nothing_behind(options):
     assert leftovers(demo) == []
 
 
+def test_impala_solves_cartpole():
+    with background(EXAMPLES / "impala.py") as impala:
+        output, errors = impala.communicate(timeout=280)
+    assert (impala.returncode, errors) == (0, "")
+    assert float(re.search(r"Solved: a mean return of ([\d.]+)", output)[1]) >= 475
+
+
 def test_an_interrupted_demo_leaves_nothing_behind():
     with background(EXAMPLES / "demo.py") as demo:
         assert demo.stdout.readline().startswith("Ready")

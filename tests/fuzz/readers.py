@@ -17,21 +17,21 @@ from pathlib import Path
 
 import atheris
 import xxhash
+from guidance import instrument_the_project
 
-with atheris.instrument_imports(include=["rbserver", "rbclient"]):
-    from rbclient import (
-        NStep,
-        Prioritized,
-        ReplayBuffer,
-        ReplayError,
-        Slice,
-        Uniform,
-        WithoutReplacement,
-    )
-    from rbserver.snapshots import transfer
-    from rbserver.snapshots.format import MAGIC, Reader
-    from rbserver.table.header import HEADER_BYTES, Header
-    from rbserver.table.schema import Schema
+from rbclient import (
+    NStep,
+    Prioritized,
+    ReplayBuffer,
+    ReplayError,
+    Slice,
+    Uniform,
+    WithoutReplacement,
+)
+from rbserver.snapshots import transfer
+from rbserver.snapshots.format import MAGIC, Reader
+from rbserver.table.header import HEADER_BYTES, Header
+from rbserver.table.schema import Schema
 
 FIXTURES = Path(__file__).resolve().parent.parent / "fixtures/format-1"
 TABLE = {path.name: path.read_bytes() for path in (FIXTURES / "table").iterdir()}
@@ -166,5 +166,6 @@ if __name__ == "__main__":
     corpus = Path(tempfile.mkdtemp())
     (corpus / "seed").write_bytes(seed)
     limits = ["-rss_limit_mb=1500", "-malloc_limit_mb=256", "-timeout=30"]
+    instrument_the_project()
     atheris.Setup([sys.argv[0], *limits, *sys.argv[2:], str(corpus)], target)
     atheris.Fuzz()
