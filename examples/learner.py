@@ -65,6 +65,8 @@ def learn(args):
     policy = nn.Sequential(
         nn.Linear(4, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 2)
     )
+    if weights is not None and (published := weights.latest()):  # Go on after a restart.
+        policy.load_state_dict(published)
     target = copy.deepcopy(policy)
     optimizer = torch.optim.Adam(policy.parameters(), lr=5e-4, fused=True)
 

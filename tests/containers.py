@@ -48,11 +48,12 @@ class Engine:
         return path
 
     def command(self, image, layer, arguments, mounts=(), network=(), confined=False):
-        """Runs `arguments` as PID 1 of new PID, mount, IPC and UTS namespaces, writing to `layer`."""
+        """Runs `arguments` as PID 1 of new namespaces, with its writes going to `layer`."""
         root, (user, group) = self.directory(), image.user.split(":")
         lower = ":".join(map(str, (*image.layers, "/")))
+        work = self.directory()
         steps = [
-            f"mount -t overlay o -o lowerdir={lower},upperdir={layer},workdir={self.directory()} {root}",
+            f"mount -t overlay o -o lowerdir={lower},upperdir={layer},workdir={work} {root}",
             f"mount -t proc proc {root}/proc",
             f"mount --bind /dev {root}/dev",
             f"mount -t tmpfs -o size=64m shm {root}/dev/shm",
@@ -149,7 +150,7 @@ class Engine:
         return self.shell(image, script, **host)
 
     def volume(self, options, image, target):
-        """As Docker makes one: with the owner and mode of the image's folder, unless it is tmpfs."""
+        """As in Docker, it has the owner and mode of the image's folder, unless it is tmpfs."""
         path = self.directory()
         if options:
             run(f"mount -t {options['type']} -o {options['o']} {options['device']} {path}")
@@ -178,9 +179,8 @@ class Engine:
                 run(f"ip -n {self._hub} link add hub up type bridge")
             number = len(self.hosts) + 1
             self.hosts[host] = f"10.78.0.{number}"
-            run(
-                f"ip -n {self._hub} link add p{number} up master hub type veth peer eth0 netns {name}"
-            )
+            pair = f"p{number} up master hub type veth peer eth0 netns {name}"
+            run(f"ip -n {self._hub} link add {pair}")
             run(f"ip -n {name} address add {self.hosts[host]}/24 dev eth0")
             run(f"ip -n {name} link set eth0 up")
         return ["ip", "netns", "exec", name]

@@ -1,9 +1,10 @@
 """Configs are read as people save them."""
 
+import numpy as np
 import pytest
 
 from helpers import ROOT
-from rbclient import ArgumentError, Field
+from rbclient import ArgumentError, Field, connect
 from rbserver.service.config import load
 
 TEXT = 'name = "a" # café\n[tables.replay]\ncapacity = 1000\n'
@@ -21,8 +22,12 @@ def read(tmp_path):
 
 @pytest.mark.parametrize("path", sorted((ROOT / "configs").iterdir()), ids=lambda path: path.name)
 def test_the_shipped_configs_serve(path, serve, tmp_path):
-    serve(path, dir=tmp_path)
-    assert (tmp_path / "tables/replay/header").exists()
+    name, table = next(iter(load(path, {}, "unused").tables.items()))
+    rb = connect(serve(path, dir=tmp_path).address, name, output="numpy", timeout=0)
+    fields = rb.schema or {"obs": Field((4,))}
+    count = table.min_size
+    rb.extend({key: np.ones((count, *field.shape), field.dtype) for key, field in fields.items()})
+    assert rb.sample(1)["obs"].all()
 
 
 @pytest.mark.parametrize(

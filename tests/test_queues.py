@@ -249,3 +249,21 @@ def test_holes_left_by_many_dead_writers_never_block_both_sides(serve):
             rb.sample(3, timeout=0)
     rb.extend(np.array([1, 2]))
     assert rb.sample(3).tolist() == [0, 1, 2]
+
+
+def test_overtaken_writers_that_find_no_slot_use_up_no_ids_and_lose_no_rows(serve):
+    address = serve(capacity=2, kind="queue").address
+    rb = connect(address, output="numpy", timeout=30)
+    with contextlib.ExitStack() as stack:
+        writers = []
+        for first in (10, 20):
+            call = f"rb.extend(np.arange({first}, {first + 2}))"
+            writers.append(stack.enter_context(stopped(address, call, "ids taken")))
+            with pytest.raises(Empty):
+                rb.sample(1, timeout=0)
+        rb.extend(np.array([0, 1]))
+        for writer in writers:
+            writer.send_signal(signal.SIGCONT)
+        eventually(lambda: rb.stats()["writers_blocked_s"] > 0.2)
+        assert rb.cursor < 30
+        assert sorted(rb.sample(1)[0] for _ in range(6)) == [0, 1, 10, 11, 20, 21]

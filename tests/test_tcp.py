@@ -15,7 +15,7 @@ import pytest
 import torch
 import zmq
 
-from helpers import OPEN_PORT, cli, eventually, in_fork, in_thread, python, script
+from helpers import FORK, OPEN_PORT, cli, eventually, freeze, in_fork, in_thread, python, script
 from network import Raw
 from rbclient import (
     ArgumentError,
@@ -174,6 +174,74 @@ def test_close_exit_and_flush_cover_every_threads_writes(listen):
     assert len(local) == 500
 
 
+def test_a_thread_hears_of_its_lost_writes_even_if_another_flushed_first(listen):
+    server = listen()
+    rb = connect(server.tcp_address, pipeline=True)
+    rb.add(0)
+    rb.flush()
+    connect(server.address).finish()
+    rb.add(1)
+    assert isinstance(in_thread(rb.flush).exception(30), Finished)
+    with pytest.raises(Finished):
+        rb.flush()
+    thread = threading.Thread(target=rb.add, args=(2,))
+    thread.start()
+    thread.join()
+    with pytest.raises(Finished):
+        rb.close()
+
+
+def test_a_child_process_and_a_thread_that_end_unflushed_lose_nothing(listen):
+    rb = connect(listen().tcp_address, pipeline=True, output="numpy")
+    for count, kind in enumerate([FORK.Process, threading.Thread] * 2, 1):
+        worker = kind(target=lambda: [rb.add(1) for _ in range(200)])
+        worker.start()
+        worker.join()
+        assert len(rb) == 200 * count
+
+
+def test_a_learner_that_stops_while_it_waits_is_sent_no_more_rows(listen):
+    server = listen(kind="queue", schema=Field((), "int64"))
+    local = connect(server.address)
+    code = "import sys, rbclient; print(rbclient.connect(sys.argv[1], output='numpy').sample(1))"
+    with script(code, server.tcp_address) as learner:
+        eventually(lambda: any(client["waiting"] for client in local.stats()["clients"]))
+        freeze(learner)
+        eventually(lambda: not any(client["waiting"] for client in local.stats()["clients"]))
+        local.extend(torch.tensor([1, 2]))
+        assert local.sample(1) == 1
+        learner.send_signal(signal.SIGCONT)
+        assert learner.communicate(timeout=30)[0] == "[2]\n"
+
+
+def test_a_pass_from_an_impossible_position_starts_afresh(listen, cleanup):
+    server = listen()
+    connect(server.address).add(7)
+    passes = {"reading": msgpack.packb([0, False, [True, 0, 1], None, None]), "beta": 0, "count": 1}
+    raw = Raw(cleanup, server.tcp_address).open()
+    assert raw.call("sample", **passes, state=[0, 0, 1, 2**64 - 1, 0])[1] == [b"\x07" + bytes(7)]
+
+
+def test_a_writer_that_the_server_has_forgotten_may_not_repeat_its_writes(listen, cleanup):
+    raw = Raw(cleanup, listen().tcp_address)
+    for attempt in (1, 2):
+        reply, _ = raw.call("open", b"", writer=bytes(16), attempt=attempt, envs=0, resuming=True)
+        assert reply["type"] == "Unreachable"
+
+
+@pytest.mark.parametrize("sampler", [None, WithoutReplacement()])
+def test_rare_windows_are_found_by_a_scan_off_the_servers_loop(listen, sampler):
+    server = listen(capacity=50_000)
+    rb = connect(server.tcp_address, layout="time", window=Slice(3), sampler=sampler, timeout=0)
+    rb.extend({"done": torch.ones(40_000, dtype=torch.bool)})
+    with pytest.raises(Empty, match="longest run is 1"):
+        rb.sample(1)
+    rb.extend({"done": torch.tensor([False, False, True])})
+    for _ in range(3):
+        len(rb)
+        assert rb.sample(2, return_info=True)[1]["index"][:, 0].tolist() == [40_000] * 2
+
+
 def test_threads_that_have_ended_give_their_connections_back(listen):
     rb = connect(listen().tcp_address)
     for _ in range(10):
@@ -218,8 +286,12 @@ def test_a_handle_survives_fork_and_pickling(listen):
 def test_ctrl_c_ends_a_wait_and_the_server_forgets_it(listen):
     server = listen(kind="queue", schema=Field((), "int64"))
     code = """
-        import sys, rbclient
-        rb = rbclient.connect(sys.argv[1], output="numpy")
+        import os, sys, time, rbclient
+        rb, parent = rbclient.connect(sys.argv[1], output="numpy"), os.getpid()
+        if os.fork() == 0:  # Its copy of the connection must not keep that open.
+            while os.getppid() == parent:
+                time.sleep(0.05)
+            os._exit(0)
         try:
             rb.sample(1)
         except KeyboardInterrupt:
@@ -262,6 +334,8 @@ def test_connect_explains_itself(listen):
 def test_limits_are_refused_with_the_figures_and_change_nothing(listen, cleanup):
     server = listen(max_message="2M")
     rb = connect(server.tcp_address)
+    with pytest.raises(ArgumentError, match="max_message"):
+        rb.add(torch.zeros(1_000_000))
     rb.add(torch.zeros(1000))
     for call in (lambda: rb.extend(torch.zeros(501, 1000)), lambda: rb.sample(501)):
         with pytest.raises(ArgumentError, match=r"2,004,000 bytes.*2,000,000.*max_message"):

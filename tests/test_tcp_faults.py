@@ -15,6 +15,7 @@ from helpers import OPEN_PORT, eventually, freeze, in_thread, process_state
 from network import Proxy, Service
 from rbclient import (
     Closed,
+    Finished,
     Prioritized,
     Slice,
     Unreachable,
@@ -189,6 +190,16 @@ def test_a_write_to_a_server_that_is_gone_says_whether_it_may_be_stored(service)
     server.start()
     rb.extend(np.array([2, 3]))
     assert whole_streams(server.folder, 2) == [[2, 3]]  # And never 0 followed by 2.
+
+
+def test_a_run_stays_finished_across_a_crash(service):
+    server = service("--rights", "finish")
+    rb = connect(server.address)
+    rb.finish()
+    server.kill()
+    server.start()
+    with pytest.raises(Finished):
+        rb.add(1)
 
 
 def test_a_table_that_was_deleted_is_not_mistaken_for_its_successor(serve):

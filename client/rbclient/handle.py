@@ -1,5 +1,6 @@
 """What a ReplayBuffer does, eagerly. Compiled calls come here too, through the ops."""
 
+import math
 import secrets
 import sys
 import time
@@ -174,6 +175,7 @@ class Handle:
         form = self.find_form()
         leaves = rows.conform(form.schema if form else rows.schema)
         if form is None:  # Only a write that has passed its checks may fix the schema.
+            self.table.check_write(rows.schema, math.prod(rows.lead))
             form = self.fix_form(rows.schema)
             if form.schema is not rows.schema:
                 leaves = rows.conform(form.schema)

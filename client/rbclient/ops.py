@@ -161,6 +161,7 @@ _define("counter(Tensor token, str name) -> Tensor", _counter, lambda token, _: 
 def _admit_subclasses() -> None:
     """A graph's first run checks ops for aliasing, in a mode that fails on tensor subclasses such
     as a memory-mapped TensorDict's. A write aliases nothing, so it may skip the check."""
+    import torch._dynamo  # Older torch cannot import the next without it.
     from torch._functorch._aot_autograd import runtime_wrappers
 
     if mode := getattr(runtime_wrappers, "_AnalyzeCustomOpInputOutputMode", None):

@@ -121,7 +121,9 @@ def _tcp(section: Mapping[str, object], base: Path) -> Tcp | None:
             "network where you trust everybody, pass --insecure."
         )
     if not insecure and "rights" in section:
-        raise ArgumentError(f"With keys, each client's rights are in {keys.LIST_FILE}. Move them.")
+        raise ArgumentError(
+            f"rights is for an insecure server. With keys, list each client's in {keys.LIST_FILE}."
+        )
     max_message = section.get("max_message", messages.DEFAULT_MAX_MESSAGE)
     return Tcp(
         str(listen),

@@ -20,7 +20,7 @@ from typing import Any
 import zmq
 
 from rbserver import values
-from rbserver.errors import Closed, FormatError, NotAllowed, ReplayError
+from rbserver.errors import Closed, FormatError, NotAllowed, ReplayError, Unreachable
 from rbserver.service.config import Config
 from rbserver.service.door import Door, Wire
 from rbserver.service.hosting import Hosted
@@ -57,7 +57,6 @@ class _Seat:
 
     key: tuple[str, str, bytes]  # Table, user and writer.
     session: Session
-    known: bool  # Whether its receipt is from an earlier connection.
     peer: _Peer | None = None
     attempt: int = 0
     busy: bool = False
@@ -179,9 +178,10 @@ class Gateway:
             raise payloads.malformed("'writer'")
         key, attempt = (name, str(peer.wire.user), writer), call.number("attempt", 1)
         if (seat := self._seats.get(key)) is None:
-            known = writer in receipts
+            if call.flag("resuming") and writer not in receipts:
+                raise Unreachable("The server has forgotten this client, which was away too long.")
             session = Session(self._hosted.stores[name], receipts.take(writer), self._max_message)
-            seat = self._seats[key] = _Seat(key, session, known)
+            seat = self._seats[key] = _Seat(key, session)
         if attempt <= seat.attempt:  # From a connection that its client has given up.
             raise payloads.malformed("'attempt'")
         if earlier := seat.peer:
@@ -194,12 +194,10 @@ class Gateway:
     def _open_session(self, seat: _Seat, client: str, call: Call) -> Answer:
         name, given = seat.key[0], values.printable(str(call.message.get("name"))[:64])
         seat.session.open(call, f"tcp:{client}:{given}" if client else f"tcp:{given}")
-        known, seat.known = seat.known, True
         return Answer(
             {
                 "table": name,
                 "identity": self._receipts[name].identity,
-                "known": known,
                 "max_message": self._max_message,
                 **payloads.describe_header(self._hosted.stores[name].header),
             }
@@ -230,7 +228,10 @@ class Gateway:
                 self._reply(peer, call, self._perform(seat, peer, call))
             except Later:
                 seat.busy, call.at_once = True, False
-                self._threads.submit(self._perform_apart, seat, peer, call)
+                with contextlib.suppress(
+                    RuntimeError
+                ):  # With no new thread, it waits for an old one.
+                    self._threads.submit(self._perform_apart, seat, peer, call)
 
     def _perform(self, seat: _Seat, peer: _Peer, call: Call) -> Answer:
         began = time.monotonic()

@@ -143,6 +143,7 @@ def _own_tables(config: Config) -> Iterator[Callable[[], None]]:
             )
     owners: list[Owner] = []
     leave = Owner.abandon
+    same_run = bool(config.tcp or config.exit_when_finished)  # Remote clients hold no lock.
 
     def started() -> None:
         nonlocal leave
@@ -151,7 +152,7 @@ def _own_tables(config: Config) -> Iterator[Callable[[], None]]:
     try:
         fills = []
         for name, settings in config.tables.items():
-            owners.append(Owner(folder / name, settings, recover=config.recover))
+            owners.append(Owner(folder / name, settings, recover=config.recover, same_run=same_run))
             fills.append(keeper.restorer(config, name, owners[-1].found))
         for owner, fill in zip(owners, fills, strict=True):
             owner.open(fill)

@@ -223,6 +223,7 @@ class Session:
             reader.state = tuple(call.message["state"])
         except (LookupError, TypeError):
             raise malformed("sampler state") from None
+        reader.hasty = call.at_once
         beta = values.real("beta", call.message.get("beta"))
         one_pass &= not table.header.on_full
         arrays = table.sample(

@@ -82,6 +82,7 @@ class Translation:
 
 class Reader:
     seed: int
+    hasty: bool  # Give up rather than scan.
     state: tuple[int, ...]  # Calls made, and the pass's number, size, position and floor.
     @property
     def longest_run(self) -> int: ...

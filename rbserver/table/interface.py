@@ -33,6 +33,9 @@ class Table(Protocol):
     def fix_schema(self, schema: Schema) -> Schema:
         """Fix the schema unless somebody has, and return whichever is in force."""
 
+    def check_write(self, schema: Schema, rows: int) -> None:
+        """Refuse a write that is too large ever to pass."""
+
     def wait_for_schema(self, timeout: float) -> Schema: ...
 
     def write(

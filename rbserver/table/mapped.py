@@ -189,6 +189,9 @@ class MappedTable:
         self._schema = schema
         return schema
 
+    def check_write(self, schema: Schema, rows: int) -> None:
+        reasons.check_batch(self.header, rows)
+
     def wait_for_schema(self, timeout: float) -> Schema:
         schema = self._persist(lambda: self.schema() or _native.TOO_FEW, timeout)
         assert schema is not None
@@ -239,8 +242,8 @@ class MappedTable:
             if not (receipt and receipt.done) or timeout == AT_ONCE:
                 raise
         raise StorageError(
-            f"Only the first {receipt.done:,} rows were queued: stopped writers hold the slots "
-            "that the rest need. Resume or end them."
+            f"Only the first {receipt.done:,} rows were queued: this writer was overtaken, and "
+            "no slot came free for the rest. Check that a learner is taking rows."
         )
 
     def cut_streams(self, env_ids: Any) -> None:

@@ -31,7 +31,10 @@ class Owner:
         *,
         recover: bool = False,
         any_priorities: bool = False,
+        same_run: bool = False,
     ) -> None:
+        """With `same_run`, a table that was left open stays finished, even with no client."""
+        self._same_run = same_run
         self._recover = recover
         self._any_priorities = any_priorities
         self._folder = folder
@@ -130,6 +133,7 @@ class Owner:
                 if store.interrupted:
                     (self._folder / RECEIPTS).unlink(missing_ok=True)  # They may be ahead of it.
                     store.audit(repair=True)
+                self._same_run &= bool(store.words.opened)
                 store.mark_open()
             if settings.schema and not store.words.reserved:
                 store.open_data(store.publish_schema(settings.schema))
@@ -149,7 +153,7 @@ class Owner:
         words.min_size = settings.min_size
         words.samples_per_insert = settings.samples_per_insert
         words.tolerance = settings.tolerance
-        if words.finished == STOPPING or not store.has_clients():  # With none, it is a new run.
+        if words.finished == STOPPING or not (self._same_run or store.has_clients()):
             words.finished = 0
         words.wake_everyone()
 

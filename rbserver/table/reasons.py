@@ -66,6 +66,11 @@ def refusal(status: int, header: Header) -> ReplayError | None:
     return None
 
 
+def check_batch(header: Header, rows: int) -> None:
+    if header.on_full == "wait" and rows > header.capacity:
+        raise refusal(_native.TOO_LARGE, header) or AssertionError
+
+
 def timeout(
     status: int,
     writing: bool,

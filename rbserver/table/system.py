@@ -8,6 +8,7 @@ import mmap
 import os
 import resource
 import socket
+import stat
 import struct
 import threading
 import weakref
@@ -144,6 +145,22 @@ class Lock(Descriptor):
         return True
 
 
+class NotInherited:
+    """Somebody else's descriptor, of which a forked child must not keep a copy alive."""
+
+    def __init__(self, fd: int) -> None:
+        with contextlib.suppress(OSError):  # Its owner may close it at any time.
+            self._fd, self._file = fd, os.fstat(fd)
+            if stat.S_ISSOCK(self._file.st_mode):
+                watch_forks(self)
+
+    def after_fork(self) -> None:
+        with contextlib.suppress(OSError):
+            if os.path.samestat(os.fstat(self._fd), self._file):
+                nothing = Descriptor(os.devnull, os.O_RDWR)
+                os.dup2(nothing.fd, self._fd, inheritable=False)
+
+
 def any_byte_locked(file: Descriptor, first: int = 0, count: int = 0) -> bool:
     """A `count` of 0 reaches to the end."""
     reply = fcntl.fcntl(file.fd, fcntl.F_OFD_GETLK, _FLOCK.pack(fcntl.F_WRLCK, 0, first, count, 0))
@@ -260,14 +277,14 @@ def free_memory() -> int:
         for group in (Path("/sys/fs/cgroup", part) for part in (own, *own.parents)):
             with contextlib.suppress(OSError, ValueError, KeyError):  # "max" means no limit.
                 limit = int((group / "memory.max").read_text())
-                stat = _figures(group / "memory.stat")
-                free = min(free, limit - stat["anon"] - stat["shmem"])
+                used = _figures(group / "memory.stat")
+                free = min(free, limit - used["anon"] - used["shmem"])
     return max(free, 0)
 
 
 def free_space(folder: Descriptor) -> int:
-    stat = os.fstatvfs(folder.fd)
-    return stat.f_bavail * stat.f_frsize if stat.f_blocks else 2**63
+    found = os.fstatvfs(folder.fd)
+    return found.f_bavail * found.f_frsize if found.f_blocks else 2**63
 
 
 _ADVICE = {

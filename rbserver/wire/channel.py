@@ -2,6 +2,7 @@
 
 import collections
 import math
+import re
 import secrets
 import time
 from collections.abc import Callable, Sequence
@@ -20,6 +21,9 @@ Reply: TypeAlias = tuple[Message, list[Any]]
 
 _SLOWEST_BYTES_PER_S = 10e6  # A large message earns its answer this much more time.
 _CHECK_EVERY_S = 0.1
+_LONGEST_WAIT_S = (
+    2.0  # Then the client asks again, so that nothing is done for one that has stopped.
+)
 
 
 @dataclass
@@ -58,7 +62,7 @@ class Channel:
         self.streams = streams
         self._writer = secrets.token_bytes(NAME_BYTES)
         self._outbox.clear()
-        self._sequence = self._attempts = self._bytes = 0
+        self._sequence = self._attempts = 0
 
     @property
     def pipelining(self) -> bool:
@@ -67,6 +71,10 @@ class Channel:
             return "pipelined" in self._outbox[0].fields
         except IndexError:
             return False
+
+    @property
+    def _bytes(self) -> int:
+        return sum([call.size for call in self._outbox])
 
     def _hang_up(self) -> None:
         link, self._link, self._on_link = self._link, None, 0
@@ -88,7 +96,6 @@ class Channel:
                 raise
             self._hang_up()  # Which ends any wait on the server.
             self._outbox.clear()
-            self._bytes = 0
             doubtful = call.sent and fields["op"] in ("write", "cut")
             if doubtful:
                 self.renew(_native.Streams())
@@ -149,7 +156,6 @@ class Channel:
     def _add(self, call: _Call) -> None:
         self._sequence += 1
         call.fields["seq"] = self._sequence
-        self._bytes += call.size
         self._outbox.append(call)
 
     def _run(self, done: Callable[[], bool], timeout: float, deadline: float) -> Reply | None:
@@ -191,12 +197,14 @@ class Channel:
         assert self._link
         target = self._target
         self._attempts += 1
+        doubtful = sum(call.sent and call.fields["op"] == "write" for call in self._outbox)
         header = messages.encode(
             op="open",
             table=target.table,
             identity=target.description.get("identity"),
             writer=self._writer,
             attempt=self._attempts,
+            resuming=doubtful > 0,
             name=meters.process_name(),
             envs=self.streams.unnamed_envs,
         )
@@ -205,16 +213,15 @@ class Channel:
         while (reply := self._receive(deadline)[0]).get("working"):
             pass
         if "error" in reply:
-            raise messages.error_in(reply)
+            error = messages.error_in(reply)
+            if isinstance(error, Unreachable):
+                self.renew(_native.Streams())
+                error = Unreachable(
+                    f"{error} Its last {doubtful:,} writes may or may not be stored."
+                )
+            raise error
         self._ticket = reply["ticket"]
         target.table, target.description = reply["table"], reply
-        if not reply["known"] and any(c.sent and c.fields["op"] == "write" for c in self._outbox):
-            count = len(self._outbox)
-            self.renew(_native.Streams())
-            raise Unreachable(
-                f"The server at {target.endpoint} has forgotten this client, which was away too "
-                f"long. Its last {count:,} writes may or may not have been stored."
-            )
 
     def _send(self) -> None:
         assert self._link
@@ -222,7 +229,7 @@ class Channel:
             call = self._outbox[self._on_link]
             if call.deadline is not None:
                 left = max(call.deadline - time.monotonic(), 0.0)
-                call.fields["timeout"] = left if call.sent else round(left, 2)
+                call.fields["timeout"] = min(left, _LONGEST_WAIT_S)
             call.sent = True
             self._link.send(messages.encode(ticket=self._ticket, **call.fields), call.frames)
             self._on_link += 1
@@ -249,7 +256,7 @@ class Channel:
                 raise WaitTimeout(
                     f"The table still holds back {len(self._outbox):,} pipelined writes after "
                     f"{timeout:g} s. They stay on their way, and this call did nothing. Check "
-                    "that a learner is sampling."
+                    "that a learner is sampling, through another handle."
                 )
             return None
         if message.get("seq") != self._outbox[0].fields["seq"]:
@@ -262,11 +269,16 @@ class Channel:
             self.streams.unnamed_envs = message["envs"]
             self.streams.merge(frames.pop())
         self._ticket = message.get("ticket", self._ticket)
-        self._bytes -= self._outbox.popleft().size
         self._on_link -= 1
-        if "error" not in message:
+        error = messages.error_in(message) if "error" in message else None
+        if isinstance(error, WaitTimeout) and self._outbox[0].deadline is not None:
+            if time.monotonic() < deadline:
+                return None
+            waited = f" after {timeout:g} s" if timeout else ""
+            error = type(error)(re.sub(r" after [\d.e-]+ s", waited, str(error), count=1))
+        self._outbox.popleft()
+        if error is None:
             return reply
-        error = messages.error_in(message)
         if pipelined:
             count = len(self._outbox) + 1
             self.renew(_native.Streams())

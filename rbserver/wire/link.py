@@ -23,7 +23,13 @@ _RECHECK_MS = 100
 _EVENT = struct.Struct("=HI")
 _ENDINGS = zmq.EVENT_CLOSED | zmq.EVENT_DISCONNECTED
 _REFUSALS = zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
-_WATCHED = _ENDINGS | _REFUSALS | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_HANDSHAKE_FAILED_AUTH
+_WATCHED = (
+    zmq.EVENT_CONNECTED
+    | _ENDINGS
+    | _REFUSALS
+    | zmq.EVENT_HANDSHAKE_SUCCEEDED
+    | zmq.EVENT_HANDSHAKE_FAILED_AUTH
+)
 # As plain ints, which are much faster than pyzmq's enums.
 MORE, NOW = int(zmq.SNDMORE), int(zmq.DONTWAIT)
 
@@ -90,9 +96,13 @@ class Link:
                 raise OSError(error.errno, error.strerror) from None
         self._channel, self._monitor = self._sockets
         patience = min(max(deadline - time.monotonic(), GRACE_S), _HANDSHAKE_S)
-        if not self._monitor.poll(int(patience * 1000)):
-            raise Lost("it does not answer")
-        event, _ = read_event(self._monitor)
+        event: int = zmq.EVENT_CONNECTED
+        while event == zmq.EVENT_CONNECTED:
+            if not self._monitor.poll(int(patience * 1000)):
+                raise Lost("it does not answer")
+            event, fd = read_event(self._monitor)
+            if event == zmq.EVENT_CONNECTED:
+                self._connection = system.NotInherited(fd)
         if event == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
             raise NotAllowed(
                 f"The server at {place} does not list this key. Add the client with `rbserver "

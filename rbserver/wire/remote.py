@@ -2,7 +2,10 @@
 
 import atexit
 import contextlib
+import functools
 import mmap
+import os
+import sys
 import threading
 import time
 import warnings
@@ -13,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from rbserver.errors import Closed, ReplayError, Unreachable, WaitTimeout
-from rbserver.table import _native, system
+from rbserver.table import _native, reasons, system
 from rbserver.table.interface import Arrays, Counter
 from rbserver.table.mapped import CLOSED
 from rbserver.table.meters import Figures
@@ -39,6 +42,13 @@ def _close_open() -> None:
         table.leave()
 
 
+@functools.cache
+def _flush_as_a_child_ends(pid: int) -> None:
+    """A child of multiprocessing skips exit handlers, but runs these."""
+    if util := sys.modules.get("multiprocessing.util"):
+        util.Finalize(None, _close_open, exitpriority=0)
+
+
 class RemoteReader:
     """A sampler's state. It travels with each call, so a server that restarts loses none of it."""
 
@@ -61,6 +71,21 @@ class _Seat:
         self.channel = Channel(target)
         self.thread = threading.current_thread()
         self.lock = threading.RLock()
+        self.failure: ReplayError | None = None  # Of a pipelined write, met by another thread.
+
+    def flush(self, timeout: float) -> None:
+        """The caller holds the lock."""
+        try:
+            self.channel.flush(timeout)
+        except ReplayError as error:
+            if not self.channel.pipelining and self.thread is not threading.current_thread():
+                self.failure = type(error)(*error.args)
+            raise
+
+    def report_failure(self) -> None:
+        failure, self.failure = self.failure, None
+        if failure:
+            raise failure
 
 
 class RemoteTable:
@@ -107,24 +132,24 @@ class RemoteTable:
     def _seat(self) -> _Seat:
         if self._target.closed:
             raise Closed(self._target.closed)
-        try:
-            return self._local.seat  # type: ignore[no-any-return]
-        except AttributeError:
-            seat = self._local.seat = _Seat(self._target)
-        with self._seating:
-            seats = [*self._seats, seat]
-            ended = [old for old in seats if not old.thread.is_alive()]
-            self._seats = seats
-        for old in ended:  # One whose writes cannot be flushed yet stays, for `flush` to report.
-            if not old.channel.pipelining or self._settled(old):
-                self._unseat(old)
+        seat: _Seat | None = getattr(self._local, "seat", None)
+        if seat is None:
+            seat = self._local.seat = self._new_seat()
+        if seat.failure:
+            seat.report_failure()
         return seat
 
-    @staticmethod
-    def _settled(seat: _Seat) -> bool:
-        with seat.lock, contextlib.suppress(WaitTimeout, Unreachable):
-            seat.channel.flush(0)
-        return not seat.channel.pipelining
+    def _new_seat(self) -> _Seat:
+        """Those of threads that have ended make way, unless `flush` has yet to report on them."""
+        with self._seating:
+            self._seats = seats = [*self._seats, _Seat(self._target)]
+        for old in seats:
+            if not old.thread.is_alive():
+                with old.lock, contextlib.suppress(ReplayError):
+                    old.flush(0)
+                if not (old.channel.pipelining or old.failure):
+                    self._unseat(old)
+        return seats[-1]
 
     def _unseat(self, seat: _Seat) -> None:
         with seat.lock:
@@ -141,6 +166,8 @@ class RemoteTable:
     ) -> Reply:
         """With a `timeout`, the server may wait that long for the table."""
         seat, waits = self._seat(), timeout is not None
+        if self._pipeline and not all(other.thread.is_alive() for other in self._seats):
+            self._flush(self._timeout, ended_only=True)
         with seat.lock:
             return seat.channel.call(
                 fields, frames, size, self._timeout if timeout is None else timeout, waits
@@ -171,6 +198,10 @@ class RemoteTable:
         messages.check_schema_size(len(encoded := schema.encode()))
         self._check_size(0, len(encoded))
         return self._adopt(self._call({"op": "schema"}, [encoded])) or schema
+
+    def check_write(self, schema: Schema, rows: int) -> None:
+        reasons.check_batch(self.header, rows)
+        self._check_size(rows, rows * schema.row_bytes)
 
     def wait_for_schema(self, timeout: float) -> Schema:
         schema = self._schema or self._adopt(self._call({"op": "wait_for_schema"}, timeout=timeout))
@@ -214,6 +245,7 @@ class RemoteTable:
                 self._call(fields, frames, size, timeout)[1], lead, as_torch
             )
         fields["pipelined"] = True
+        _flush_as_a_child_ends(os.getpid())
         seat = self._seat()
         with seat.lock:
             seat.channel.post(fields, frames, size, timeout)
@@ -223,14 +255,18 @@ class RemoteTable:
         self._seat()
         self._flush(timeout)
 
-    def _flush(self, timeout: float) -> None:
+    def _flush(self, timeout: float, ended_only: bool = False) -> None:
         deadline = time.monotonic() + timeout
         for seat in self._seats if self._pipeline else ():
+            if not seat.thread.is_alive():
+                seat.report_failure()
+            elif ended_only:
+                continue
             while seat.channel.pipelining:  # Its own thread may be flushing it already.
                 left = max(round(deadline - time.monotonic(), 2), 0.0)
                 if seat.lock.acquire(timeout=0.05):
                     try:
-                        seat.channel.flush(left)
+                        seat.flush(left)
                     finally:
                         seat.lock.release()
                     break
@@ -341,6 +377,7 @@ class RemoteTable:
         self._call({"op": "finish"})
 
     def counters(self) -> Counters:
+        self._flush(self._timeout)
         return Counters(*self._call({"op": "counters"})[0]["counters"])
 
     def export_slots(self, first: int, count: int, out: memoryview) -> int:
@@ -363,6 +400,8 @@ class RemoteTable:
         if self._target.closed:
             return
         try:
+            if own := getattr(self._local, "seat", None):
+                own.report_failure()
             self._flush(self._timeout if timeout is None else timeout)
         except WaitTimeout:
             raise Unreachable(

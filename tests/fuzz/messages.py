@@ -38,7 +38,13 @@ def integers(*numbers):
 
 
 def sample(*reading):
-    fields = {"count": 2, "state": [0] * 5, "beta": 0.4, "info": True, "one_pass": bool(reading[1])}
+    fields = {
+        "count": 2,
+        "state": [0, 0, 2, 0, 0],
+        "beta": 0.4,
+        "info": True,
+        "one_pass": bool(reading[1]),
+    }
     return "sample", {**fields, "reading": [5, *reading]}, []
 
 

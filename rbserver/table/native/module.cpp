@@ -79,6 +79,7 @@ void bind_reader(nb::module_& module) {
   nb::class_<Reader>(module, "Reader")
       .def(nb::init<>())
       .def_rw("seed", &Reader::seed)
+      .def_rw("hasty", &Reader::hasty)
       .def("prioritize", [](Reader& reader) { reader.kind = Reader::kPrioritized; })
       .def("make_passes",
            [](Reader& reader, bool shuffle, u64 rank, u64 world_size) {

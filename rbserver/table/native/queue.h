@@ -64,6 +64,15 @@ class Queue {
     return count;
   }
 
+  // Writers take no ids without one, so holes cannot pile up while nothing can be stored.
+  bool has_free_slot() const {
+    const Span now = span(ring_);
+    for (i64 id = now.cursor; id < now.cursor + static_cast<i64>(ring_.capacity); ++id) {
+      if (fate(id, now.tail) == kOpen && !ring_.being_written(ring_.slot_of(id))) return true;
+    }
+    return false;
+  }
+
   // Takes `count` ids if there is room for as many rows, or if a reader is starved without them.
   bool reserve(i64 count, i64& first) const {
     if (drops) return first = take_ids(count), true;

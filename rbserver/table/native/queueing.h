@@ -21,11 +21,16 @@ inline Status enqueue(const Ring& ring, const Queue& queue, const Write& write) 
   for (i64 i = 0; i < done; ++i) write.report(ring, place_of(i), receipt.id_of(i));
 
   i64 next_id = 0;
+  if (!done && !queue.has_free_slot()) return kContended;
   if (!done && !queue.reserve(count, next_id)) return kFull;
   RB_STEP("ids taken");
   i64 end_id = done ? 0 : next_id + count;
   for (u64 failures = 0; done < count;) {
-    if (next_id == end_id) end_id = (next_id = queue.take_ids(count - done)) + count - done;
+    if (next_id == end_id) {
+      if (!queue.has_free_slot()) return flow::wake(ring.control->bells[kReaders]), kContended;
+      next_id = queue.take_ids(count - done);
+      end_id = next_id + count - done;
+    }
     const i64 id = next_id++;
     const u64 slot = ring.slot_of(id);
     bool stored = count - done > queue.limit;  // This same write would drop it.

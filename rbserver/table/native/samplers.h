@@ -19,7 +19,8 @@ struct Pass {
   i64 floor = 0;
 
   bool over(const Ring& ring, u64 world_size) const {
-    return size && (position + world_size > size || floor != ring.floor() || size > ring.capacity);
+    return size && (position > size || size - position < world_size || floor != ring.floor() ||
+                    size > ring.capacity);
   }
 };
 
@@ -31,6 +32,7 @@ struct Reader {
   atomic<u64> calls = 0;
   atomic<u64> longest_run = 0;  // As of the last sample that found no slice.
   atomic<i64> last_repair_ms = 0;
+  bool hasty = false;  // Give up, as kContended, where a call would begin to take long.
 
   // For kPasses.
   bool shuffle = true;
@@ -120,6 +122,7 @@ Status draw_independently(const Ring& ring, const Tree* tree, Reader& reader, Wi
     const u64 hits = request.filled - before;
     if (hits) scans = 0;
     wasted += (window.rows_visited() - visited) * (count - hits) / count;
+    if (wasted > 4096 && reader.hasty) return kContended;
     if (wasted > 4096) request.before_long_work();
     if (wasted <= length + 16 || request.filled == request.count) continue;
 
@@ -171,10 +174,13 @@ Status draw_passes(const Ring& ring, Reader& reader, Window& window, Request& re
     const size_t filled = window.read({draws, deal(reader, window, draws, wanted)}, request.filled);
     fruitless &= filled == request.filled;
     request.filled = filled;
-    if (window.rows_visited() > request.count + 4096) request.before_long_work();
+    if (window.rows_visited() <= request.count * reader.window.length + 4096) continue;
+    if (reader.hasty && request.filled < request.count) return pass = before, kContended;
+    request.before_long_work();
   }
   if (request.filled == request.count) return kOk;
   pass = before;
+  if (reader.hasty) return kContended;
   u64 windows = 0;
   window.scan(ring.length(), [&](u64) { ++windows; });
   return windows >= reader.world_size ? kContended : explain_nothing(ring, kStarved);
@@ -191,7 +197,7 @@ Status draw_with(const Ring& ring, const Tree* tree, Reader& reader, const Batch
   if (status == kOk) return meter::ages(ring, window.ages), kOk;
   u64 taken = request.number + 1;  // Give the number back, so that waiting changes no later draw.
   reader.calls.compare_exchange_strong(taken, request.number);
-  if (window.outdated()) return kContended;
+  if (window.outdated() || (reader.hasty && status == kContended)) return kContended;
   reader.longest_run = window.longest_run;
   flow::forgive(ring);
   return status;
