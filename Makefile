@@ -11,7 +11,7 @@ demo: .venv/.has-demo .venv/.built
 	.venv/bin/python examples/demo.py --seed $(SEED) $(ARGS)
 
 test: .venv/.has-test .venv/.built
-	.venv/bin/python -m pytest -n 2 $(ARGS)
+	.venv/bin/python -m pytest -n 2 --dist worksteal $(ARGS)
 
 chaos: .venv/.built
 	cd tests && ../.venv/bin/python -m chaos.rig ring --seed $(SEED) $(ARGS)

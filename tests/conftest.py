@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import rbserver
-from helpers import OPEN_PORT
+from helpers import MODES, OPEN_PORT
 from rbclient import Prioritized, ReplayBuffer, connect
 from rbserver.wire.address import Address
 
@@ -43,7 +43,7 @@ def name():
     shutil.rmtree(Address.named(name).folder, ignore_errors=True)
 
 
-@pytest.fixture(params=["memory", "file", "served", "tcp"])
+@pytest.fixture(params=MODES)
 def make(request, tmp_path, serve, cleanup):
     """Makes buffers, in each of the four modes."""
     numbers = itertools.count()

@@ -15,6 +15,7 @@ from scipy import stats
 
 ROOT = Path(__file__).resolve().parent.parent
 FORK = multiprocessing.get_context("fork")
+MODES = ["memory", "file", "served", "tcp"]
 OPEN_PORT = {"listen": "tcp://127.0.0.1:0", "insecure": True, "rights": "clear,load,finish"}
 
 

@@ -1,5 +1,6 @@
 """torch.compile traces every call whole, and nothing that happens to the table recompiles it."""
 
+import itertools
 import threading
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 from tensordict import TensorDict
 from torch.utils._pytree import tree_leaves
 
-from helpers import in_fork, python
+from helpers import MODES, in_fork, python
 from rbclient import (
     ArgumentError,
     Closed,
@@ -33,9 +34,16 @@ def plain(tree):
     return type(tree), [x.tolist() for x in tree_leaves(tree)]
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
-@pytest.mark.parametrize("capacity", [1000, 50])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("make", "kind", "capacity", "backend"),
+    [
+        *itertools.product(MODES, KINDS, [1000, 50], ["aot_eager"]),
+        # Inductor is slow, and the graph depends on neither the mode nor the capacity.
+        *[(mode, kind, 50, "inductor") for mode, kind in zip(MODES, itertools.cycle(KINDS))],
+        *[("served", kind, 1000, "inductor") for kind in KINDS],
+    ],
+    indirect=["make"],
+)
 def test_the_main_loop_makes_two_graphs_and_equals_eager(make, compiler, kind, capacity, backend):
     rb, twin = make(capacity, seed=1), ReplayBuffer(capacity, seed=1)
 

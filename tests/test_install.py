@@ -31,7 +31,7 @@ def run(*command, check=True, **options):
     return done.stdout
 
 
-@pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
+@pytest.mark.parametrize("source", ["a wheel built from the sdist", "git"])
 def test_install(source, tmp_path, monkeypatch):
     monkeypatch.setenv("SKBUILD_CMAKE_DEFINE", "CMAKE_CXX_FLAGS_RELEASE=-O0")  # Builds sooner.
     if source == "git":
@@ -40,8 +40,8 @@ def test_install(source, tmp_path, monkeypatch):
         target = f"git+{ROOT.as_uri()}"
     else:
         build_dir = f"-Cbuild-dir={tmp_path / 'build'}"
-        run(sys.executable, "-m", "build", f"--{source}", build_dir, "-o", tmp_path / "dist", ROOT)
-        (target,) = (tmp_path / "dist").iterdir()
+        run(sys.executable, "-m", "build", build_dir, "-o", tmp_path / "dist", ROOT)
+        (target,) = (tmp_path / "dist").glob("*.whl")
     programs = tmp_path / "env" / "bin"
     run(sys.executable, "-m", "venv", "--without-pip", programs.parent)
     pip = (sys.executable, "-m", "pip", "--python", programs / "python")

@@ -30,10 +30,11 @@ def test_ten_thousand_clients_attach_and_die_and_leak_nothing(serve):
     table = folder_of(server) / "tables/replay"
     code = """
         import os, sys, rbclient
-        rbclient.connect(sys.argv[1], output="numpy").add(0)
-        for _ in range(int(sys.argv[2])):
-            if os.fork() == 0:
-                rbclient.connect(sys.argv[1], output="numpy").add(1)
+        rb = rbclient.connect(sys.argv[1], output="numpy")
+        rb.add(0)
+        for turn in range(int(sys.argv[2])):
+            if os.fork() == 0:  # An inherited handle attaches afresh, without asking the server.
+                (rb if turn % 10 else rbclient.connect(sys.argv[1], output="numpy")).add(1)
                 os.kill(os.getpid(), 9)
             assert os.wait()[1] == 9
     """
@@ -47,9 +48,9 @@ def test_ten_thousand_clients_attach_and_die_and_leak_nothing(serve):
     python(code, server.address, 10_000, env={**os.environ, "OPENBLAS_NUM_THREADS": "1"})
     after = held_by_server()
     assert after[0] <= descriptors + 1
-    assert after[1] <= pages + 256
+    assert after[1] <= pages + 25
     assert after[2] == files
-    assert words(table)[7] == 1  # Every one of them had client number 0.
+    assert words(table)[7] == 2  # Every one of them had client number 1.
     assert connect(server.address).write_count == 10_202
     assert assert_tree_exact(table) == 16
 
