@@ -15,4 +15,7 @@ nanobind_add_module(_native NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS rbserver/ta
 # Fused multiply-adds round differently, and seeded results must not depend on the CPU.
 target_compile_options(_native PRIVATE -Wall -Wextra -ffp-contract=off)
 
+find_package(Threads REQUIRED)
+target_link_libraries(_native PRIVATE Threads::Threads)
+
 install(TARGETS _native LIBRARY DESTINATION rbserver/table)

@@ -36,6 +36,9 @@ bench: .venv-bench/.has-bench .venv-bench/.built .venv-reverb/.has-reverb
 	.venv-bench/bin/python benchmarks/snapshots.py
 	.venv-bench/bin/python benchmarks/network.py .venv-reverb/bin/python
 	.venv-bench/bin/python benchmarks/counters.py
+	.venv-bench/bin/python benchmarks/feeding.py
+	.venv-bench/bin/python benchmarks/disk.py
+	.venv-bench/bin/python benchmarks/pong.py
 
 clean:
 	rm -rf .venv .venv-bench .venv-reverb build dist

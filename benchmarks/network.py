@@ -115,7 +115,7 @@ def main():
     with tempfile.TemporaryDirectory() as keys:
         keygen = [sys.executable, "-m", "rbserver", "keygen", keys]
         subprocess.run(keygen, check=True, stdout=subprocess.DEVNULL)
-        for line in [line for line in LINES if os.environ.get("ONLY", "") in line[0].name]:
+        for line in LINES:
             rates = measure(line, keys)
             title = f"{line[0].name}: {'extend' if line[1] else 'sample'} {line[2]}"
             for name in ("ours", "pipelined")[: 1 + line[1]]:

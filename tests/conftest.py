@@ -54,7 +54,9 @@ def make(request, tmp_path, serve, cleanup):
             if isinstance(sampler := options.get("sampler"), Prioritized):
                 settings["alpha"] = 0.6 if sampler.alpha is None else sampler.alpha
                 settings["eps"] = sampler.eps
-            settings |= {key: options.pop(key) for key in ("kind", "on_full") if key in options}
+            settings |= {
+                key: options.pop(key) for key in ("kind", "on_full", "frames") if key in options
+            }
             server = serve(capacity=capacity, **settings)
             rb = connect(server.tcp_address or server.address, **options)
         else:

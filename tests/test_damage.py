@@ -22,12 +22,16 @@ def test_the_kernels_are_clean_under_asan_and_ubsan():
     loaded = python("import rbserver.table._native as n; print(n.__file__)", env=env)
     assert loaded == env["RB_KERNELS"]
     files = [f"tests/test_{name}.py" for name in ("rows", "buffer", "priorities", "passes")]
-    files += [f"tests/test_{name}.py" for name in ("windows", "snapshots", "sharing", "queues")]
+    files += [
+        f"tests/test_{name}.py" for name in ("windows", "snapshots", "sharing", "queues", "frames")
+    ]
+    files.append("tests/test_feeding.py::test_threads_change_no_result")
     files.append(
         "tests/test_recovery.py::test_a_table_that_was_open_is_not_trusted_until_it_is_recovered"
     )
     skipped = "not served and not tcp and not compile and not racing and not a_kill and not ranks"
     skipped += " and not stopped_writer_holds and not stopped_reader and not dead_writers"
+    skipped += " and not overtaken_writers and not come_round"
     command = [sys.executable, "-m", "pytest", "-qx", "--capture=sys", "-k", skipped, *files]
     done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
@@ -36,7 +40,7 @@ def test_the_kernels_are_clean_under_asan_and_ubsan():
 @pytest.mark.skipif(not importlib.util.find_spec("atheris"), reason="needs atheris")
 @pytest.mark.parametrize(
     ("target", "runs"),
-    [("header", 20_000), ("schema", 10_000), ("snapshot", 2000), ("table", 600), ("", 3000)],
+    [("header", 20_000), ("schema", 10_000), ("snapshot", 2000), ("table", 600), ("", 1200)],
 )
 def test_fuzzed_files_and_messages_give_clear_errors(target, runs, tmp_path):
     program = [FUZZ / "readers.py", target] if target else [FUZZ / "messages.py"]

@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -41,6 +42,27 @@ def test_impala_solves_cartpole():
         output, errors = impala.communicate(timeout=280)
     assert (impala.returncode, errors) == (0, "")
     assert float(re.search(r"Solved: a mean return of ([\d.]+)", output)[1]) >= 475
+
+
+def test_two_sac_learners_share_a_table_and_swing_the_pendulum_up():
+    torchrun = ("-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = f"--master-port={free.getsockname()[1]}"
+    with background(*torchrun, port, EXAMPLES / "sac_ddp.py") as sac:
+        output, errors = sac.communicate(timeout=280)
+    assert sac.returncode == 0, errors
+    assert float(re.search(r"Solved: a mean return of (-[\d.]+)", output)[1]) >= -200
+
+
+def test_atari_dqn_runs_and_its_collectors_stay_light():
+    options = ("--updates", 3, "--capacity", 2000, "--min-size", 200, "--collectors", 1, "--eager")
+    env = {**os.environ, "PYTHONPROFILEIMPORTTIME": "1"}
+    with background(EXAMPLES / "atari_dqn.py", *options, env=env) as dqn:
+        output, imports = dqn.communicate(timeout=280)
+    assert dqn.returncode == 0, imports[-2000:]
+    assert re.search(r"3 updates .* 1\d MB", output)
+    modules = [line.split("|")[-1].strip() for line in imports.splitlines()]
+    assert (modules.count("ale_py"), modules.count("torch._dynamo")) == (1 + 1, 1)
 
 
 def test_an_interrupted_demo_leaves_nothing_behind():

@@ -18,6 +18,7 @@ from rbserver.errors import (
     Unreachable,
     WaitTimeout,
 )
+from rbserver.table.frames import Frames
 from rbserver.table.schema import Field
 
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "Field",
     "Finished",
     "FormatError",
+    "Frames",
     "NStep",
     "NoSuchRow",
     "NoSuchTable",

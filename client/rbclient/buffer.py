@@ -2,17 +2,18 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, Self
 
-from rbclient import checkpoints, opening, priorities
+from rbclient import checkpoints, opening, priorities, targets
 from rbclient.handle import Handle
 from rbclient.options import DEFAULT, Options, Timeout, branch_seed, is_ranked
 from rbclient.samplers import Sampler
 from rbclient.tracing import is_tracing, untraced
 from rbclient.windows import Window
 from rbserver.errors import ArgumentError
+from rbserver.table.frames import Frames
 from rbserver.table.interface import Counter
 
 Layout = Literal["time", "env", "env_time"]
@@ -37,6 +38,7 @@ class ReplayBuffer:
         *,
         kind: Literal["replay", "queue"] = "replay",
         on_full: Literal["wait", "drop_oldest"] | None = None,
+        frames: Sequence[Frames] | None = None,
         path: str | os.PathLike[str] | None = None,
         if_exists: Literal["resume", "error", "replace"] = "resume",
         recover: bool = False,
@@ -48,11 +50,29 @@ class ReplayBuffer:
         output: Output | None = None,
         seed: int | None = None,
         timeout: Timeout = DEFAULT,
+        device: Any = None,
+        prefetch: int | None = None,
+        transform: Callable[[Any], Any] | None = None,
     ) -> None:
         options = Options.checked(
-            sampler, window, batch_size, layout, schema, output, seed, timeout
+            sampler,
+            window,
+            batch_size,
+            layout,
+            schema,
+            output,
+            seed,
+            timeout,
+            device,
+            prefetch,
+            transform,
         )
-        settings: dict[str, object] = {"capacity": capacity, "kind": kind, "on_full": on_full}
+        settings: dict[str, object] = {
+            "capacity": capacity,
+            "kind": kind,
+            "on_full": on_full,
+            "frames": frames,
+        }
         self._start(opening.open_own(settings, path, if_exists, recover, options), None)
 
     def _start(self, handle: Handle, served_at: tuple[str, str] | None) -> None:
@@ -102,16 +122,34 @@ class ReplayBuffer:
         *,
         return_info: bool = False,
         timeout: Timeout = DEFAULT,
+        out: Any = None,
     ) -> Any:
         """Draw a batch, which the caller owns. With `return_info`, return (batch, info).
 
-        A served table waits until it can give one; a single-process table raises `Empty`.
+        A served table waits until it can give one; a single-process table raises `Empty`. `out`, a
+        tree like an earlier batch, is filled and returned in place of a new one.
         """
         handle = self._handle
+        transform = handle.transform
         if is_tracing():
-            return _traced().sample(handle, batch_size, bool(return_info), timeout)
-        count = handle.batch_size if batch_size is None else batch_size
-        return handle.assemble(handle.sample(count, bool(return_info), timeout), return_info)
+            result = _traced().sample(handle, batch_size, bool(return_info), timeout)
+            fill = _traced().fill
+        else:
+            count = handle.batch_size if batch_size is None else batch_size
+            raw_out = out if transform is None else None
+            results = handle.drawer.sample(handle, count, bool(return_info), timeout, raw_out)
+            result = handle.assemble(results, return_info)
+            fill = None if transform is None else targets.fill_from
+        if transform is None and out is None:
+            return result
+        batch = result[0] if return_info else result
+        if transform is not None:
+            batch = transform(batch)
+        if out is not None:
+            if fill is not None:
+                fill(out, batch)
+            batch = out
+        return (batch, result[1]) if return_info else batch
 
     def update_priority(
         self, info: Any, priority: Any, *, reduce: Literal["max", "mean"] = "max"
@@ -121,9 +159,9 @@ class ReplayBuffer:
         Bare slots may stand in place of `info`, and get no such check. For slices, `priority` is
         [batch], or [batch, length] to be reduced over each slice's real steps.
         """
-        targets, by_slot, mask = priorities.targets_of(info)
+        rows, by_slot, mask = priorities.targets_of(info)
         update = _traced().update_priority if is_tracing() else Handle.update_priority
-        update(self._handle, targets, by_slot, mask, priority, reduce)
+        update(self._handle, rows, by_slot, mask, priority, reduce)
 
     @untraced
     def latest(self, *, newer_than: Any = None, return_info: bool = False) -> Any:
@@ -147,7 +185,12 @@ class ReplayBuffer:
     def batches(self, batch_size: int | None = None, *, return_info: bool = False) -> Iterator[Any]:
         """Iterate over samples: for one pass with `WithoutReplacement`, and otherwise for ever."""
         handle = self._handle
-        return handle.batches(handle.checked_batch_size(batch_size), bool(return_info))
+        batches = handle.batches(handle.checked_batch_size(batch_size), bool(return_info))
+        if (transform := handle.transform) is None:
+            return batches
+        return (
+            (transform(item[0]), item[1]) if return_info else transform(item) for item in batches
+        )
 
     def __iter__(self) -> Iterator[Any]:
         return self.batches()
@@ -214,7 +257,7 @@ class ReplayBuffer:
     @untraced
     def clear(self) -> None:
         """Drop every row, for everybody, and undo `finish`. The schema stays."""
-        self._handle.table.clear()
+        self._handle.clear()
 
     @untraced
     def finish(self) -> None:
@@ -270,7 +313,9 @@ class ReplayBuffer:
         options = self._handle.options
         if options.seed is not None and not is_ranked(options.sampler):
             self._copies += 1
-            options = replace(options, seed=branch_seed(self._handle.seed, "copy", self._copies))
+            options = replace(
+                options, seed=branch_seed(self._handle.drawer.seed, "copy", self._copies)
+            )
         return _connect, (*self._served_at, replace(options, schema=None))
 
     def __repr__(self) -> str:
@@ -320,6 +365,9 @@ def connect(
     output: Output | None = None,
     seed: int | None = None,
     timeout: Timeout = DEFAULT,
+    device: Any = None,
+    prefetch: int | None = None,
+    transform: Callable[[Any], Any] | None = None,
     key: str | os.PathLike[str] | None = None,
     pipeline: bool = False,
 ) -> ReplayBuffer:
@@ -333,6 +381,18 @@ def connect(
     >>> rb = connect("cartpole", table="replay")
     """
     options = Options.checked(
-        sampler, window, batch_size, layout, schema, output, seed, timeout, key, pipeline
+        sampler,
+        window,
+        batch_size,
+        layout,
+        schema,
+        output,
+        seed,
+        timeout,
+        device,
+        prefetch,
+        transform,
+        key,
+        pipeline,
     )
     return _connect(address, table, options)

@@ -33,7 +33,9 @@ def loads(handle: Handle, path: object) -> Any:
 def _read(handle: Handle, reader: Reader) -> _native.Translation:
     if reader.schema and handle.options.window:
         windows.plan(handle.options.window, reader.schema)
+    handle.drawer.pause()
     translation = transfer.read(handle.table, reader)
+    handle.drawer.drop_prefetched()
     handle.find_form()
     return translation
 
@@ -58,16 +60,16 @@ class _InPlace(io.RawIOBase):
 
 def state_dict(handle: Handle) -> dict[str, Any]:
     """Only one array and plain values, so that `torch.load(weights_only=True)` takes it."""
-    stream = io.BytesIO()
+    position, stream = handle.drawer.position(), io.BytesIO()
     transfer.write(handle.table, stream, None)
     table = np.frombuffer(stream.getbuffer(), np.uint8)
     sampler, streams = handle.options.sampler, handle.table.streams()
     return {
         "version": VERSION,
         "table": table if handle.numpy else arrays.to_tensor(table),
-        "seed": handle.seed,
-        "position": list(handle.reader.state if handle.reader else handle.reader_state or (0,) * 5),
-        "loops": handle.loops,
+        "seed": handle.drawer.seed,
+        "position": list(position),
+        "loops": handle.drawer.loops,
         "beta": sampler.beta if isinstance(sampler, Prioritized) else None,
         "streams": sorted(tail for tail in streams.tails if tail[1] >= 0),
         "envs": streams.unnamed_envs,
@@ -102,10 +104,10 @@ def load_state_dict(handle: Handle, state: Mapping[str, Any]) -> None:
     reader = Reader(stream, "The state_dict's table")
     translation = _read(handle, reader)
     # A pass is tied to the floor that it began at, and loading may have moved that.
-    same_rows = pass_floor == reader.counters.floor and size <= handle.table.counter("length")
+    same_rows = pass_floor == reader.counters.floor and size <= handle.table.counter("extent")
     floor = handle.table.counters().floor if same_rows else -1
-    handle.seed, handle.reader_state = seed, (calls, number, size, position, floor)
-    handle.reader, handle.loops = None, loops
+    handle.drawer.restart(seed, (calls, number, size, position, floor))
+    handle.drawer.loops = loops
     if beta is not None and isinstance(handle.options.sampler, Prioritized):
         handle.options.sampler.beta = beta
     streams = _native.Streams()

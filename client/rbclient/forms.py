@@ -4,6 +4,8 @@ import hashlib
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from rbclient import arrays
 from rbserver.errors import ArgumentError
 from rbserver.table.dtypes import in_numpy
@@ -25,15 +27,23 @@ class Form:
         output: str | None,
         window_shape: tuple[int, ...],
         info: tuple[str, ...],
+        device: str | None,
     ) -> None:
         self.schema = schema
         self.output = output or ("tensordict" if schema.tensordict else "torch")
         self.window_shape = window_shape
         self.info_keys = info
+        self.device = device or "cpu"
         self.field_count = len(schema.fields)
-        identity = repr((schema.outline, schema.fields, self.output, window_shape, info))
+        identity = repr((schema.outline, schema.fields, self.output, window_shape, info, device))
         self.key = hashlib.blake2b(identity.encode(), digest_size=10).hexdigest()
         FORMS.setdefault(self.key, self)
+
+    def specs(self, count: int) -> list[tuple[tuple[int, ...], Any]]:
+        """The shape and dtype of each field of a batch."""
+        lead = (count, *self.window_shape)
+        dtype = np.dtype if self.output == "numpy" else vars(arrays.torch()).get
+        return [(lead + field.shape, dtype(field.dtype)) for field in self.schema.fields]
 
     def check_readable(self) -> None:
         if self.output == "tensordict" and not _only_dicts(self.schema.outline, root=True):

@@ -1,28 +1,24 @@
 """What a ReplayBuffer does, eagerly. Compiled calls come here too, through the ops."""
 
 import math
-import secrets
 import sys
-import time
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from rbclient import arrays, priorities, samplers, tracing, windows
+from rbclient import arrays, devices, priorities, samplers, tracing, windows
+from rbclient.drawing import Drawer
 from rbclient.forms import Form
-from rbclient.options import DEFAULT, WAIT_S, Options, Timeout, branch_seed, is_ranked
+from rbclient.options import DEFAULT, WAIT_S, Options, Timeout
 from rbclient.rows import RowList, Rows
-from rbclient.samplers import Prioritized, WithoutReplacement
 from rbserver import values
 from rbserver.errors import ArgumentError, NoSuchRow, SchemaError
-from rbserver.table import meters, reasons, system
+from rbserver.table import frames, meters, reasons, system
 from rbserver.table.interface import Arrays, Counter, Table
-from rbserver.table.reading import Passes, Reading
 from rbserver.table.schema import Schema
 from rbserver.table.settings import Priorities
-
-_LOOP_PASSES = 2**61  # Loops number their passes from here, and `sample` from 0.
 
 
 def no_info_in_pipeline() -> ArgumentError:
@@ -52,43 +48,36 @@ class Handle:
         self.token: Any = None  # The control words as a tensor, once torch is loaded.
         self.batch_size = options.batch_size
         self.numpy = options.output == "numpy"
+        self.transform = options.transform
         self.pipelined = options.pipeline
         self.axes = (options.axes(False), options.axes(True))
 
         self._linked = options.layout is not None
-        self._prioritized = options.sampler if isinstance(options.sampler, Prioritized) else None
         self._write_timeout = WAIT_S if options.timeout is DEFAULT else options.timeout
         # Alone in one process, nobody else is likely to bring the rows, or to take them.
-        self._read_timeout = self._write_timeout if served or options.timeout is not DEFAULT else 0
+        self.read_timeout = self._write_timeout if served or options.timeout is not DEFAULT else 0
         if table.header.on_full:
-            self._write_timeout = self._read_timeout
-        self.seed = secrets.randbits(64) if options.seed is None else options.seed % 2**64
-        self._forks = system.forks
-        self.reader: Any = None  # Made by the first sample, from `seed` and `reader_state`.
-        self.reader_state: tuple[int, ...] | None = None
-        self.loops = 0  # Passes begun by iteration.
-        self._largest_batch = 0
+            self._write_timeout = self.read_timeout
+        self._may_run_short = bool(table.header.frames)
         self._flatten: Callable[[object, type | None], Arrays | None] | None = None
-        self._build: Callable[[Arrays, int], Any] | None = None
         self._tensordict: type | None = None
-        self._as_torch = False
+        self.build: Callable[[Arrays, int], Any] | None = None
+        self.as_torch = False  # Whether the kernels make tensors themselves.
+        self.guard: Callable[[], None] | None = None
+        self.device = devices.resolved(options.device)
+        self.drawer = Drawer(self)
 
         if options.schema:
             table.fix_schema(options.schema).require_same(options.schema, "schema=")
         if self.find_form() and options.window:
-            self._start_reading(0)
+            self.drawer.start(self, 0)
         self._reading = table.meters()
         system.watch_forks(self)
         tracing.register(self)
 
     def after_fork(self) -> None:
-        if not is_ranked(self.options.sampler):
-            self.seed = branch_seed(self.seed, "fork", system.forks - self._forks)
-            self.reader = self.reader_state = None
-        elif self.reader:
-            self.reader.after_fork()
+        self.drawer.after_fork(self)
         self.lifts = []  # The child may never leave the block that it was forked in.
-        self._forks = system.forks
 
     def find_form(self) -> Form | None:
         if self.form is None and (schema := self.table.schema()):
@@ -97,7 +86,9 @@ class Handle:
 
     def _set_form(self, schema: Schema) -> Form:
         options = self.options
-        self.form = Form(schema, options.output, options.window_shape, options.info_keys)
+        self.form = Form(
+            schema, options.output, options.window_shape, options.info_keys, self.device
+        )
         self.key = self.form.key
         return self.form
 
@@ -106,12 +97,16 @@ class Handle:
             windows.plan(self.options.window, schema)  # Refuse while the rows can still change.
         return self.form or self._set_form(self.table.fix_schema(schema))
 
+    def read_wait(self, timeout: Timeout) -> float:
+        return self.read_timeout if timeout is DEFAULT else values.seconds(timeout)
+
     def wait_for_form(self, timeout: Timeout) -> Form:
-        wait = self._read_timeout if timeout is DEFAULT else values.seconds(timeout)
+        wait = self.read_wait(timeout)
         return self.form or self._set_form(self.table.wait_for_schema(wait))
 
     def _load_libraries(self) -> None:
-        self._as_torch = not self.numpy and arrays.kernels_use_torch()
+        self.as_torch = not self.numpy and arrays.kernels_use_torch()
+        self.guard = devices.capture_guard()
         tracing.register_waiting()
         if library := sys.modules.get("tensordict"):
             self._tensordict = library.TensorDict
@@ -131,6 +126,8 @@ class Handle:
         wait = self._write_timeout if timeout is DEFAULT else values.seconds(timeout)
         if streams is not None and not self._linked:
             raise ArgumentError('streams= needs a layout. Give the handle layout="env" or another.')
+        if self.guard:
+            self.guard()
         result = None
         if self._flatten and not (batched and isinstance(rows, list)):
             leaves = self._flatten(rows, self._tensordict)
@@ -144,14 +141,17 @@ class Handle:
                     priority,
                     not self.lifts,
                     return_info,
-                    self._as_torch,
+                    self.as_torch,
                     wait,
                 )
         if result is None:
             result = self._write_checked(rows, batched, streams, priority, return_info, wait)
+        if self._may_run_short and (held := self.table.shortage()) is not None:
+            self._may_run_short = False
+            warnings.warn(frames.shortage(held, self.table.header.capacity), stacklevel=3)
         if self.pipelined:
             return [None]
-        return result if self._as_torch or self.numpy else list(map(arrays.to_tensor, result))
+        return result if self.as_torch or self.numpy else list(map(arrays.to_tensor, result))
 
     def flush(self, timeout: Timeout) -> None:
         self.table.flush(self._write_timeout if timeout is DEFAULT else values.seconds(timeout))
@@ -160,11 +160,13 @@ class Handle:
         self, tree: Any, batched: bool, streams: Any, priority: Any, return_info: bool, wait: float
     ) -> Arrays:
         self._load_libraries()
+        if self.guard:
+            self.guard()
         axes = self.axes[batched]
         if batched and isinstance(tree, list) and not tree:
             self.table.counter("length")  # Raises if closed.
             nothing = [np.zeros((0,) * sum(axes), np.int64) for _ in range(1 + return_info)]
-            return list(map(arrays.to_tensor, nothing)) if self._as_torch else nothing
+            return list(map(arrays.to_tensor, nothing)) if self.as_torch else nothing
         rows = self.describe(tree, batched)
         if streams is not None:
             streams = self._env_ids(streams, rows.lead[0] if axes[0] else 1)
@@ -190,7 +192,7 @@ class Handle:
             priority,
             paced,
             return_info,
-            self._as_torch,
+            self.as_torch,
             wait,
         )
         if result is None:
@@ -218,34 +220,12 @@ class Handle:
             )
         self.table.cut_streams(None if ids is None else arrays.integers("ids", ids))
 
-    def _new_reader(self, schema: Schema) -> Any:
-        sampler, window = self.options.sampler, self.options.window
-        passes = None
-        if isinstance(sampler, WithoutReplacement):
-            passes = Passes(sampler.shuffle, sampler.rank, sampler.world_size)
-        plan = windows.plan(window, schema) if window else None
-        return self.table.reader(Reading(self.seed, bool(self._prioritized), passes, plan), schema)
-
-    def _start_reading(self, timeout: Timeout) -> Timeout:
-        """Make the sampler's state, and return what is left of the timeout."""
-        began = time.monotonic()
-        schema = self.wait_for_form(timeout).schema
-        reader = self._new_reader(schema)
-        steps = (self.options.window_shape or (1,))[0]
-        self._largest_batch = system.total_memory() // (steps * (schema.row_bytes + 32))
-        if self.reader_state:
-            reader.state = self.reader_state
-        if self.reader is None:  # Another thread may have been quicker.
-            self.reader = reader
-        wait = self._read_timeout if timeout is DEFAULT else values.seconds(timeout)
-        return max(round(wait - (time.monotonic() - began), 2), 0.0)
-
     def builder(self) -> Callable[[Arrays, int], Any]:
-        if self._build is None:
+        if self.build is None:
             assert self.form
             self._load_libraries()
-            self._build = self.form.builder()
-        return self._build
+            self.build = self.form.builder()
+        return self.build
 
     def checked_batch_size(self, batch_size: object) -> int:
         count = self.batch_size if batch_size is None else values.whole("batch_size", batch_size, 1)
@@ -253,39 +233,21 @@ class Handle:
             raise ArgumentError("No batch size is set. Pass one, or give the handle batch_size=.")
         return count
 
-    def sample(
-        self, count: Any, return_info: bool, timeout: Timeout, own_pass: Any = None
-    ) -> Arrays:
-        """The fields, then any info arrays. From `own_pass` they may be short, or missing."""
-        if type(count) is not int or not 0 < count <= self._largest_batch or self.reader is None:
-            count = self.checked_batch_size(count)
-            if self.reader is None:
-                timeout = self._start_reading(timeout)
-            if count > self._largest_batch:
-                raise ArgumentError(f"A batch of {count:,} would not fit in memory. Lower it.")
-        if self._build is None:
-            self.builder()
-        results = self.table.sample(
-            own_pass or self.reader,
-            count,
-            self._prioritized._beta if self._prioritized else 0.0,
-            own_pass is not None,
-            not self.lifts,
-            return_info,
-            self._as_torch,
-            self._read_timeout if timeout is DEFAULT else values.seconds(timeout),
-        )
-        if own_pass and results and (filled := results.pop()) < count:
-            results = [array[:filled] for array in results]
-        return results if self._as_torch else self._finish(results)
+    def sample(self, count: Any, return_info: bool, timeout: Timeout, out: Any = None) -> Arrays:
+        """The fields, then any info arrays."""
+        return self.drawer.sample(self, count, return_info, timeout, out)
 
-    def _finish(self, results: Arrays) -> Arrays:
+    def on_host(self, results: Arrays) -> Arrays:
         assert self.form
-        return results if self._as_torch or self.numpy else self.form.to_tensors(results)
+        return results if self.as_torch or self.numpy else self.form.to_tensors(results)
+
+    def _delivered(self, results: Arrays) -> Arrays:
+        results = self.on_host(results)
+        return [result.to(self.device) for result in results] if self.device else results
 
     def assemble(self, results: Arrays, return_info: bool) -> Any:
         """A sample's arrays, as the caller gets them."""
-        form, build = self.form, self._build
+        form, build = self.form, self.build
         assert form and build
         batch = build(results, 2 if form.window_shape else 1)
         if not return_info:
@@ -293,26 +255,16 @@ class Handle:
         return batch, dict(zip(form.info_keys, results[form.field_count :], strict=True))
 
     def batches(self, count: int, return_info: bool) -> Iterator[Any]:
-        sampler = self.options.sampler
-        own_pass, fewest = None, count
-        if isinstance(sampler, WithoutReplacement):
-            # A pass of its own, which other loops and `sample` cannot cut short.
-            own_pass = self._new_reader(self.wait_for_form(DEFAULT).schema)
-            self.loops += 1
-            own_pass.state = (0, _LOOP_PASSES + self.loops, 0, 0, 0)
-            fewest = count if sampler.drop_last else 1
-        while results := self.sample(count, return_info, DEFAULT, own_pass):
-            if len(results[0]) < fewest:
-                return
+        for results in self.drawer.batches(self, count, return_info):
             yield self.assemble(results, return_info)
 
     def read(self, index: object) -> Any:
         if self.table.header.on_full:
             raise reasons.not_for_queues("index")
-        length = self.table.counter("length")
+        length = self.table.counter("extent")
         if isinstance(index, slice):
             try:
-                index = np.arange(*index.indices(length))
+                index = self._live_slots(np.arange(*index.indices(length)))
             except (TypeError, ValueError) as error:
                 raise ArgumentError(f"Cannot index with {index}: {error}.") from None
         elif isinstance(index, tuple):
@@ -325,8 +277,17 @@ class Handle:
             named = f"Slot {slots[outside].flat[0]:,}" if outside.any() else "The index"
             raise NoSuchRow(f"{named} is out of range: the table holds {length:,} rows.")
         build = self.builder()
+        if self.guard:
+            self.guard()
         slots[slots < 0] += length
-        return build(self._finish(self.table.read(slots, self._as_torch)), slots.ndim)
+        return build(self._delivered(self.table.read(slots, self.as_torch)), slots.ndim)
+
+    def _live_slots(self, slots: Any) -> Any:
+        """Leaves out those whose rows have lost their frames."""
+        if not self.table.header.frames:
+            return slots
+        cursor, rows = self.table.counter("cursor"), self.table.counter("length")
+        return slots[(cursor - 1 - slots) % self.table.header.capacity < rows]
 
     def latest(self, newer_than: object, return_info: bool) -> Any:
         seen = -1 if newer_than is None else values.whole("newer_than", newer_than, -1)
@@ -335,10 +296,12 @@ class Handle:
         results = None
         if self.form or self.find_form():
             build = self.builder()
-            results = self.table.latest(seen, self._as_torch)
+            if self.guard:
+                self.guard()
+            results = self.table.latest(seen, self.as_torch)
         if results is None:
             return (None, None) if return_info else None
-        results = self._finish(results)
+        results = self._delivered(results)
         row = build(results, 0)
         return (row, {"index": results[-2], "row_id": results[-1]}) if return_info else row
 
@@ -352,6 +315,8 @@ class Handle:
     def update_priority(
         self, targets: Any, by_slot: bool, mask: Any, priority: Any, reduce: str
     ) -> None:
+        if self.guard:
+            self.guard()
         if reduce != "max":
             values.choice("reduce", reduce, ("max", "mean"))
         if self.table.update_priority(targets, by_slot, priority):
@@ -371,6 +336,8 @@ class Handle:
 
     def counter(self, name: Counter) -> Any:
         """A shared count at this moment, as a 0-d array of the caller's own."""
+        if guard := self.guard or devices.capture_guard():
+            guard()
         value = np.array(self.table.counter(name), np.int64)
         return value if self.numpy else arrays.to_tensor(value)
 
@@ -378,7 +345,12 @@ class Handle:
         before, self._reading = self._reading, self.table.meters()
         return meters.report(before, self._reading)
 
+    def clear(self) -> None:
+        self.drawer.drop_prefetched()
+        self.table.clear()
+
     def close(self) -> None:
+        self.drawer.drop_prefetched()
         try:
             self.table.close()
         finally:

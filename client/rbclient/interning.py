@@ -14,9 +14,9 @@ import torch
 from rbclient import arrays, ops, tracing
 from rbclient.forms import FORMS
 from rbclient.handle import no_info_in_pipeline
-from rbserver.errors import ReplayError
+from rbserver.errors import ArgumentError, ReplayError
 from rbserver.table import _native
-from rbserver.table.schema import Outline, Schema
+from rbserver.table.schema import Outline, Path, Schema, label
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -82,6 +82,11 @@ def prepare_sample(token: torch.Tensor, timeout: float) -> bool:
 @_at_trace_time
 def refuse_info() -> bool:
     raise no_info_in_pipeline()
+
+
+@_at_trace_time
+def refuse_out(path: Path) -> bool:
+    raise ArgumentError(f"out= and the batch differ in {label(path)}. Give it a batch's form.")
 
 
 @_at_trace_time

@@ -109,12 +109,16 @@ def _fake_sample(token: Tensor, key: str, count: int, return_info: bool, timeout
     form = FORMS[key]
     lead = (count, *form.window_shape)
     results = [
-        token.new_empty((*lead, *field.shape), dtype=getattr(torch, field.dtype))
+        token.new_empty(
+            (*lead, *field.shape), dtype=getattr(torch, field.dtype), device=form.device
+        )
         for field in form.schema.fields
     ]
     for name in form.info_keys if return_info else ():
         shape = (count,) if name in _ONE_FOR_EACH_DRAW else lead
-        results.append(token.new_empty(shape, dtype=_INFO_DTYPES.get(name, torch.int64)))
+        results.append(
+            token.new_empty(shape, dtype=_INFO_DTYPES.get(name, torch.int64), device=form.device)
+        )
     return results
 
 

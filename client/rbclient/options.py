@@ -2,9 +2,11 @@
 
 import enum
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Final, TypeAlias
 
+from rbclient import devices
 from rbclient.forms import OUTPUTS
 from rbclient.samplers import Prioritized, Sampler, Uniform, WithoutReplacement
 from rbclient.windows import NStep, Slice, Window, plan
@@ -46,6 +48,9 @@ class Options:
     key: str | None = None
     pipeline: bool = False
     names_sampler: bool = False
+    device: Any = None
+    prefetch: int = 0
+    transform: Callable[[Any], Any] | None = None
 
     @classmethod
     def checked(
@@ -58,11 +63,24 @@ class Options:
         output: Any,
         seed: object,
         timeout: object,
+        device: object,
+        prefetch: object,
+        transform: Any,
         key: object = None,
         pipeline: object = False,
     ) -> "Options":
         if not isinstance(pipeline, bool):
             raise ArgumentError(f"pipeline must be True or False, not {values.show(pipeline)}.")
+        if transform is not None and not callable(transform):
+            raise ArgumentError(
+                f"transform must be a function of a batch, not {values.show(transform)}."
+            )
+        if output == "numpy" and device is not None and str(device) != "cpu":
+            raise ArgumentError(
+                'NumPy arrays have no device. Leave out device=, or output="numpy".'
+            )
+        device = None if output == "numpy" else device
+        devices.resolved(device)
         names_sampler = sampler is not None
         sampler = Uniform() if sampler is None else sampler
         if not isinstance(sampler, Sampler):
@@ -92,6 +110,9 @@ class Options:
             None if key is None else str(as_path("key", key)),
             pipeline,
             names_sampler,
+            device,
+            0 if prefetch is None else values.whole("prefetch", prefetch, 0, 1024),
+            transform,
         )
 
     def check_kind(self, header: Header) -> None:

@@ -136,6 +136,32 @@ def sample(handle: Handle, batch_size: int | None, return_info: bool, timeout: T
     return batch, {info_keys[i]: leaves[i] for i in range(len(info_keys))}
 
 
+def _by_path(outline: Outline, leaves: list[Any], prefix: tuple[Any, ...] = ()) -> dict[Any, Any]:
+    if outline is None:
+        return {prefix: leaves.pop(0)}
+    found = {}
+    for i in range(len(outline[1])):
+        found.update(_by_path(outline[2][i], leaves, (*prefix, outline[1][i])))
+    return found
+
+
+def fill(out: Any, batch: Any) -> None:
+    leaves: list[Any] = []
+    targets = _by_path(take_apart(out, leaves), leaves)
+    sources = _by_path(take_apart(batch, leaves), leaves)
+    for path in [*sources, *targets]:
+        target, source = _tensor(targets.get(path)), _tensor(sources.get(path))
+        if (
+            target is None
+            or source is None
+            or target.shape != source.shape
+            or target.dtype != source.dtype
+        ):
+            interning.refuse_out(path)
+    for path, source in sources.items():
+        _tensor(targets[path]).copy_(_tensor(source))
+
+
 def update_priority(
     handle: Handle, targets: Any, by_slot: bool, mask: Any, priority: Any, reduce: str
 ) -> None:

@@ -62,12 +62,13 @@ def register_waiting() -> None:
 def _hide_from_dynamo() -> None:
     """Where dynamo gives up on a frame, it still compiles the frames that it calls. That would
     trace the eager code piecemeal, NumPy calls and all."""
+    from rbclient.drawing import Drawer
     from rbclient.handle import Handle
 
     with contextlib.suppress(AttributeError):  # Older torch.
         frames = sys.modules["torch"]._C._dynamo.eval_frame
         never = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
-        for method in filter(inspect.isfunction, vars(Handle).values()):
+        for method in filter(inspect.isfunction, [*vars(Handle).values(), *vars(Drawer).values()]):
             frames.set_code_exec_strategy(method.__code__, never)
 
 

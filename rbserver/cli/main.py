@@ -120,6 +120,7 @@ def _summary(settings: Settings) -> str:
     parts = [f"{settings.capacity:,} rows"]
     if settings.schema:
         parts[0] += f" of {settings.schema.row_bytes:,} bytes"
+    parts += map(repr, settings.frames)
     if settings.on_full:
         parts.append(f"a queue (on_full: {settings.on_full})")
     if settings.min_size > 1:

@@ -15,6 +15,7 @@ from rbserver import errors, values
 from rbserver.service import config as configs
 from rbserver.service import keeper
 from rbserver.table import system
+from rbserver.table.frames import checked_frames, describe_frames
 from rbserver.table.owner import Owner
 from rbserver.table.schema import Schema
 from rbserver.table.settings import Priorities, Settings
@@ -140,7 +141,11 @@ def start(
 
 def _encode(config: configs.Config) -> bytes:
     tables = {
-        name: {**vars(table), "schema": table.schema and table.schema.encode().decode()}
+        name: {
+            **vars(table),
+            "schema": table.schema and table.schema.encode().decode(),
+            "frames": describe_frames(table.frames),
+        }
         for name, table in config.tables.items()
     }
     document = {**vars(config), "address": str(config.address), "tables": tables}
@@ -152,6 +157,7 @@ def decode(line: bytes) -> configs.Config:
     document = json.loads(line)
     for table in document["tables"].values():
         table["schema"] = table["schema"] and Schema.decode(table["schema"].encode(), "The schema")
+        table["frames"] = checked_frames(table["frames"])
         table["priorities"] = table["priorities"] and Priorities(*table["priorities"])
     tables = {name: Settings(**table) for name, table in document["tables"].items()}
     snapshots = document["snapshots"] and configs.Snapshots(*document["snapshots"])

@@ -187,11 +187,11 @@ class Session:
         if labels is None:
             raise malformed("priority")
         results = [] if flag("pipelined") else [b"".join(labels)]
-        if not linked:
-            return Answer({}, results)
-        return Answer(
-            {"envs": streams.unnamed_envs}, [*results, streams.packed_tails(env_ids, envs)]
-        )
+        news: Message = {"shortage": table.shortage()} if table.header.frames else {}
+        if linked:
+            news["envs"] = streams.unnamed_envs
+            results.append(streams.packed_tails(env_ids, envs))
+        return Answer(news, results)
 
     def _cut(self, table: MappedTable, call: Call) -> Answer:
         self._weigh(call, sum(map(len, call.frames)) // 8, 0)
@@ -227,7 +227,7 @@ class Session:
         beta = values.real("beta", call.message.get("beta"))
         one_pass &= not table.header.on_full
         arrays = table.sample(
-            reader, count, beta, one_pass, call.flag("paced"), info, False, call.timeout
+            reader, count, beta, one_pass, call.flag("paced"), info, False, None, call.timeout
         )
         filled = arrays.pop() if one_pass and arrays else None
         if filled is not None:  # The rest is memory that was never written.

@@ -1,6 +1,7 @@
 """A snapshot's bytes: a prefix, the records, a manifest and a trailer. See docs/format.md."""
 
 import io
+import itertools
 import json
 import struct
 from collections.abc import Callable, Iterator
@@ -90,6 +91,7 @@ class Reader:
         except (ValueError, LookupError, TypeError, OverflowError, RecursionError) as error:
             raise self._damaged(f"damaged ({show(error)})") from None
         self.records_size = self.rows * record_bytes(self.schema)
+        self._order = [(0, self.rows)]  # Runs of records, by their place in the file.
         if self.size != _PREFIX.size + self.records_size + len(text) + _TRAILER.size:
             raise self._damaged("damaged: its size does not match its rows")
 
@@ -138,21 +140,30 @@ class Reader:
         self._checksum = manifest["checksum"]
 
     def chunks(self, progress: Callable[[int], object]) -> Iterator[memoryview]:
-        """Whole records, in a buffer that each chunk reuses."""
+        """Whole records, in a buffer that each chunk reuses.
+
+        After `verify` they come oldest first, since a table drops frames in the order it got them.
+        """
         size = record_bytes(self.schema)
         buffer = memoryview(bytearray(min(max(CHUNK_BYTES // size, 1) * size, self.records_size)))
-        self._stream.seek(_PREFIX.size)
-        for done in range(0, self.records_size, len(buffer) or 1):
-            chunk = buffer[: self.records_size - done]
-            if self._stream.readinto(chunk) != len(chunk):  # type: ignore[attr-defined]
-                raise self._damaged("truncated")
-            yield chunk
-            progress(len(chunk))
+        left, filled = self.records_size, 0
+        for first, count in self._order:
+            self._stream.seek(_PREFIX.size + first * size)
+            wanted = count * size
+            while wanted:
+                part = buffer[filled:][:wanted]
+                if self._stream.readinto(part) != len(part):  # type: ignore[attr-defined]
+                    raise self._damaged("truncated")
+                filled, wanted, left = filled + len(part), wanted - len(part), left - len(part)
+                if filled == len(buffer) or not left:
+                    yield buffer[:filled]
+                    progress(filled)
+                    filled = 0
 
     def verify(self, progress: Callable[[int], object]) -> Saved:
         checksum, size = xxhash.xxh3_64(), record_bytes(self.schema)
         runs: list[tuple[int, int]] = []
-        masses_valid = True
+        masses_valid, self._order = True, [(0, self.rows)]
         for chunk in self.chunks(progress):
             checksum.update(chunk)
             count = len(chunk) // size
@@ -169,4 +180,6 @@ class Reader:
         saved = Saved(self.schema, self.priorities, self.counters, sorted(runs))
         if not (saved.ids_are_possible() and masses_valid):
             raise self._damaged("damaged: its row ids or priorities are impossible")
+        places = itertools.accumulate((count for _, count in runs), initial=0)
+        self._order = [(place, run[1]) for run, place in sorted(zip(runs, places, strict=False))]
         return saved

@@ -35,7 +35,7 @@ def write(table: Table, stream: BinaryIO, metadata: object) -> None:
     throughout.
     """
     for _ in range(_TRIES):
-        floor, length, schema = table.counters().floor, table.counter("length"), table.schema()
+        floor, length, schema = table.counters().floor, table.counter("extent"), table.schema()
         if length and table.header.on_full:
             length = table.header.slots  # A queue's rows may lie anywhere.
         size = record_bytes(schema)

@@ -5,10 +5,12 @@ import struct
 import zlib
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate, compress
 from typing import NamedTuple
 
-from rbserver.errors import FormatError
+from rbserver.errors import ArgumentError, FormatError
 from rbserver.table import _native
+from rbserver.table.frames import Frames, Storage, checked_frames, describe_frames, plan_storage
 from rbserver.table.schema import Schema
 from rbserver.table.settings import MAX_CAPACITY, ON_FULL, Priorities, Settings
 from rbserver.values import choice, show, whole
@@ -18,7 +20,7 @@ VERSION = 1
 PAGE = 4096
 STOPPING = 2  # The `finished` word, while a server saves a table that it is about to delete.
 _PREFIX = struct.Struct("<8sIII")  # Magic, version, the description's length and its CRC-32.
-_FEATURES = ("priorities", "queue")
+_FEATURES = ("priorities", "queue", "frames")
 _STAMP_BYTES = 16
 _LINK_BYTES = 32
 _CACHE_LINE = 64
@@ -54,10 +56,11 @@ class Header:
     capacity: int
     priorities: Priorities | None
     on_full: str | None = None  # None unless it is a queue.
+    frames: tuple[Frames, ...] = ()
 
     @classmethod
     def of(cls, settings: Settings) -> "Header":
-        return cls(settings.capacity, settings.priorities, settings.on_full)
+        return cls(settings.capacity, settings.priorities, settings.on_full, settings.frames)
 
     @property
     def kind(self) -> str:
@@ -81,20 +84,33 @@ class Header:
             offset = _round_up(offset + size, PAGE)
         return {**sections, "slots": Section("data", offset, None)}
 
+    def storage(self, schema: Schema) -> Storage:
+        return plan_storage(self.frames, schema, self.capacity)
+
+    def ring_ends(self, storage: Storage) -> list[int]:
+        """Where the slots end in the data file, and then each camera's frames."""
+        end = self.sections["slots"].offset + self.slots * slot_bytes(storage.schema)
+        first = _round_up(end, PAGE) if storage.cameras else end
+        return list(accumulate((camera.bytes for camera in storage.cameras), initial=first))
+
     def data_bytes(self, schema: Schema) -> int:
-        return self.sections["slots"].offset + self.slots * slot_bytes(schema)
+        return self.ring_ends(self.storage(schema))[-1]
 
     def encode(self) -> bytes:
         """The whole header file of a new table."""
+        has = self.priorities, self.on_full, self.frames
         description = json.dumps(
             {
                 "capacity": self.capacity,
-                "requires": ["priorities"] * bool(self.priorities) + ["queue"] * bool(self.on_full),
+                "requires": list(compress(_FEATURES, has)),
                 "priorities": self.priorities._asdict() if self.priorities else None,
                 "on_full": self.on_full,
+                "frames": describe_frames(self.frames),
                 "sections": self.sections,
             }
         ).encode()
+        if _PREFIX.size + len(description) > PAGE:
+            raise ArgumentError("The keys of frames= are too many or too long. Shorten them.")
         prefix = _PREFIX.pack(MAGIC, VERSION, len(description), zlib.crc32(description))
         return (prefix + description).ljust(HEADER_BYTES, b"\0")
 
@@ -129,6 +145,9 @@ class Header:
                     whole("capacity", description["capacity"], 1, MAX_CAPACITY),
                     None if given is None else Priorities.checked(given["alpha"], given["eps"]),
                     description["on_full"] if "queue" in description["requires"] else None,
+                    checked_frames(
+                        description["frames"] if "frames" in description["requires"] else ()
+                    ),
                 )
                 choice("on_full", header.on_full, (None, *ON_FULL))
                 for name, section in header.sections.items():

@@ -11,7 +11,10 @@ from rbserver.table.records import Counters, Saved
 from rbserver.table.schema import Schema
 
 Arrays: TypeAlias = list[Any]
-Counter: TypeAlias = Literal["length", "cursor", "write_count", "sample_count", "stale_updates"]
+# "extent" is the slots in use. "length" leaves out those whose rows have lost their frames.
+Counter: TypeAlias = Literal[
+    "length", "extent", "cursor", "write_count", "sample_count", "stale_updates"
+]
 
 
 class Table(Protocol):
@@ -72,12 +75,14 @@ class Table(Protocol):
         paced: bool,
         want_info: bool,
         as_torch: bool,
+        out: Arrays | None,
         timeout: float,
     ) -> Arrays:
         """The fields; then any info; then, with `one_pass`, the number of rows filled.
 
         The info is slots, row ids, weights if prioritized, and a slice's mask and anchor ids or
-        an n-step window's discounts. A pass that was already over gives an empty list.
+        an n-step window's discounts. A pass that was already over gives an empty list. A field
+        may go into its array of `out`, which then stands in the result.
         """
 
     def read(self, slots: Any, as_torch: bool) -> Arrays: ...
@@ -112,6 +117,9 @@ class Table(Protocol):
 
     def flush(self, timeout: float) -> None:
         """Wait until every write that has returned is stored."""
+
+    def shortage(self) -> int | None:
+        """The rows held, if as of the last write some had lost their frames early."""
 
     def finish(self) -> None: ...
 

@@ -43,7 +43,7 @@ class Load:
         count = len(records) // self.record_bytes
         head = self._call(lambda: self._kernel.restore(self.translation, records, count))
         if head < 0:
-            raise StorageError("The queue's other clients overtook this load. Load again.")
+            raise StorageError("The table's other clients overtook this load. Load again.")
         self._head = max(self._head, head)
 
     def end(self) -> None:

@@ -8,13 +8,13 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-from rbserver.errors import Closed, NoSuchRow, ReplayError, StorageError, WaitTimeout
+from rbserver.errors import ArgumentError, Closed, NoSuchRow, ReplayError, StorageError, WaitTimeout
 from rbserver.table import _native, meters, reasons, system
 from rbserver.table.header import CONTROL, STOPPING, Header
 from rbserver.table.interface import Arrays, Counter
 from rbserver.table.loading import Load
 from rbserver.table.owner import Owner
-from rbserver.table.reading import Reading, native_reader
+from rbserver.table.reading import NStepPlan, Reading, native_reader
 from rbserver.table.records import Counters, Saved
 from rbserver.table.schema import Schema
 from rbserver.table.stores import MemoryStore, Store, map_rows, new_kernel, read_meters
@@ -23,6 +23,7 @@ T = TypeVar("T")
 
 _RECHECK_S = 0.1  # Whoever should wake a sleeper may die first.
 _READ_PATIENCE_S = 0.5
+_COMPUTED = ("length", "extent")
 AT_ONCE = -1.0  # A timeout that does not even wait for a writer to let go of a slot.
 
 CLOSED = "This handle is closed. Make a new one."
@@ -251,7 +252,14 @@ class MappedTable:
             self._persist(lambda: self._kernel.cut(self._writer.streams, env_ids), 0)
 
     def reader(self, reading: Reading, schema: Schema) -> _native.Reader:
-        return native_reader(reading, schema)
+        stored = self.header.storage(schema).schema
+        window = reading.window
+        if (
+            isinstance(window, NStepPlan)
+            and stored.fields[window.reward] != schema.fields[window.reward]
+        ):
+            raise ArgumentError("NStep cannot sum a reward that frames= names. Leave it out there.")
+        return native_reader(reading, stored)
 
     def sample(
         self,
@@ -262,9 +270,10 @@ class MappedTable:
         paced: bool,
         want_info: bool,
         as_torch: bool,
+        out: Arrays | None,
         timeout: float,
     ) -> Arrays:
-        request = (reader, count, beta, one_pass, paced, want_info, as_torch)
+        request = (reader, count, beta, one_pass, paced, want_info, as_torch, out)
         result = self._kernel.sample(*request)
         return result if type(result) is list else self._sample_again(request, timeout)
 
@@ -285,8 +294,8 @@ class MappedTable:
             status, slot = result
             if status == _native.NO_SUCH_ROW:
                 raise NoSuchRow(
-                    f"Slot {slot:,} holds no row: its writer has not finished, or died first. "
-                    "Read another slot; sample() skips such holes."
+                    f"Slot {slot:,} holds no row: its writer has not finished or died first, or "
+                    "its frames are gone. Read another slot; sample() skips such holes."
                 )
             if time.monotonic() > deadline:
                 raise NoSuchRow(f"Slot {slot:,} is being written. Read it again later.")
@@ -310,7 +319,9 @@ class MappedTable:
         return True
 
     def counter(self, name: Counter) -> int:
-        value: int = self._kernel.length() if name == "length" else getattr(self._kernel, name)
+        value: int = (
+            getattr(self._kernel, name)() if name in _COMPUTED else getattr(self._kernel, name)
+        )
         if self._kernel.status():
             self._check()
         return value
@@ -367,6 +378,10 @@ class MappedTable:
 
     def flush(self, timeout: float) -> None:
         self._check()
+
+    def shortage(self) -> int | None:
+        kernel = self._kernel
+        return kernel.length() if kernel.short_of_frames() else None
 
     def finish(self) -> None:
         self._check()

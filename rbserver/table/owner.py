@@ -99,6 +99,11 @@ class Owner:
                 f"The table in {self._name} is {_kind(found.on_full)}, "
                 f"not {_kind(wanted.on_full)}. {advice}"
             )
+        if found.frames != wanted.frames:
+            raise ArgumentError(
+                f"The table in {self._name} has frames={list(found.frames)}, "
+                f"not {list(wanted.frames)}. {advice}"
+            )
         acceptable = self._any_priorities and (found.priorities or not wanted.priorities)
         if found.priorities != wanted.priorities and not acceptable:
             raise ArgumentError(

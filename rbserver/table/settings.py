@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from rbserver import values
 from rbserver.errors import ArgumentError
+from rbserver.table.frames import Frames, checked_frames, plan_storage
 from rbserver.table.schema import Schema
 
 MAX_CAPACITY = 2**40 - 1
@@ -16,7 +17,7 @@ MAX_ALPHA = 16.0
 ON_FULL = ("wait", "drop_oldest")
 
 _REPLAY_KEYS = ("min_size", "samples_per_insert", "tolerance", "alpha", "eps")
-KEYS = ("capacity", "kind", "on_full", *_REPLAY_KEYS, "schema")
+KEYS = ("capacity", "kind", "on_full", *_REPLAY_KEYS, "frames", "schema")
 
 
 class Priorities(NamedTuple):
@@ -42,6 +43,7 @@ class Settings:
     samples_per_insert: float = 0.0  # 0 turns the limiter off.
     tolerance: float = 0.0
     on_full: str | None = None  # None unless it is a queue.
+    frames: tuple[Frames, ...] = ()
 
     @classmethod
     def checked(cls, given: Mapping[str, object]) -> "Settings":
@@ -70,7 +72,14 @@ class Settings:
         if "alpha" in given:
             priorities = Priorities.checked(given["alpha"], given.get("eps"))
         schema = None if given.get("schema") is None else Schema.declared(given["schema"])
-        return cls(capacity, priorities, schema, min_size, ratio, tolerance, on_full)
+        frames = checked_frames(given.get("frames", ()))
+        if frames and on_full:
+            raise ArgumentError(
+                "A queue keeps its rows too briefly to share frames. Leave frames out."
+            )
+        if schema:
+            plan_storage(frames, schema, capacity)
+        return cls(capacity, priorities, schema, min_size, ratio, tolerance, on_full, frames)
 
 
 def _on_full(given: Mapping[str, object]) -> str | None:

@@ -1,6 +1,7 @@
 """Where a table's bytes live: in private memory, or in a folder of three files."""
 
 import contextlib
+import functools
 import os
 import secrets
 import threading
@@ -29,6 +30,9 @@ class Membership(NamedTuple):
 class Store(Protocol):
     header: Header
     header_memory: memoryview
+
+    @property
+    def on_disk(self) -> bool: ...
 
     def read_schema(self) -> Schema | None: ...
 
@@ -60,13 +64,17 @@ def read_meters(store: Store, kernel: _native.Kernel, schema: Schema | None) -> 
 
 def map_rows(kernel: _native.Kernel, store: Store, schema: Schema) -> None:
     data, header = store.map_data(schema), store.header
+    storage = header.storage(schema)
+    starts = header.ring_ends(storage)
+    kernel.on_disk = store.on_disk
     kernel.map(
         header.sections["slots"].of(data),
         header.sections["links"].of(data),
         header.sections["priorities"].of(data) if header.priorities else None,
         header.sections["verdicts"].of(data) if header.on_full else None,
-        slot_bytes(schema),
+        slot_bytes(storage.schema),
         native_columns(schema.fields),
+        [(data[start:], *camera) for start, camera in zip(starts, storage.cameras, strict=False)],
         *(header.priorities or (0.0, 0.0)),
     )
 
@@ -104,7 +112,7 @@ def check_room(
 
 class MemoryStore:
     def __init__(self, header: Header) -> None:
-        self.header = header
+        self.header, self.on_disk = header, False
         self.header_memory = system.map_memory(HEADER_BYTES)
         self._contents: tuple[Schema, memoryview] | None = None
         self._first_write = threading.Lock()
@@ -171,6 +179,10 @@ class FileStore:
 
     def attached(self, used: int) -> list[int]:
         return [number for number in range(used) if system.any_byte_locked(self._file, number, 1)]
+
+    @functools.cached_property
+    def on_disk(self) -> bool:
+        return system.file_system(self._file) != "tmpfs"
 
     @property
     def interrupted(self) -> bool:

@@ -35,6 +35,7 @@ class Target:
     table: str | None
     description: Message = field(default_factory=dict)
     closed: str | None = None  # Why calls must stop.
+    shortage: int | None = None
 
 
 @dataclass(slots=True)
@@ -43,6 +44,7 @@ class _Call:
     frames: Sequence[Any]
     size: int  # The bytes that it moves, either way.
     deadline: float | None = None  # Until when the server may wait.
+    wait_ends: float = 0.0  # When the wait that it was last asked for does.
     sent: bool = False
 
 
@@ -230,6 +232,7 @@ class Channel:
             if call.deadline is not None:
                 left = max(call.deadline - time.monotonic(), 0.0)
                 call.fields["timeout"] = min(left, _LONGEST_WAIT_S)
+                call.wait_ends = time.monotonic() + call.fields["timeout"] * 0.99  # Clocks differ.
             call.sent = True
             self._link.send(messages.encode(ticket=self._ticket, **call.fields), call.frames)
             self._on_link += 1
@@ -268,11 +271,12 @@ class Channel:
         elif "envs" in message:
             self.streams.unnamed_envs = message["envs"]
             self.streams.merge(frames.pop())
+        self._target.shortage = message.get("shortage", self._target.shortage)
         self._ticket = message.get("ticket", self._ticket)
         self._on_link -= 1
         error = messages.error_in(message) if "error" in message else None
         if isinstance(error, WaitTimeout) and self._outbox[0].deadline is not None:
-            if time.monotonic() < deadline:
+            if self._outbox[0].wait_ends <= time.monotonic() < deadline:
                 return None
             waited = f" after {timeout:g} s" if timeout else ""
             error = type(error)(re.sub(r" after [\d.e-]+ s", waited, str(error), count=1))

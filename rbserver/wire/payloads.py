@@ -10,6 +10,7 @@ import msgpack
 from rbserver import values
 from rbserver.errors import FormatError
 from rbserver.table.dtypes import DTYPES
+from rbserver.table.frames import checked_frames, describe_frames
 from rbserver.table.header import Header
 from rbserver.table.reading import Episodes, NStepPlan, Passes, Reading, SlicePlan
 from rbserver.table.records import Counters, Saved
@@ -37,12 +38,19 @@ def unpack_integers(frame: Any, width: int) -> list[tuple[int, ...]]:
 
 
 def describe_header(header: Header) -> Message:
-    return {"capacity": header.capacity, "priorities": header.priorities, "on_full": header.on_full}
+    return {
+        "capacity": header.capacity,
+        "priorities": header.priorities,
+        "on_full": header.on_full,
+        "frames": describe_frames(header.frames),
+    }
 
 
 def header_of(message: Message) -> Header:
     priorities = message["priorities"] and Priorities(*message["priorities"])
-    return Header(message["capacity"], priorities, message["on_full"])
+    return Header(
+        message["capacity"], priorities, message["on_full"], checked_frames(message["frames"])
+    )
 
 
 def pack_reading(reading: Reading) -> bytes:

@@ -54,6 +54,7 @@ class RemoteReader:
 
     def __init__(self, reading: Reading, schema: Schema) -> None:
         self.state: tuple[int, ...] = (0,) * 5
+        self.threads = 1  # The server gathers, on one.
         self.packed = payloads.pack_reading(reading)
         self.steps = payloads.steps_of(reading)
         self.in_passes = reading.passes is not None
@@ -311,6 +312,7 @@ class RemoteTable:
         paced: bool,
         want_info: bool,
         as_torch: bool,
+        out: Arrays | None,
         timeout: float,
     ) -> Arrays:
         results = reader.results[want_info]
@@ -375,6 +377,9 @@ class RemoteTable:
     def finish(self) -> None:
         self._flush(self._timeout)
         self._call({"op": "finish"})
+
+    def shortage(self) -> int | None:
+        return self._target.shortage
 
     def counters(self) -> Counters:
         self._flush(self._timeout)

@@ -24,6 +24,18 @@ struct Column {
     }
     return total;
   }
+
+  // Whether `array` has exactly this type and shape; if so, `data` is its memory.
+  bool holds(nb::handle array, Shape lead, char*& data) const {
+    View view;
+    if (!view_array(array, view) || view.type != dtype.type ||
+        view.shape().size() != lead.size() + shape.size() ||
+        !std::ranges::equal(view.shape().first(lead.size()), lead) ||
+        !std::ranges::equal(view.shape().subspan(lead.size()), shape)) {
+      return false;
+    }
+    return data = view.data, true;
+  }
 };
 
 // The memory of a write's leaves, which all share the batch axes `lead()`.

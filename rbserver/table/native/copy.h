@@ -7,7 +7,7 @@
 #include <emmintrin.h>
 #endif
 
-#include "ring.h"
+#include "frames.h"
 
 namespace rb {
 
@@ -48,11 +48,62 @@ inline void copy_in_turns(char* to, const char* const (&from)[kStreams], size_t 
   }
 }
 
+inline const char* frame_of(const Field& field, const char* row, size_t index) {
+  i64 id;
+  std::memcpy(&id, row + field.offset + index * sizeof id, sizeof id);
+  return field.frames->frame(id);
+}
+
+inline void gather_frames(const Field& field, const char* row, char* __restrict to) {
+  const size_t bytes = field.frames->bytes, stack = field.stack, part = bytes / field.outer;
+  RB_STEP("about to read frames");
+  size_t index = 0;
+  for (; index + kStreams <= stack; index += kStreams) {
+    const char* from[kStreams];
+    for (size_t i = 0; i < kStreams; ++i) from[i] = frame_of(field, row, index + i);
+    if (field.outer == 1 && bytes >= kLongField) {
+      copy_in_turns(to + index * bytes, from, bytes);
+    } else if (part == 1 && stack == kStreams) {  // Channels last. This loop is vectorised.
+      const char *a = from[0], *b = from[1], *c = from[2], *d = from[3];
+      for (size_t at = 0; at < bytes; ++at) {
+        to[4 * at] = a[at], to[4 * at + 1] = b[at], to[4 * at + 2] = c[at], to[4 * at + 3] = d[at];
+      }
+    } else {
+      break;
+    }
+  }
+  with_copier(part, [&](auto copy) {
+    for (; index < stack; ++index) {
+      const char* from = frame_of(field, row, index);
+      for (size_t at = 0; at < field.outer; ++at)
+        copy(to + (at * stack + index) * part, from + at * part);
+    }
+  });
+}
+
+inline bool scatter_frames(const Field& field, char* row, i64 row_id, const char* from) {
+  const size_t bytes = field.frames->bytes, stack = field.stack, part = bytes / field.outer;
+  const std::unique_ptr<char[]> apart(field.outer > 1 ? new char[bytes] : nullptr);
+  for (size_t index = 0; index < stack; ++index) {
+    with_copier(part, [&, to = apart.get(), outer = field.outer](auto copy) {
+      for (size_t at = 0; to && at < outer; ++at)
+        copy(to + at * part, from + (at * stack + index) * part);
+    });
+    const i64 id = field.frames->keep(apart ? apart.get() : from + index * bytes, row_id);
+    if (id == kNoRow) return false;
+    std::memcpy(row + field.offset + index * sizeof id, &id, sizeof id);
+  }
+  return true;
+}
+
 // Copies one field of `count` rows to consecutive places in its column, starting at `place`.
 inline void gather_field(const Ring& ring, const Field& field, const Seen* rows, size_t count,
                          char* column, size_t place) {
   const size_t bytes = field.bytes, stride = ring.stride;
   const char* first = ring.row(0) + field.offset;
+  for (; field.frames && count; --count) {
+    gather_frames(field, ring.row(rows++->slot), column + place++ * bytes);
+  }
   for (; bytes >= kLongField && count >= kStreams; count -= kStreams, place += kStreams) {
     const char* from[kStreams];
     for (const char*& source : from) source = first + rows++->slot * stride;
@@ -84,19 +135,24 @@ inline void copy_past_cache(char* to, const char* from, size_t bytes) {
 #endif
 }
 
-// Copies place `place` of every column into a slot that the caller holds.
-inline void scatter_row(const Ring& ring, u64 slot, const char* const* columns, size_t place) {
+// Copies place `place` of every column into a slot that the caller holds for the row `id`.
+// False if writers hold every slot of a ring of frames.
+inline bool scatter_row(const Ring& ring, u64 slot, i64 id, const char* const* columns,
+                        size_t place) {
   constexpr size_t kLongCopy = 4096, kBeyondCaches = 64 << 20;
   char* row = ring.row(slot);
   for (const Field& field : ring.fields) {
     const char* from = *columns++ + place * field.bytes;
-    if (field.bytes >= kLongCopy && ring.capacity * ring.stride >= kBeyondCaches) {
+    if (field.frames) {
+      if (!scatter_frames(field, row, id, from)) return false;
+    } else if (field.bytes >= kLongCopy && ring.capacity * ring.stride >= kBeyondCaches) {
       copy_past_cache(row + field.offset, from, field.bytes);
     } else {
       with_copier(field.bytes, [&](auto copy) { copy(row + field.offset, from); });
     }
     RB_STEP("field written");
   }
+  return true;
 }
 
 }  // namespace rb

@@ -2,6 +2,8 @@
 // as a plain int, in place of their result.
 #pragma once
 
+#include <list>
+
 #include "columns.h"
 #include "gil.h"
 #include "queueing.h"
@@ -47,24 +49,43 @@ class Kernel {
     locks_ = std::move(locks);
     ring.probe_fd = probe_fd;
     inherited_changes_ = ring.join(number);
+    for (FrameRing& camera : frames_) camera.follow_join();
     joined = true;
     repair_inherited();
   }
 
+  // A camera's memory, slots and bytes a frame; and for each of its fields: place, stack and outer.
+  using Camera = std::tuple<nb::object, u64, size_t, std::vector<std::array<size_t, 3>>>;
+
   void map(nb::handle slots, nb::handle links, nb::handle tree, nb::handle verdicts, size_t stride,
-           std::vector<Column> columns, double alpha, double eps) {
+           std::vector<Column> columns, const std::vector<Camera>& cameras, double alpha,
+           double eps) {
     if (ring.slots) return;
     std::vector<Field> fields;
-    size_t row_bytes = 0, all_bytes;
     for (const Column& column : columns) {
-      const size_t bytes = column.bytes();
-      if (column.shape.size() > pool::kMaxDims - 2 || bytes > stride) {
-        throw nb::value_error("a field does not fit its row");
-      }
-      fields.push_back({row_bytes, bytes});
-      row_bytes += bytes;
+      if (column.bytes() >> 56) throw nb::value_error("a field is too large");
+      fields.push_back({0, column.bytes()});
     }
-    if (stride % 8 || stride < sizeof(Slot) + row_bytes ||
+    std::list<FrameRing> frames;
+    for (const auto& [memory, count, bytes, members] : cameras) {
+      if (!count || !bytes || bytes > (u64{1} << 60) / count) throw nb::value_error("bad frames");
+      frames.emplace_back(ring, hold(memory, FrameRing::bytes_for(count, bytes)), count, bytes);
+      for (const auto& [place, stack, outer] : members) {
+        Field& field = fields.at(place);
+        if (field.bytes / bytes != stack || field.bytes % bytes || !outer || bytes % outer) {
+          throw nb::value_error("a field is not a stack of its frames");
+        }
+        field.frames = &frames.back(), field.stack = stack, field.outer = outer;
+      }
+    }
+    size_t row_bytes = 0, stored_bytes = 0, all_bytes;
+    for (Field& field : fields) {
+      field.offset = stored_bytes;
+      stored_bytes += field.frames ? field.stack * sizeof(i64) : field.bytes;
+      row_bytes += field.bytes;
+      if ((row_bytes | stored_bytes) >> 60) throw nb::value_error("a row is too large");
+    }
+    if (stride % 8 || stride < sizeof(Slot) + stored_bytes ||
         __builtin_mul_overflow(stride, ring.capacity, &all_bytes)) {
       throw nb::value_error("the rows do not fit their slots");
     }
@@ -82,6 +103,9 @@ class Kernel {
                      kind_ == kDroppingQueue);
     }
     columns_ = std::move(columns);
+    frames_ = std::move(frames);
+    for (FrameRing& camera : frames_) camera.follow_join();
+    stored_bytes_ = stored_bytes;
     ring.fields = std::move(fields);
     ring.stride = stride;
     ring.row_bytes = row_bytes;
@@ -96,7 +120,7 @@ class Kernel {
 
   // Until a queue's rows are mapped, its holes count too.
   u64 length() const {
-    if (kind_ == kReplay) return ring.length();
+    if (kind_ == kReplay) return std::clamp<i64>(ring.head() - ring.evicted(), 0, ring.length());
     const Queue::Span span = Queue::span(ring);
     return std::min<u64>(queue_ ? queue_->occupied(span) : span.cursor - span.tail, ring.capacity);
   }
@@ -145,7 +169,7 @@ class Kernel {
     if (want_ids) result.append(make_array(as_torch, int64_, lead, {}, write.ids));
     Status status;
     {
-      const LongWork work(envs * steps * ring.stride);
+      const LongWork work(envs * steps * row_cost());
       status = queue_ ? enqueue(ring, *queue_, write) : write_rows(ring, tree(), write);
     }
     if (status) return fail(status);
@@ -155,15 +179,16 @@ class Kernel {
     return result;
   }
 
+  // The fields go into those arrays of `out`, unless that is None, which fit exactly.
   // Returns the fields, then with `want_info`: slots, row ids, weights (if prioritized), and the
   // window's own (mask and anchor ids, or discounts). With `one_pass`, the rows filled come
   // last, or the list is empty if the pass was over.
   nb::object sample(Reader& reader, i64 count, double beta, bool one_pass, bool paced,
-                    bool want_info, bool as_torch) {
+                    bool want_info, bool as_torch, nb::handle out) {
     if (const Status status = ready()) return fail(status);
     const bool prioritized = reader.kind == Reader::kPrioritized;
     if (count < 1 || (prioritized && !tree_) || !fits(reader.window)) return fail(kMismatch);
-    if (queue_) return take(count, want_info, as_torch);
+    if (queue_) return take(reader, count, want_info, as_torch, out);
     if (one_pass && reader.pass_is_over(ring)) return nb::list();
     if (const Status status = flow::admit_sample(ring, paced)) return fail(status);
 
@@ -171,7 +196,8 @@ class Kernel {
     const bool slices = window.kind == WindowSpec::kSlice;
     const i64 dims[] = {count, static_cast<i64>(window.length)};
     const Shape each_row(dims, slices ? 2 : 1), each_draw(dims, 1);
-    Outputs outputs(*this, each_row, want_info, as_torch);
+    Outputs outputs(*this, each_row, want_info, as_torch, out);
+    outputs.batch.threads = reader.threads;
     if (want_info && prioritized) outputs.add(float32_, each_draw, outputs.batch.masses);
     if (want_info && slices) {
       outputs.add(boolean_, each_row, outputs.batch.mask);
@@ -185,10 +211,12 @@ class Kernel {
     const size_t rows_each = slices ? window.length : 1;
     Status status;
     {
-      LongWork work(count * rows_each * ring.stride);
+      LongWork work(outputs.batch.from_disk ? SIZE_MAX : count * rows_each * row_cost());
+      const i64 disk_reads = on_disk ? os::disk_reads() : 0;
       request.before_long_work = [&work] { work.begin(); };
       status =
           sample_rows(ring, prioritized ? tree() : nullptr, reader, outputs.batch, request, beta);
+      if (on_disk) coldness_.note(os::disk_reads() != disk_reads);
       if (!status) flow::count_sample(ring, request.filled * rows_each, paced);
     }
     if (status) return fail(status);
@@ -211,7 +239,7 @@ class Kernel {
     Outputs outputs(*this, view.shape(), false, as_torch);
     size_t whole;
     {
-      const LongWork work(draws.size() * ring.stride);
+      const LongWork work(draws.size() * row_cost());
       whole = read_slots(ring, draws, outputs.batch);
     }
     if (whole == draws.size()) return outputs.arrays;
@@ -229,7 +257,7 @@ class Kernel {
     Outputs outputs(*this, {}, true, as_torch);
     bool found;
     {
-      const LongWork work(ring.stride);
+      const LongWork work(row_cost());
       found = read_latest(ring, newer_than, outputs.batch);
     }
     return found ? nb::object(outputs.arrays) : nb::none();
@@ -278,7 +306,7 @@ class Kernel {
     return nb::make_tuple(saved);
   }
 
-  // Returns (the highest id written, plus one,), or (-1,) if a queue's reader cut the load short.
+  // Returns (the highest id written, plus one,), or (-1,) if other clients cut the load short.
   nb::object restore(const Translation& translation, nb::handle records, u32 count) {
     if (const Status status = ready()) return fail(status);
     bool fits = translation.offsets.size() == ring.fields.size() && count <= 1 << 20;
@@ -328,6 +356,7 @@ class Kernel {
 
   Ring ring;
   bool joined = false;
+  bool on_disk = false;
   bool left = false;  // Closed by this process alone.
 
  private:
@@ -337,10 +366,16 @@ class Kernel {
   };
 
   struct Outputs {
-    Outputs(const Kernel& kernel, Shape lead, bool labelled, bool as_torch)
+    Outputs(const Kernel& kernel, Shape lead, bool labelled, bool as_torch,
+            nb::handle out = nb::none())
         : pointers(kernel.columns_.size()), as_torch(as_torch) {
+      batch.from_disk = kernel.on_disk && kernel.coldness_.cold();
       for (size_t i = 0; i < pointers.size(); ++i) {
         const Column& column = kernel.columns_[i];
+        if (!out.is_none() && column.holds(nb::object(out[i]), lead, pointers[i])) {
+          arrays.append(out[i]);
+          continue;
+        }
         arrays.append(make_array(as_torch, column.dtype, lead, column.shape, pointers[i]));
       }
       batch.columns = pointers.data();
@@ -360,14 +395,17 @@ class Kernel {
     bool as_torch;
   };
 
+  size_t row_cost() const { return sizeof(Slot) + ring.row_bytes; }
+
   static nb::object fail(Status status) { return nb::int_(static_cast<int>(status)); }
 
-  nb::object take(i64 count, bool want_info, bool as_torch) {
+  nb::object take(const Reader& reader, i64 count, bool want_info, bool as_torch, nb::handle out) {
     if (count > queue_->limit) return fail(kTooLarge);
-    Outputs outputs(*this, {&count, 1}, want_info, as_torch);
+    Outputs outputs(*this, {&count, 1}, want_info, as_torch, out);
+    outputs.batch.threads = reader.threads;
     Status status;
     {
-      const LongWork work(count * ring.stride);
+      const LongWork work(count * row_cost());
       status = dequeue(ring, *queue_, patience_, outputs.batch, count);
     }
     if (status) return fail(status);
@@ -411,12 +449,13 @@ class Kernel {
 
   bool fits(const WindowSpec& window) const {
     const auto inside = [&](const Scalar& scalar) {
-      return scalar.bytes <= std::min<size_t>(8, ring.row_bytes) &&
-             scalar.offset <= ring.row_bytes - scalar.bytes;
+      return scalar.bytes <= std::min<size_t>(8, stored_bytes_) &&
+             scalar.offset <= stored_bytes_ - scalar.bytes;
     };
     if (window.kind == WindowSpec::kRow) return true;
     const bool fields_known = window.from_last_step.size() == ring.fields.size() &&
-                              window.reward_field < ring.fields.size();
+                              window.reward_field < ring.fields.size() &&
+                              !ring.fields[window.reward_field].frames;
     return window.length >= 1 && std::ranges::all_of(window.episodes.ends, inside) &&
            inside(window.episodes.trajectory) && inside(window.terminated) &&
            inside(window.truncated) && (window.kind == WindowSpec::kSlice || fields_known);
@@ -429,6 +468,9 @@ class Kernel {
   const int kind_;
   std::optional<Queue> queue_;
   Patience patience_;
+  std::list<FrameRing> frames_;
+  size_t stored_bytes_ = 0;
+  Coldness coldness_;
   DType int64_, float32_, boolean_;
   u32 inherited_changes_ = 0;
 };

@@ -73,6 +73,8 @@ struct Control {
   atomic<i64> void_end;           // No id this high is known to be a hole.
   atomic<i64> starved_at;         // The cursor at which a reader last ran short, plus one.
   atomic<u64> dropped;
+
+  alignas(128) atomic<i64> evicted;  // Rows with lower ids are dead: frames of theirs may be gone.
 };
 static_assert(offsetof(Control, cursor) == 128 && offsetof(Control, bells) == 640 &&
               offsetof(Control, tail) == 768);

@@ -63,8 +63,8 @@ std::vector<Column> columns_of(const std::vector<ColumnArgs>& fields) {
 
 void map_rows(Kernel& kernel, nb::handle slots, nb::handle links, nb::handle tree,
               nb::handle verdicts, size_t stride, const std::vector<ColumnArgs>& fields,
-              double alpha, double eps) {
-  kernel.map(slots, links, tree, verdicts, stride, columns_of(fields), alpha, eps);
+              const std::vector<Kernel::Camera>& cameras, double alpha, double eps) {
+  kernel.map(slots, links, tree, verdicts, stride, columns_of(fields), cameras, alpha, eps);
 }
 
 using ScalarArgs = std::tuple<size_t, size_t, u64>;
@@ -79,6 +79,9 @@ void bind_reader(nb::module_& module) {
   nb::class_<Reader>(module, "Reader")
       .def(nb::init<>())
       .def_rw("seed", &Reader::seed)
+      .def_prop_rw(
+          "threads", [](const Reader& reader) { return reader.threads.load(); },
+          [](Reader& reader, size_t threads) { reader.threads = std::max<size_t>(threads, 1); })
       .def_rw("hasty", &Reader::hasty)
       .def("prioritize", [](Reader& reader) { reader.kind = Reader::kPrioritized; })
       .def("make_passes",
@@ -149,11 +152,20 @@ void bind_kernel(nb::module_& module) {
   kernel.def(nb::init<nb::handle, nb::handle, u64, int>())
       .def("join", &Kernel::join, "number"_a, "probe_fd"_a, "locks"_a.none())
       .def("map", &map_rows, "slots"_a, "links"_a, "tree"_a.none(), "verdicts"_a.none(), "stride"_a,
-           "fields"_a, "alpha"_a, "eps"_a)
+           "fields"_a, "cameras"_a, "alpha"_a, "eps"_a)
       .def("write", &Kernel::write, "leaves"_a, "env_axis"_a, "step_axis"_a, "carriers"_a,
            "streams"_a.none(), "receipt"_a.none(), "env_ids"_a.none(), "priority"_a.none(),
            "paced"_a, "want_ids"_a, "as_torch"_a)
-      .def("sample", &Kernel::sample)
+      .def("sample", &Kernel::sample, "reader"_a, "count"_a, "beta"_a, "one_pass"_a, "paced"_a,
+           "want_info"_a, "as_torch"_a, "out"_a.none())
+      .def("extent", [](const Kernel& self) { return self.ring.length(); })
+      .def("short_of_frames",
+           [](const Kernel& self) {
+             const Ring& ring = self.ring;
+             const i64 evicted = ring.evicted(), cursor = ring.control->cursor.load() & kIdMask;
+             return evicted > std::max<i64>(ring.floor(), cursor - ring.capacity);
+           })
+      .def_rw("on_disk", &Kernel::on_disk)
       .def("read", &Kernel::read)
       .def("latest", &Kernel::latest)
       .def("update_priority", &Kernel::update_priority, "targets"_a.none(), "by_slot"_a,
@@ -311,6 +323,7 @@ NB_MODULE(_native, module) {
   module.def("use_torch", &use_torch);
   module.def("reserve", &os::reserve, nb::call_guard<LongWork>());
   module.def("tree_bytes", &Tree::bytes_for);
+  module.def("frames_bytes", &FrameRing::bytes_for);
   module.def("queue_bytes", &Queue::bytes_for);
   nb::class_<Structure>(module, "Structure")
       .def(nb::init<nb::handle>(), "spec"_a.none())

@@ -3,11 +3,16 @@
 
 #include <fcntl.h>
 #include <linux/futex.h>
+#include <pthread.h>
 #include <sched.h>
+#include <signal.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <climits>
 
@@ -47,6 +52,41 @@ inline i64 wall_clock_ms() {
   clock_gettime(CLOCK_REALTIME_COARSE, &now);
   return now.tv_sec * 1000 + now.tv_nsec / 1000000;
 }
+
+inline i64 clock_ns() {
+  timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return now.tv_sec * 1'000'000'000 + now.tv_nsec;
+}
+
+// Starts reading the mapped pages from `first` to `end`. Linux may cut a longer request short.
+inline void will_need(uintptr_t first, uintptr_t end) {
+  static const uintptr_t page = sysconf(_SC_PAGESIZE);
+  constexpr uintptr_t kLongest = 128 << 10;
+  for (first -= first % page; first < end; first += kLongest) {
+    madvise(reinterpret_cast<void*>(first), std::min(end - first, kLongest), MADV_WILLNEED);
+  }
+}
+
+// Rises whenever this thread reads from a disk.
+inline i64 disk_reads() {
+  rusage usage{};
+  getrusage(RUSAGE_THREAD, &usage);
+  return usage.ru_inblock + usage.ru_majflt;
+}
+
+inline void after_fork(void (*in_child)()) { pthread_atfork(nullptr, nullptr, in_child); }
+
+// Threads that start meanwhile inherit this.
+struct SignalsBlocked {
+  SignalsBlocked() {
+    sigset_t all;
+    sigfillset(&all);
+    pthread_sigmask(SIG_BLOCK, &all, &before);
+  }
+  ~SignalsBlocked() { pthread_sigmask(SIG_SETMASK, &before, nullptr); }
+  sigset_t before;
+};
 
 inline void yield() { sched_yield(); }
 

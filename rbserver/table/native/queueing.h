@@ -1,8 +1,8 @@
 // Putting rows into a queue, and taking them out.
 #pragma once
 
+#include "fetching.h"
 #include "queue.h"
-#include "windows.h"
 #include "write.h"
 
 namespace rb {
@@ -35,7 +35,7 @@ inline Status enqueue(const Ring& ring, const Queue& queue, const Write& write) 
     const u64 slot = ring.slot_of(id);
     bool stored = count - done > queue.limit;  // This same write would drop it.
     const u64 held = !stored && queue.open(id) ? ring.claim(slot, id) : 0;
-    if (held) scatter_row(ring, slot, write.columns, place_of(done));
+    if (held) scatter_row(ring, slot, id, write.columns, place_of(done));
     if (held || stored) receipt.attempt(done, id, held);
     if (held) {
       ring.publish(slot, held, false);
@@ -102,7 +102,7 @@ inline Status dequeue(const Ring& ring, const Queue& queue, Patience& patience, 
       // Writers that drop rows move the tail all the time, so there the rows are taken first.
       if (queue.drops && !queue.move(span, id)) continue;
       RowWindow window(ring, nullptr, rows, batch);
-      const size_t copied = window.read(draws, 0);
+      const size_t copied = fetch(ring, window, draws, 0);
       const size_t right =
           std::mismatch(batch.ids, batch.ids + copied, wanted.begin()).first - batch.ids;
       if (right == count && (queue.drops || queue.move(span, id))) {

@@ -42,6 +42,8 @@ inline size_t export_rows(const Ring& ring, const Tree* tree, const Queue* queue
                           u64 count, char* out) {
   constexpr int kTries = 8;
   const i64 floor = queue ? Queue::span(ring).tail : ring.floor();
+  const bool framed =
+      std::ranges::any_of(ring.fields, [](const Field& field) { return field.frames; });
   size_t saved = 0;
   for (u64 slot = first; slot < first + count; ++slot) {
     Seen seen;
@@ -62,7 +64,11 @@ inline size_t export_rows(const Ring& ring, const Tree* tree, const Queue* queue
       }
       if (tree) record.mass = leaf::mass(tree->leaf_at(slot).load(kRelaxed));
       std::memcpy(out, &record, sizeof record);
-      std::memcpy(out + sizeof record, ring.row(slot), ring.row_bytes);
+      char* to = out + sizeof record;
+      if (!framed) std::memcpy(to, ring.row(slot), ring.row_bytes);
+      for (size_t i = 0; framed && i < ring.fields.size(); to += ring.fields[i++].bytes) {
+        gather_field(ring, ring.fields[i], &seen, 1, to, 0);
+      }
       if (!ring.unchanged(seen)) continue;
       out += sizeof record + ring.row_bytes;
       ++saved;
@@ -112,12 +118,13 @@ inline bool claim_reserved(const Ring& ring, i64& id, u64& slot, u64& held) {
 // Writes `count` records. Returns the highest id written, plus one; raising `head` is left to the
 // caller, so that a load alone shows no row until it has them all. Stream ids stay as they were:
 // links name rows by id, so a live writer's stream of the same number is never joined to them.
-// Returns kNoRow if a queue's reader gave up waiting for a row.
+// Returns kNoRow if other clients got in its way.
 inline i64 restore_rows(const Ring& ring, const Tree* tree, const Queue* queue,
                         const Translation& translation, const char* records, size_t count) {
   std::optional<Tree::Change> change;
   if (tree) change.emplace(*tree);
   std::vector<u64> touched;
+  std::vector<const char*> columns(ring.fields.size());
   i64 end_id = 0, unlinked_end = 0;
   for (; count--; records += sizeof(Record) + ring.row_bytes) {
     Record record;
@@ -128,11 +135,10 @@ inline i64 restore_rows(const Ring& ring, const Tree* tree, const Queue* queue,
     if (queue && !queue->open(id)) return kNoRow;
     if (!claim_reserved(ring, id, slot, held)) continue;
     if (slot + 8 < ring.capacity) ring.prefetch<1>(slot + 8);
-    for (size_t i = 0; i < ring.fields.size(); ++i) {
-      const char* from = records + sizeof record + translation.offsets[i];
-      const Field& field = ring.fields[i];
-      with_copier(field.bytes, [&](auto copy) { copy(ring.row(slot) + field.offset, from); });
+    for (size_t i = 0; i < columns.size(); ++i) {
+      columns[i] = records + sizeof record + translation.offsets[i];
     }
+    if (!scatter_row(ring, slot, id, columns.data(), 0)) return ring.abandon(slot, held), kNoRow;
     const bool linked = record.stream >= 0;
     if (linked) {
       const i64 next = translation.new_id(record.next);
@@ -187,6 +193,9 @@ inline std::array<u64, 3> audit_slots(const Ring& ring, const Tree* tree, bool r
   }
   if (repair) raise_to(ring.control->cursor, std::max(ring.head(), ring.floor()));
   if (repair && tree) tree->rebuild();
+  for (const Field& field : ring.fields) {
+    if (repair && field.frames) field.frames->repair();
+  }
   return {rows, held, wrong};
 }
 

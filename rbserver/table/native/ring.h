@@ -10,9 +10,16 @@
 
 namespace rb {
 
+class FrameRing;
+
 struct Field {
-  size_t offset;  // Within the row.
-  size_t bytes;
+  size_t offset;  // Within the stored row.
+  size_t bytes;   // As it is written and read.
+
+  // A field with `frames` is stored as `stack` frame ids. Its bytes are `outer` times over a part
+  // of each frame in turn.
+  const FrameRing* frames = nullptr;
+  size_t stack = 0, outer = 0;
 };
 
 // A row as a reader found it. What is read from the slot counts only if `unchanged` holds after.
@@ -31,7 +38,7 @@ struct Ring {
   char* slots = nullptr;
   Links* links = nullptr;
   size_t stride = 0;
-  size_t row_bytes = 0;
+  size_t row_bytes = 0;  // As a row is written and read.
   std::vector<Field> fields;
 
   // This process's client number and generation, as they appear in a stamp.
@@ -43,6 +50,7 @@ struct Ring {
   u64 slot_of(i64 id) const { return static_cast<u64>(id) % capacity; }
   i64 floor() const { return control->floor.load(kAcquire) & kIdMask; }
   i64 head() const { return control->head.load(kAcquire) & kIdMask; }
+  i64 evicted() const { return control->evicted.load(kRelaxed); }
   i64 take_ids(i64 count) const { return control->cursor.fetch_add(count) & kIdMask; }
 
   u64 length() const {
@@ -101,17 +109,21 @@ struct Ring {
     RB_STEP("published");
   }
 
+  void abandon(u64 slot, u64 held) const {
+    at(slot).stamp.store(held & ~stamp::kStateMask, kRelease);
+  }
+
   bool see(u64 slot, i64 floor, Seen& seen) const {
     const Slot& source = at(slot);
     seen.slot = slot;
     seen.stamp = source.stamp.load(kAcquire);
     seen.id = (source.id_plus_one.load(kRelaxed) & kIdMask) - 1;
-    return stamp::ready(seen.stamp) && seen.id >= floor;
+    return stamp::ready(seen.stamp) && seen.id >= floor && seen.id >= evicted();
   }
 
   bool unchanged(const Seen& seen) const {
     std::atomic_thread_fence(kAcquire);  // The copy precedes the recheck.
-    return at(seen.slot).stamp.load(kRelaxed) == seen.stamp;
+    return at(seen.slot).stamp.load(kRelaxed) == seen.stamp && seen.id >= evicted();
   }
 
   // Longer rows are left to the hardware, which follows a sequential copy by itself.

@@ -5,9 +5,9 @@
 #include <mutex>
 #include <utility>
 
+#include "fetching.h"
 #include "flow.h"
 #include "random.h"
-#include "windows.h"
 
 namespace rb {
 
@@ -32,6 +32,7 @@ struct Reader {
   atomic<u64> calls = 0;
   atomic<u64> longest_run = 0;  // As of the last sample that found no slice.
   atomic<i64> last_repair_ms = 0;
+  atomic<size_t> threads = 1;
   bool hasty = false;  // Give up, as kContended, where a call would begin to take long.
 
   // For kPasses.
@@ -118,7 +119,7 @@ Status draw_independently(const Ring& ring, const Tree* tree, Reader& reader, Wi
       for (size_t i = 0; i < count; ++i) draws[i] = {random.below(length), 0};
     }
     const u64 visited = window.rows_visited(), before = request.filled;
-    request.filled = window.read({draws, count}, before);
+    request.filled = fetch(ring, window, {draws, count}, before);
     const u64 hits = request.filled - before;
     if (hits) scans = 0;
     wasted += (window.rows_visited() - visited) * (count - hits) / count;
@@ -171,7 +172,8 @@ Status draw_passes(const Ring& ring, Reader& reader, Window& window, Request& re
       if (!(pass.size = ring.length())) break;
     }
     const size_t wanted = std::min(request.count - request.filled, kDrawsAtOnce);
-    const size_t filled = window.read({draws, deal(reader, window, draws, wanted)}, request.filled);
+    const size_t filled =
+        fetch(ring, window, {draws, deal(reader, window, draws, wanted)}, request.filled);
     fruitless &= filled == request.filled;
     request.filled = filled;
     if (window.rows_visited() <= request.count * reader.window.length + 4096) continue;
@@ -239,6 +241,7 @@ inline size_t read_slots(const Ring& ring, std::span<const Draw> draws, const Ba
   constexpr int kTries = 64;
   const WindowSpec spec;
   RowWindow window(ring, nullptr, spec, batch);
+  if (batch.from_disk) read_ahead(ring, spec, draws);
   if (window.read(draws, 0) == draws.size()) return draws.size();
   for (size_t place = 0; place < draws.size(); ++place) {
     for (int tries = 0; window.read(draws.subspan(place, 1), place) == place; os::yield()) {

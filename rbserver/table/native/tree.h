@@ -265,6 +265,8 @@ class Tree {
     if (!dead && probe_holder) {
       const u64 now = ring_.at(slot).stamp.load(kAcquire);
       dead = stamp::held(now) && ring_.holder_is_dead(now);
+      const i64 id = (ring_.at(slot).id_plus_one.load(kRelaxed) & kIdMask) - 1;
+      dead |= id >= 0 && id < ring_.evicted() && leaf::tag(seen) == tag_of(id);
     }
     return dead && leaves_[slot].compare_exchange_strong(seen, 0);
   }

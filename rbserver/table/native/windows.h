@@ -8,6 +8,7 @@
 #pragma once
 
 #include "copy.h"
+#include "crew.h"
 #include "episodes.h"
 #include "meters.h"
 #include "tree.h"
@@ -23,7 +24,16 @@ struct Batch {
   bool* mask = nullptr;
   i64* anchor_ids = nullptr;
   float* discounts = nullptr;
+
+  size_t threads = 1;      // That may fill it.
+  bool from_disk = false;  // Its rows are probably not in memory.
 };
+
+constexpr size_t kTaskBytes = 128 << 10;
+
+inline size_t threads_for(const Batch& batch, size_t bytes) {
+  return std::clamp<size_t>(bytes / (4 * kTaskBytes), 1, batch.threads);
+}
 
 enum class Pad { kNone, kShort, kTail };
 
@@ -57,6 +67,23 @@ class WindowBase {
   bool outdated() const { return ring_.floor() != floor_; }
   u64 longest_run = 0;  // Set by a Slice's scan.
   Ages ages;            // Of the rows that were read.
+
+  const Batch& batch() const { return batch_; }
+  const WindowSpec& spec() const { return spec_; }
+
+  bool present(const Draw& draw) {
+    Seen seen;
+    const bool found = ring_.see(draw.slot, floor_, seen);
+    if (drawn_fairly(draw, found, seen)) return true;
+    return ++walker_.rows_visited, false;
+  }
+
+  // For copies that read on other threads.
+  void forget_counts() { walker_.rows_visited = 0, ages = {}; }
+  void absorb(const WindowBase& other) {
+    walker_.rows_visited += other.rows_visited();
+    ages.rows += other.ages.rows, ages.id_sum += other.ages.id_sum;
+  }
 
  protected:
   // A prioritized draw counts only for the row whose mass it was drawn by, and only once
@@ -126,9 +153,8 @@ class RowWindow : public WindowBase {
   // Rows are copied a field at a time in groups, while the next group is prefetched. The longest
   // go one by one, which gives a writer the least time to overtake them.
   size_t read(std::span<const Draw> draws, size_t place) {
-    const size_t group = ring_.stride <= kLongField ? kGroup
-                         : ring_.stride <= 1 << 20  ? kStreams
-                                                    : 1;
+    const size_t bytes = ring_.row_bytes;
+    const size_t group = bytes <= kLongField ? kGroup : bytes <= 1 << 20 ? kStreams : 1;
     walker_.rows_visited += draws.size();
     for (size_t i = 0; i < std::min(kAhead, draws.size()); ++i) ring_.prefetch(draws[i].slot);
     for (size_t next = 0; next < draws.size();) {
@@ -235,7 +261,15 @@ class SliceWindow : public WindowBase {
   bool copy_rows(const Step& anchor, size_t place) {
     const size_t first = place * spec_.length, count = rows_.size();
     const size_t padding = spec_.length - count;
-    gather(rows_.data(), count, first);
+    if (const size_t threads = threads_for(batch_, count * ring_.row_bytes); threads > 1) {
+      const size_t each = (kTaskBytes / ring_.row_bytes / kStreams + 1) * kStreams;
+      Crew::run((count + each - 1) / each, threads, [&](size_t task) {
+        const size_t at = task * each;
+        gather(rows_.data() + at, std::min(each, count - at), first + at);
+      });
+    } else {
+      gather(rows_.data(), count, first);
+    }
     if (!all_unchanged(rows_.data(), count)) return false;
     for (size_t i = 0; padding && i < ring_.fields.size(); ++i) {
       const size_t bytes = ring_.fields[i].bytes;

@@ -135,7 +135,11 @@ inline Status write_rows(const Ring& ring, const Tree* tree, const Write& write)
     const u64 slot = stored ? claims.slot : ring.slot_of(id);
     if (receipt) receipt->attempt(done, id, stored ? claims.held : 0);
     if (stored) {
-      scatter_row(ring, slot, write.columns, place);
+      if (!scatter_row(ring, slot, id, write.columns, place)) {
+        if (receipt) receipt->settle(false);
+        ring.abandon(slot, claims.held);
+        break;
+      }
       if (stream) {
         set_links(ring.links[slot], stream->id, stream->next_step, stream->last_row, open_end(id));
       }
@@ -184,7 +188,7 @@ inline void update_masses(const Ring& ring, const Tree& tree, std::span<const i6
     tags[i] = tree.tag_of(targets[i]);
     tree.prefetch_path(slots[i]);
   }
-  const i64 floor = ring.floor();
+  const i64 floor = std::max(ring.floor(), ring.evicted());
   const Tree::Change change(tree);
   double largest = -1;
   size_t applied = 0;

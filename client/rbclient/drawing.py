@@ -1,0 +1,255 @@
+"""A handle's sampling: the sampler's state, and the way from the table to the caller's device."""
+
+import contextlib
+import secrets
+import sys
+import time
+import weakref
+from collections.abc import Iterator
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from rbclient import devices, targets, windows
+from rbclient.options import DEFAULT, Timeout, branch_seed, is_ranked
+from rbclient.prefetch import Prefetcher
+from rbclient.samplers import Prioritized, WithoutReplacement
+from rbserver import values
+from rbserver.errors import ArgumentError
+from rbserver.table import system
+from rbserver.table.interface import Arrays
+from rbserver.table.reading import Passes, Reading
+from rbserver.table.schema import Schema
+
+if TYPE_CHECKING:
+    from rbclient.handle import Handle
+
+_LOOP_PASSES = 2**61  # Loops number their passes from here, and `sample` from 0.
+_SHARED_BYTES = 1 << 20  # The kernels use one thread for less.
+
+
+class _Drawn(NamedTuple):
+    arrays: Arrays  # With the info.
+    state_before: tuple[int, ...]
+    copied: Any = None  # The CUDA event that marks their arrival.
+
+
+class Drawer:
+    """Each method takes the handle that owns it, so that the two form no cycle."""
+
+    def __init__(self, handle: "Handle") -> None:
+        options = handle.options
+        self.seed = secrets.randbits(64) if options.seed is None else options.seed % 2**64
+        self.loops = 0  # Passes begun by iteration.
+        self._reader: Any = None  # Made by the first sample, from `seed` and `_first_state`.
+        self._first_state: tuple[int, ...] | None = None
+        self._prioritized = options.sampler if isinstance(options.sampler, Prioritized) else None
+        self._conveyor = devices.Conveyor(handle.device) if handle.device else None
+        self._plain = not (options.prefetch or self._conveyor)
+        self._ahead: Prefetcher[_Drawn] | None = None
+        self._ahead_count = options.batch_size
+        self._loops_ahead: list[Prefetcher[_Drawn]] = []
+        self._largest_batch = self._smallest_shared = 0
+        self._forks = system.forks
+
+    def after_fork(self, handle: "Handle") -> None:
+        for ahead in filter(None, (self._ahead, *self._loops_ahead)):
+            ahead.disown()
+        self._ahead = None
+        if not is_ranked(handle.options.sampler):
+            self.restart(branch_seed(self.seed, "fork", system.forks - self._forks), None)
+        elif self._reader:
+            self._reader.after_fork()
+        self._forks = system.forks
+
+    def restart(self, seed: int, state: tuple[int, ...] | None) -> None:
+        self.drop_prefetched()
+        self.seed, self._first_state, self._reader = seed, state, None
+
+    def drop_prefetched(self) -> None:
+        ahead, self._ahead = self._ahead, None
+        for prefetcher in filter(None, (ahead, *self._loops_ahead)):
+            prefetcher.stop()
+
+    def pause(self) -> None:
+        for prefetcher in filter(None, (self._ahead, *self._loops_ahead)):
+            prefetcher.pause()
+
+    def position(self) -> tuple[int, ...]:
+        """The sampler's state before the next batch that the caller will get."""
+        if self._ahead and (ready := self._ahead.pause()):
+            return ready[0].state_before
+        return self._reader.state if self._reader else self._first_state or (0,) * 5
+
+    def _new_reader(self, handle: "Handle", schema: Schema) -> Any:
+        sampler, window = handle.options.sampler, handle.options.window
+        passes = None
+        if isinstance(sampler, WithoutReplacement):
+            passes = Passes(sampler.shuffle, sampler.rank, sampler.world_size)
+        plan = windows.plan(window, schema) if window else None
+        return handle.table.reader(
+            Reading(self.seed, bool(self._prioritized), passes, plan), schema
+        )
+
+    def start(self, handle: "Handle", timeout: Timeout) -> Timeout:
+        """Make the sampler's state, and return what is left of the timeout."""
+        began = time.monotonic()
+        schema = handle.wait_for_form(timeout).schema
+        reader = self._new_reader(handle, schema)
+        draw_bytes = (handle.options.window_shape or (1,))[0] * (schema.row_bytes + 32)
+        self._largest_batch = system.total_memory() // draw_bytes
+        self._smallest_shared = _SHARED_BYTES // draw_bytes
+        if self._first_state:
+            reader.state = self._first_state
+        if self._reader is None:  # Another thread may have been quicker.
+            self._reader = reader
+        return max(round(handle.read_wait(timeout) - (time.monotonic() - began), 2), 0.0)
+
+    def _prepare(self, handle: "Handle", count: object, timeout: Timeout) -> tuple[int, Timeout]:
+        checked = handle.checked_batch_size(count)
+        if self._reader is None:
+            timeout = self.start(handle, timeout)
+        if checked > self._largest_batch:
+            raise ArgumentError(f"A batch of {checked:,} would not fit in memory. Lower it.")
+        handle.builder()
+        return checked, timeout
+
+    def sample(
+        self, handle: "Handle", count: Any, return_info: bool, timeout: Timeout, out: Any = None
+    ) -> Arrays:
+        """The fields, then any info arrays."""
+        if (
+            type(count) is not int
+            or not 0 < count <= self._largest_batch
+            or not (self._reader and handle.build)
+        ):
+            count, timeout = self._prepare(handle, count, timeout)
+        if handle.guard:
+            handle.guard()
+        reader = self._reader
+        if count >= self._smallest_shared:
+            reader.threads = _threads()
+        wait = handle.read_timeout if timeout is DEFAULT else values.seconds(timeout)
+        if self._plain and out is None:
+            return self._gather(handle, reader, count, False, return_info, wait, None)
+
+        assert handle.form
+        leaves = None
+        if out is not None:
+            leaves = targets.checked(out, handle.form.schema.paths, handle.form.specs(count))
+        if handle.options.prefetch and count == (self._ahead_count or count):
+            self._ahead_count = count
+            ahead = self._ahead = self._ahead or self._prefetcher(handle, reader, count, False)
+            results = self._take(handle, ahead, reader, count, False, wait)
+            results = results if return_info else results[: handle.form.field_count]
+        else:
+            results = self._draw(handle, reader, count, False, return_info, wait, leaves)
+        if leaves is not None:
+            targets.fill(leaves, results)
+        return results
+
+    def _gather(
+        self,
+        handle: "Handle",
+        reader: Any,
+        count: int,
+        one_pass: bool,
+        info: bool,
+        wait: float,
+        out: Arrays | None,
+    ) -> Arrays:
+        """From `one_pass` they may be short, or missing."""
+        beta = self._prioritized._beta if self._prioritized else 0.0
+        as_torch = handle.as_torch
+        results = handle.table.sample(
+            reader,
+            count,
+            beta,
+            one_pass,
+            not handle.lifts,
+            info,
+            as_torch,
+            out if as_torch or handle.numpy else None,
+            wait,
+        )
+        if one_pass and results and (filled := results.pop()) < count:
+            results = [array[:filled] for array in results]
+        return results if as_torch else handle.on_host(results)
+
+    def _draw(
+        self,
+        handle: "Handle",
+        reader: Any,
+        count: int,
+        one_pass: bool,
+        info: bool,
+        wait: float,
+        out: Arrays | None = None,
+    ) -> Arrays:
+        conveyor = self._conveyor
+        if conveyor is None:
+            return self._gather(handle, reader, count, one_pass, info, wait, out)
+        assert handle.form
+        staging = conveyor.staging(handle.form.specs(count)) if conveyor.pins else None
+        results = self._gather(handle, reader, count, one_pass, info, wait, staging)
+        fields = 0 if out is None else handle.form.field_count  # Those go straight to `out`.
+        return results[:fields] + conveyor.send(results[fields:])
+
+    def _prefetcher(
+        self, handle: "Handle", reader: Any, count: int, one_pass: bool
+    ) -> Prefetcher[_Drawn]:
+        owner = weakref.ref(handle)
+
+        def draw_now() -> _Drawn:
+            state, alive = reader.state, owner()
+            if alive is None:
+                raise StopIteration
+            with self._conveyor.aside() if self._conveyor else contextlib.nullcontext() as copied:
+                return _Drawn(self._draw(alive, reader, count, one_pass, True, 0.0), state, copied)
+
+        return Prefetcher(draw_now, handle.options.prefetch)
+
+    def _take(
+        self,
+        handle: "Handle",
+        ahead: Prefetcher[_Drawn],
+        reader: Any,
+        count: int,
+        one_pass: bool,
+        wait: float,
+    ) -> Arrays:
+        drawn = ahead.take(
+            lambda: _Drawn(self._draw(handle, reader, count, one_pass, True, wait), ())
+        )
+        if drawn.copied and self._conveyor:
+            self._conveyor.receive(drawn.arrays, drawn.copied)
+        return drawn.arrays
+
+    def batches(self, handle: "Handle", count: int, return_info: bool) -> Iterator[Arrays]:
+        sampler = handle.options.sampler
+        if not isinstance(sampler, WithoutReplacement):
+            while True:
+                yield self.sample(handle, count, return_info, DEFAULT)
+        self._prepare(handle, count, DEFAULT)
+        # A pass of its own, which other loops and `sample` cannot cut short.
+        reader = self._new_reader(handle, handle.wait_for_form(DEFAULT).schema)
+        self.loops += 1
+        reader.state, reader.threads = (0, _LOOP_PASSES + self.loops, 0, 0, 0), _threads()
+        draw = partial(self._draw, handle, reader, count, True, return_info, handle.read_timeout)
+        with contextlib.ExitStack() as stack:
+            if handle.options.prefetch:
+                self._loops_ahead.append(ahead := self._prefetcher(handle, reader, count, True))
+                stack.callback(self._loops_ahead.remove, ahead)
+                stack.callback(ahead.stop)
+                draw = partial(self._take, handle, ahead, reader, count, True, handle.read_timeout)
+            while True:
+                if handle.guard:
+                    handle.guard()
+                results = draw()
+                if not results or len(results[0]) < (count if sampler.drop_last else 1):
+                    return
+                yield results
+
+
+def _threads() -> int:
+    torch = sys.modules.get("torch")
+    return int(torch.get_num_threads()) if torch else 1

@@ -1,0 +1,138 @@
+"""Which fields share their frames, and how a table with such fields stores its rows."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from rbserver import values
+from rbserver.errors import ArgumentError, SchemaError
+from rbserver.table import _native
+from rbserver.table.schema import MAX_DIMS, Field, Key, Path, Schema, field_bytes, label
+
+_SMALLEST_FRAME = 16  # Bytes. An id takes 8.
+
+
+@dataclass(frozen=True, init=False)
+class Frames:
+    """One camera: fields whose frames are stored once, however many rows hold them.
+
+    `axis` is the one that frames are stacked along, without batch axes, or None if each field is
+    one frame. A tuple among the keys is one nested key. Rows are written and read whole, as ever.
+
+    >>> rb = ReplayBuffer(1_000_000, frames=[Frames(["obs", ("next", "obs")], axis=0)])
+    """
+
+    keys: tuple[Path, ...]
+    axis: int | None
+
+    def __init__(self, keys: Sequence[Key | Sequence[Key]] | Key, axis: int | None = 0) -> None:
+        listed = keys if isinstance(keys, list | tuple) else [keys]
+        paths = tuple(tuple(key) if isinstance(key, list | tuple) else (key,) for key in listed)
+        if not paths or any(type(part) not in (str, int) for path in paths for part in path):
+            raise ArgumentError(
+                f'Frames needs keys, such as ["obs", ("next", "obs")], not {values.show(keys)}.'
+            )
+        if axis is not None:
+            axis = values.whole("axis", axis, -MAX_DIMS, MAX_DIMS)
+        object.__setattr__(self, "keys", paths)
+        object.__setattr__(self, "axis", axis)
+
+    def __repr__(self) -> str:
+        return (
+            f"Frames({[key[0] if len(key) == 1 else key for key in self.keys]}, axis={self.axis})"
+        )
+
+
+def checked_frames(given: object) -> tuple[Frames, ...]:
+    """From Frames, or from mappings of their arguments. In TOML, "none" stands for None."""
+    cameras = []
+    for entry in given if isinstance(given, list | tuple) else [given]:
+        if isinstance(entry, Mapping) and "keys" in entry and entry.keys() <= {"keys", "axis"}:
+            axis = entry.get("axis", 0)
+            entry = Frames(entry["keys"], None if axis == "none" else axis)
+        if not isinstance(entry, Frames):
+            raise ArgumentError(
+                'frames must be a list like [Frames(["obs", "next_obs"], axis=0)], or in a config '
+                f'[{{ keys = ["obs", "next_obs"], axis = 0 }}], not {values.show(given)}.'
+            )
+        cameras.append(entry)
+    paths = [path for camera in cameras for path in camera.keys]
+    for path in (path for path in paths if paths.count(path) > 1):
+        raise ArgumentError(f"frames names {label(path)} twice. Name it once.")
+    return tuple(cameras)
+
+
+def describe_frames(cameras: Sequence[Frames]) -> list[dict[str, Any]]:
+    return [{"keys": camera.keys, "axis": camera.axis} for camera in cameras]
+
+
+class Camera(NamedTuple):
+    slots: int
+    frame_bytes: int
+    members: list[tuple[int, int, int]]  # A field's place, its frames, and the parts of each.
+
+    @property
+    def bytes(self) -> int:
+        return _native.frames_bytes(self.slots, self.frame_bytes)
+
+
+class Storage(NamedTuple):
+    schema: Schema  # With frame ids in place of frames.
+    cameras: list[Camera]
+
+
+def plan_storage(cameras: Sequence[Frames], schema: Schema, capacity: int) -> Storage:
+    """Refuses a schema that does not have these fields."""
+    if not cameras:
+        return Storage(schema, [])
+    planned = [_camera(camera, schema, capacity) for camera in cameras]
+    fields = list(schema.fields)
+    for place, stack, _ in (member for camera in planned for member in camera.members):
+        fields[place] = Field((stack,), "int64")
+    return Storage(Schema(schema.outline, fields), planned)
+
+
+def _camera(camera: Frames, schema: Schema, capacity: int) -> Camera:
+    members, frames = [], {}
+    for path in camera.keys:
+        if path not in schema.by_path:
+            known = ", ".join(label(own).removeprefix("field ") for own in schema.paths[:20])
+            raise SchemaError(
+                f"{camera} names {label(path)}, but the rows have {known}. Correct it."
+            )
+        field, axis = schema.by_path[path], camera.axis
+        shape = field.shape
+        if axis is not None and not -len(shape) <= axis < len(shape):
+            raise SchemaError(f"{label(path)} has shape {shape}, with no axis {axis}. Correct it.")
+        if axis is None:
+            shape, axis = (1, *shape), 0
+        axis %= len(shape)
+        frames[path] = Field(shape[:axis] + shape[axis + 1 :], field.dtype)
+        members.append((schema.paths.index(path), shape[axis], math.prod(shape[:axis])))
+    (first, frame), *others = frames.items()
+    for path, other in others:
+        if other != frame:
+            raise SchemaError(
+                f"The frames of {label(first)} are {frame}, and those of {label(path)} are "
+                f"{other}. Give each camera a Frames of its own."
+            )
+    each_row = sum(stack for _, stack, _ in members)
+    if field_bytes(frame) < _SMALLEST_FRAME or not all(stack for _, stack, _ in members):
+        raise SchemaError(
+            f"The frames of {label(first)} are {frame}: too small to share. Check `axis`, or leave "
+            "it out of frames=."
+        )
+    # A new frame a row, a sixteenth more for resets, and those that the oldest rows share.
+    slots = min(capacity * each_row, capacity * 17 // 16 + 256) + 2 * each_row + 128
+    if slots * field_bytes(frame) >> 60:
+        raise SchemaError(f"{capacity:,} frames of {frame} are too large. Lower the capacity.")
+    return Camera(slots, field_bytes(frame), members)
+
+
+def shortage(rows: int, capacity: int) -> str:
+    return (
+        f"These rows share fewer frames than expected, so the table holds {rows:,} rows and not "
+        f"its capacity of {capacity:,}. It has room for about one new frame a row. Check the keys "
+        "and axis of frames=, or raise the capacity."
+    )

@@ -1,0 +1,90 @@
+// Threads that help with long copies. They start when first needed, and a forked child gets its
+// own.
+#pragma once
+
+#include <functional>
+#include <system_error>
+#include <thread>
+
+#include "os.h"
+
+namespace rb {
+
+class Crew {
+ public:
+  // Calls `task` with each number below `count`, on the caller's thread and up to `threads - 1`
+  // more. `task` must not throw.
+  static void run(size_t count, size_t threads, const std::function<void(size_t)>& task) {
+    Crew* crew = threads > 1 && count > 1 ? get() : nullptr;
+    if (!crew || crew->taken_.exchange(true)) {
+      for (size_t i = 0; i < count; ++i) task(i);
+      return;
+    }
+    crew->lead(count, std::min({threads, count, kMostThreads}) - 1, task);
+    crew->taken_ = false;
+  }
+
+ private:
+  static constexpr size_t kMostThreads = 16;
+  static constexpr i64 kSpinNs = 50'000;  // About what a wake costs.
+
+  static Crew* get() {
+    static atomic<Crew*> current = (os::after_fork([] { current = nullptr; }), nullptr);
+    Crew* crew = current.load();
+    if (crew) return crew;
+    auto fresh = std::make_unique<Crew>();
+    return current.compare_exchange_strong(crew, fresh.get()) ? fresh.release() : crew;
+  }
+
+  void lead(size_t count, size_t helpers, const std::function<void(size_t)>& task) {
+    hire(helpers);
+    task_ = &task;
+    finished_ = 0;
+    left_ = count;
+    for (size_t i = 0; i < std::min(helpers, hired_); ++i) {
+      bells_[i].rings.fetch_add(1);
+      if (bells_[i].armed.load()) os::wake_all(bells_[i].rings);
+    }
+    work();
+    while (finished_.load() < count) os::yield();
+  }
+
+  // The leader waits for every task that was taken, so `task_` is the right one for each.
+  void work() {
+    for (size_t left = left_.load(); left;) {
+      if (!left_.compare_exchange_weak(left, left - 1)) continue;
+      (*task_)(left - 1);
+      finished_.fetch_add(1);
+      left = left_.load();
+    }
+  }
+
+  void hire(size_t helpers) {
+    if (hired_ >= helpers) return;
+    const os::SignalsBlocked blocked;  // They are for Python's threads.
+    try {
+      for (; hired_ < helpers; ++hired_) std::thread(&Crew::help, this, &bells_[hired_]).detach();
+    } catch (const std::system_error&) {  // Then fewer threads do the work.
+    }
+  }
+
+  void help(Bell* bell) {
+    for (;;) {
+      const u32 seen = bell->rings.load();
+      work();
+      const i64 until = os::clock_ns() + kSpinNs;
+      while (bell->rings.load() == seen && os::clock_ns() < until) os::yield();
+      bell->armed = 1;
+      while (bell->rings.load() == seen) os::sleep_on(bell->rings, seen, 1e6);
+      bell->armed = 0;
+    }
+  }
+
+  atomic<bool> taken_ = false;
+  atomic<size_t> left_ = 0, finished_ = 0;
+  const std::function<void(size_t)>* task_ = nullptr;
+  size_t hired_ = 0;
+  Bell bells_[kMostThreads] = {};
+};
+
+}  // namespace rb
