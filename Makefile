@@ -15,6 +15,7 @@ test: .venv/.has-test .venv/.built
 
 chaos: .venv/.built
 	cd tests && ../.venv/bin/python -m chaos.rig ring --seed $(SEED) $(ARGS)
+	cd tests && ../.venv/bin/python -m chaos.rig frames --seed $(SEED) $(ARGS)
 	cd tests && ../.venv/bin/python -m chaos.rig flow --seed $(SEED) $(ARGS)
 
 lint: .venv/.has-test .venv/.built

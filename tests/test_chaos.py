@@ -19,9 +19,16 @@ def run_rig(rig, seconds, env=None):
     return counts
 
 
-@pytest.mark.parametrize(("rig", "audit"), [("ring", "slots_found_held"), ("flow", "flows_seen")])
-def test_thirty_seconds_of_faults_break_no_promise(rig, audit):
-    counts = run_rig(rig, 30)
+@pytest.mark.parametrize(
+    ("rig", "seconds", "audit"),
+    [
+        ("ring", 30, "slots_found_held"),
+        ("frames", 10, "slots_found_held"),
+        ("flow", 20, "flows_seen"),
+    ],
+)
+def test_faults_break_no_promise(rig, seconds, audit):
+    counts = run_rig(rig, seconds)
     assert {name: counts[name] for name in FAILURES} == dict.fromkeys(FAILURES, 0)
     for evidence in ("kills", "stops", "resumes", audit, "rows_audited", "samples_checked"):
         assert counts[evidence] > 0

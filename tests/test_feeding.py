@@ -262,7 +262,8 @@ def test_large_gathers_use_threads_within_torchs_limit_and_after_a_fork():
             assert (batch == info["index"][:, None]).all()
             return len(os.listdir("/proc/self/task")) - before
 
-        print(new_threads(1, 32), new_threads(3, 1), new_threads(3, 32), new_threads(3, 32), flush=True)
+        for limit, count in ((1, 32), (3, 1), (3, 32), (3, 32)):
+            print(new_threads(limit, count), flush=True)
         if os.fork() == 0:
             print(new_threads(3, 32), flush=True)
             os._exit(0)

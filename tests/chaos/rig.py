@@ -11,9 +11,9 @@ import tempfile
 
 from chaos.faults import FAILURES, HANG_S, Hang
 from chaos.flow import FlowRig
-from chaos.ring import RingRig
+from chaos.ring import FramesRig, RingRig
 
-RIGS = {"ring": RingRig, "flow": FlowRig}
+RIGS = {"ring": RingRig, "frames": FramesRig, "flow": FlowRig}
 
 
 def main():

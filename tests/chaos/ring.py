@@ -2,6 +2,7 @@
 
 import os
 import signal
+import warnings
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from chaos.faults import Rig, can_contain, wait_until
 from chaos.workers import ARCHIVE_CAPACITY, CAPACITY, KEY_BITS, Seat
 from rbclient import Empty, Prioritized, WithoutReplacement, connect
 from rbserver.wire.address import Address
-from tables import assert_tree_exact, tree_of
+from tables import assert_tree_exact, section, tree_of
 
 
 class RingRig(Rig):
@@ -18,6 +19,8 @@ class RingRig(Rig):
         tables.ring = {{ capacity = {CAPACITY}, alpha = 1, eps = 0 }}
         tables.archive = {{ capacity = {ARCHIVE_CAPACITY} }}
     """
+
+    FULL = CAPACITY
 
     def begin(self):
         self.folder = Address.named(self.address).tables / "ring"
@@ -55,6 +58,7 @@ class RingRig(Rig):
             self.counts["wrong_priorities"] += int(wrong.sum())
         promised = np.max([seat.receipts for seat in self.writers], 0)
         lapped = (promised >> KEY_BITS) - 1 + CAPACITY < self.ring.cursor
+        lapped |= (promised >> KEY_BITS) - 1 < self.evicted()
         replaced = (found == 0) | (found >> KEY_BITS > promised >> KEY_BITS)
         kept = (found == promised) | (lapped & replaced) | (promised == 0)
         self.counts["lost"] += int((~kept).sum())
@@ -75,7 +79,10 @@ class RingRig(Rig):
         except AssertionError:
             self.counts["inexact_totals"] += 1
         self.fill()
-        self.counts["lost"] += CAPACITY - len(next(self.ring.batches(CAPACITY))["key"])
+        self.counts["lost"] += max(self.FULL - len(next(self.ring.batches(CAPACITY))["key"]), 0)
+
+    def evicted(self):
+        return 0
 
     def fill(self):
         self.ring.new_stream()
@@ -95,3 +102,17 @@ class RingRig(Rig):
         self.counts["lost"] += len(np.setdiff1d(promised, stored))
         self.counts["twice"] += len(stored) - len(np.unique(stored))
         self.counts["rows_audited"] += len(promised)
+
+
+class FramesRig(RingRig):
+    """Each row brings three new frames, so the frames come round a little before the rows do."""
+
+    CONFIG = RingRig.CONFIG.replace("eps = 0", 'eps = 0, frames = [{ keys = ["obs", "next_obs"] }]')
+    FULL = 220
+
+    def begin(self):
+        warnings.filterwarnings("ignore", "These rows share")
+        super().begin()
+
+    def evicted(self):
+        return section(self.folder, "control").view(np.int64)[896 // 8]

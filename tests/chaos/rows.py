@@ -4,8 +4,7 @@ import numpy as np
 
 ENVS = 2
 EPISODE = 13
-WORDS = 256
-_PATTERN = np.arange(1, WORDS + 1)
+_FRAMES, _PATTERN = np.arange(8)[:, None], np.arange(1, 33)
 
 
 def key_of(writer, env, step):
@@ -13,10 +12,15 @@ def key_of(writer, env, step):
     return (writer * ENVS + env + 1) << 32 | step
 
 
+def _payload(key):
+    """Eight frames, five of which the step before has too."""
+    return (3 * key[..., None, None] + _FRAMES) * _PATTERN
+
+
 def make(writer, first_step, steps):
     """[ENVS, steps] rows. The long fields come first and last, so that any overlap shows."""
     key = key_of(writer, np.arange(ENVS)[:, None], np.arange(first_step, first_step + steps))
-    payload = key[..., None] * _PATTERN
+    payload = _payload(key)
     return {
         "obs": payload,
         "key": key,
@@ -37,7 +41,7 @@ def _ends(key):
 
 
 def _matches(payload, key):
-    return (payload == key[..., None] * _PATTERN).all(-1) & (key >> 32 > 0)
+    return (payload == _payload(key)).all((-1, -2)) & (key >> 32 > 0)
 
 
 def count_torn(batch, info):
@@ -55,7 +59,7 @@ def count_torn(batch, info):
     if "mask" in info:
         real = info["mask"]
         follows = (np.diff(key) == 1) & ~batch["done"][:, :-1] & real[:, :-1]
-        blank = ~batch["obs"].any(-1) & (key == 0)
+        blank = ~batch["obs"].any((-1, -2)) & (key == 0)
         good = np.where(real, good, blank).all(1) & (follows | ~real[:, 1:]).all(1) & real[:, 0]
     if "priority_weight" in info:
         good &= (info["priority_weight"] > 0) & (info["priority_weight"] <= 1)
