@@ -54,6 +54,5 @@ for workload, count in ((STATE, 256), (PIXELS, 32)):
             rounds = [[cold_ms(*pair, count) for pair in pairs] for _ in range(15)]
             buffers[0].close()
         ours, theirs = map(statistics.median, zip(*rounds, strict=True))
-        print(
-            f"| {workload.name}: sample {count} | {ours:.1f} | {theirs:.1f} | {theirs / ours:.1f}x |"
-        )
+        title = f"{workload.name}: sample {count}"
+        print(f"| {title} | {ours:.1f} | {theirs:.1f} | {theirs / ours:.0f}x |")

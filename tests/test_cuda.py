@@ -11,8 +11,8 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a G
 
 
 def counting(count=200, width=50_000, **options):
-    """A queue whose rows count upwards, so that a stale or skipped batch shows."""
-    rb = ReplayBuffer(count, kind="queue", **options)
+    """A buffer whose batches count upwards, so that a stale or skipped batch shows."""
+    rb = ReplayBuffer(count, sampler=WithoutReplacement(shuffle=False), **options)
     rb.extend({"obs": torch.arange(float(count))[:, None].expand(count, width)})
     return rb
 
@@ -106,4 +106,4 @@ def test_cudagraphmodule_is_refused_a_sample_and_works_through_out():
     for turn in range(1, 30):
         rb.sample(1, out=batch)
         assert right().item() == turn
-    eventually(lambda: len(rb) == 20)
+    eventually(lambda: rb.stats()["sample_count"] == 180)

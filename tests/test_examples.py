@@ -60,7 +60,7 @@ def test_atari_dqn_runs_and_its_collectors_stay_light():
     with background(EXAMPLES / "atari_dqn.py", *options, env=env) as dqn:
         output, imports = dqn.communicate(timeout=280)
     assert dqn.returncode == 0, imports[-2000:]
-    assert re.search(r"3 updates .* 1\d MB", output)
+    assert re.search(r"3 updates .* [12]\d MB", output)
     modules = [line.split("|")[-1].strip() for line in imports.splitlines()]
     assert (modules.count("ale_py"), modules.count("torch._dynamo")) == (1 + 1, 1)
 

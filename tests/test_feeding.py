@@ -4,6 +4,7 @@ import gc
 import os
 import pickle
 import threading
+import time
 import weakref
 
 import numpy as np
@@ -17,7 +18,6 @@ from rbclient import (
     ArgumentError,
     Closed,
     Empty,
-    Finished,
     Frames,
     NStep,
     Prioritized,
@@ -50,11 +50,11 @@ def test_a_prefetched_pass_gives_each_value_once(make):
 @pytest.mark.parametrize("sampler", [Uniform, Prioritized, WithoutReplacement])
 def test_prefetching_runs_ahead_changes_no_draw_and_overwrites_nothing(make, sampler):
     rb, twin = (
-        make(50, sampler=sampler(), seed=2, prefetch=3),
-        ReplayBuffer(50, sampler=sampler(), seed=2),
+        make(200, sampler=sampler(), seed=2, prefetch=3),
+        ReplayBuffer(200, sampler=sampler(), seed=2),
     )
     for table in (rb, twin):
-        table.extend(torch.arange(50.0)[:, None].expand(50, 5000))
+        table.extend(torch.arange(200.0)[:, None].expand(200, 5000))
     held = [rb.sample(8, return_info=True)]
     eventually(lambda: sampled(rb) == 4 * 8)
     held += [rb.sample(8, return_info=True) for _ in range(20)]
@@ -73,22 +73,33 @@ def test_a_state_dict_counts_only_the_batches_that_were_handed_over():
     assert torch.equal(rest, torch.cat([rb.sample(2) for _ in range(9)]))
 
 
-def test_errors_and_waits_reach_the_caller_after_the_batches_before_them(make):
-    rb = make(10, kind="queue", prefetch=2, timeout=30)
-    rb.extend(torch.arange(5))
-    assert [rb.sample(2).tolist() for _ in range(2)] == [[0, 1], [2, 3]]
-    with pytest.raises(Empty, match="holds 1 rows"):
+def test_errors_and_waits_reach_the_caller(make):
+    rb = make(10, prefetch=2, timeout=30, sampler=Prioritized(eps=0))
+    with pytest.raises(Empty, match="is empty"):
         rb.sample(2, timeout=0.05)
     waiting = in_thread(rb.sample, 2)
-    rb.extend(torch.arange(5, 9))
-    assert waiting.result(30).tolist() == [4, 5]
-    rb.finish()
-    assert (rb.sample(2).tolist(), rb.sample(1).tolist()) == ([6, 7], [8])
-    with pytest.raises(Finished):
+    rb.add(7)
+    assert waiting.result(30).tolist() == [7, 7]
+    eventually(lambda: sampled(rb) == 6)
+    rb.update_priority([0], 0.0)
+    assert [rb.sample(2).tolist() for _ in range(2)] == [[7, 7]] * 2
+    with pytest.raises(Empty, match="priority 0"):
         rb.sample(2)
     rb.close()
     with pytest.raises(Closed):
         rb.sample(2)
+
+
+def test_a_pass_loses_nothing_to_a_new_batch_size_and_the_next_sees_new_rows(make):
+    rb = make(40, sampler=WithoutReplacement(shuffle=False), prefetch=2)
+    rb.extend(torch.arange(40))
+    batches = [rb.sample(8)]
+    eventually(lambda: sampled(rb) == 24)
+    batches += [rb.sample(4) for _ in range(8)]
+    assert torch.cat(batches).tolist() == list(range(40))
+    time.sleep(0.05)  # For the thread to run on, if it would.
+    rb.extend(torch.arange(100, 140))
+    assert rb.sample(4).tolist() == [100, 101, 102, 103]
 
 
 def test_a_clear_drops_what_was_prefetched():
@@ -212,6 +223,7 @@ def test_rows_arrive_on_the_device(compiler, prefetch):
         ({"device": "cuda:99"}, "cannot be used"),
         ({"device": "meta", "output": "numpy"}, "no device"),
         ({"prefetch": -1}, "whole number"),
+        ({"prefetch": 1, "kind": "queue"}, "could be lost"),
         ({"transform": 5}, "a function"),
     ],
 )

@@ -80,7 +80,7 @@ def test_any_axis_is_shared_and_exact_even_with_no_layout(frame, stack, axis):
     rb.extend(part(rows, np.s_[:1000]))
     rb.extend(part(rows, np.s_[1000:]))
     assert_same(rb[:], part(rows, np.r_[2000:3000, 1000:2000]))
-    assert rb.stats()["bytes"] < 2000 * (1.4 * np.prod(frame) + 250)
+    assert rb.stats()["bytes"] < 2000 * (1.65 * np.prod(frame) + 250)
 
 
 def test_two_cameras_one_of_them_unstacked():
@@ -122,15 +122,15 @@ def test_whatever_is_written_the_rows_held_are_exactly_the_newest(capacity, vari
 def test_rows_that_share_nothing_are_fewer_and_the_table_says_so(make):
     rb = make(1000, frames=[Frames("obs")], sampler=Prioritized(), timeout=0)
     obs = torch.randn(900, 4, 5)
-    with pytest.warns(UserWarning, match=r"holds 363 rows and not its capacity of 1,000"):
+    with pytest.warns(UserWarning, match=r"holds 426 rows and not its capacity of 1,000"):
         _, old = rb.extend({"obs": obs}, return_info=True)
-    assert len(rb) == rb.stats()["rows"] == 363
+    assert len(rb) == rb.stats()["rows"] == 426
     with pytest.raises(NoSuchRow, match="frames are gone"):
         rb[0]
     rb.update_priority(old, 5.0)
     batch, info = rb.sample(3000, return_info=True)
     assert torch.equal(batch["obs"], obs[info["row_id"]])
-    assert (info["row_id"].min(), rb.stale_updates) == (537, 537)
+    assert (info["row_id"].min(), rb.stale_updates) == (474, 474)
 
 
 def test_a_snapshot_of_a_wrapped_table_loads_whole_and_goes_on(make, tmp_path):
@@ -228,14 +228,21 @@ def test_a_client_that_stops_while_the_frames_come_round_sees_and_leaves_no_wron
     rb.extend(rows[:1])
     with script(VICTIM, address, call, step, env=variants.stoppable()) as victim:
         eventually(lambda: process_state(victim.pid) == "T")
-        rb.extend(rows[1:400])  # The frames come round, and the rows do not.
+        rb.extend(rows[1:470])  # The frames come round, and the rows do not.
         victim.send_signal(fate)
         output = victim.communicate(timeout=30)[0]
     if fate == signal.SIGCONT and "sample" in call:
         assert output == "[1, 1, 1]\n"
     seen = 0
-    for slot in range(402):
+    for slot in range(472):
         with contextlib.suppress(NoSuchRow):
             assert np.diff(rb[slot][:, 0]).tolist() == [1, 1, 1]
             seen += 1
-    assert 350 < seen < 400
+    assert 415 < seen < 430
+
+
+def test_hundreds_of_envs_fill_a_small_table():
+    rb, rows = ReplayBuffer(10_000, frames=CAMERA, layout="env"), play(256, 120, episode=200)
+    for step in range(120):
+        rb.add(part(rows, np.s_[:, step]))
+    assert len(rb) == 10_000

@@ -46,19 +46,20 @@ class Drawer:
         self._conveyor = devices.Conveyor(handle.device) if handle.device else None
         self._plain = not (options.prefetch or self._conveyor)
         self._ahead: Prefetcher[_Drawn] | None = None
-        self._ahead_count = options.batch_size
+        self._ahead_count = 0
         self._loops_ahead: list[Prefetcher[_Drawn]] = []
         self._largest_batch = self._smallest_shared = 0
         self._forks = system.forks
 
     def after_fork(self, handle: "Handle") -> None:
         for ahead in filter(None, (self._ahead, *self._loops_ahead)):
-            ahead.disown()
-        self._ahead = None
+            ahead.after_fork()
         if not is_ranked(handle.options.sampler):
-            self.restart(branch_seed(self.seed, "fork", system.forks - self._forks), None)
+            self._ahead = self._reader = self._first_state = None
+            self.seed = branch_seed(self.seed, "fork", system.forks - self._forks)
         elif self._reader:
             self._reader.after_fork()
+            self._give_back()
         self._forks = system.forks
 
     def restart(self, seed: int, state: tuple[int, ...] | None) -> None:
@@ -69,6 +70,12 @@ class Drawer:
         ahead, self._ahead = self._ahead, None
         for prefetcher in filter(None, (ahead, *self._loops_ahead)):
             prefetcher.stop()
+
+    def _give_back(self) -> None:
+        """Stop prefetching, and take the sampler back to before the batches that are ready."""
+        ahead, self._ahead = self._ahead, None
+        if ahead and (left := ahead.stop()):
+            self._reader.state = left[0].state_before
 
     def pause(self) -> None:
         for prefetcher in filter(None, (self._ahead, *self._loops_ahead)):
@@ -136,8 +143,10 @@ class Drawer:
         leaves = None
         if out is not None:
             leaves = targets.checked(out, handle.form.schema.paths, handle.form.specs(count))
-        if handle.options.prefetch and count == (self._ahead_count or count):
-            self._ahead_count = count
+        if handle.options.prefetch:
+            if count != self._ahead_count:
+                self._give_back()
+                self._ahead_count = count
             ahead = self._ahead = self._ahead or self._prefetcher(handle, reader, count, False)
             results = self._take(handle, ahead, reader, count, False, wait)
             results = results if return_info else results[: handle.form.field_count]
@@ -201,10 +210,16 @@ class Drawer:
 
         def draw_now() -> _Drawn:
             state, alive = reader.state, owner()
-            if alive is None:
+            _, number, size, position, _ = state
+            # The next pass is of the rows that there will be by then.
+            if alive is None or (not one_pass and size and position + count > size):
                 raise StopIteration
             with self._conveyor.aside() if self._conveyor else contextlib.nullcontext() as copied:
-                return _Drawn(self._draw(alive, reader, count, one_pass, True, 0.0), state, copied)
+                results = self._draw(alive, reader, count, one_pass, True, 0.0)
+            if reader.state[1] != number:
+                reader.state = state
+                raise StopIteration
+            return _Drawn(results, state, copied)
 
         return Prefetcher(draw_now, handle.options.prefetch)
 

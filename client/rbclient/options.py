@@ -118,6 +118,11 @@ class Options:
     def check_kind(self, header: Header) -> None:
         if header.on_full and (self.names_sampler or self.window):
             raise not_for_queues("window" if self.window else "sampler")
+        if header.on_full and self.prefetch:
+            raise ArgumentError(
+                "This table is a queue, and rows that were prefetched from it could be lost. Leave "
+                "out prefetch."
+            )
 
     def check_capacity(self, capacity: int) -> None:
         window = self.window

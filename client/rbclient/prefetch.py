@@ -73,28 +73,29 @@ class Prefetcher(Generic[T]):
                 self._changed.wait()
             return list(self._ready)
 
-    def stop(self, timeout: float | None = None) -> None:
+    def stop(self, timeout: float | None = None) -> list[T]:
+        """End the thread, and return what nobody has taken."""
         with self._changed:
             self._draw_now, thread = None, self._thread
             self._changed.notify_all()
-        if thread and thread is not threading.current_thread():
+        if thread and thread.is_alive() and thread is not threading.current_thread():
             thread.join(timeout)
-        self._ready.clear()
+        with self._changed:
+            left = list(self._ready)
+            self._ready.clear()
+        return left
 
-    def disown(self) -> None:
-        """In a forked child, where the thread is missing and the lock may be held."""
-        _running.discard(self)
+    def after_fork(self) -> None:
+        """The thread is missing, and the lock may be held."""
         self._changed, self._thread, self._drawing = threading.Condition(), None, False
-        self._ready.clear()
 
     def _want_more(self) -> None:
         self._wanted = True
-        if self._thread:
+        if self._thread and self._thread.is_alive():
             self._changed.notify_all()
         elif self._draw_now:
-            thread = threading.Thread(target=self._run, name="rbclient-prefetch", daemon=True)
-            thread.start()
-            self._thread = thread
+            self._thread = threading.Thread(target=self._run, name="rbclient-prefetch", daemon=True)
+            self._thread.start()
 
     def _may_go_on(self) -> bool:
         room = len(self._ready) < self._depth

@@ -51,7 +51,10 @@ def checked(
     for path, spec in zip(paths, specs, strict=True):
         if problem := _problem(found[path], *spec):
             raise ArgumentError(f"In out=, {label(path)} is {problem}.")
-    return [found[path] for path in paths]
+    leaves = [found[path] for path in paths]
+    if len(set(map(id, leaves))) < len(leaves):
+        raise ArgumentError("out= has the same array for two fields. Give each its own.")
+    return leaves
 
 
 def fill(targets: Arrays, sources: Arrays) -> None:

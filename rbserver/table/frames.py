@@ -18,7 +18,7 @@ class Frames:
     """One camera: fields whose frames are stored once, however many rows hold them.
 
     `axis` is the one that frames are stacked along, without batch axes, or None if each field is
-    one frame. A tuple among the keys is one nested key. Rows are written and read whole, as ever.
+    one frame. A tuple is one nested key. Rows are written and read whole, as ever.
 
     >>> rb = ReplayBuffer(1_000_000, frames=[Frames(["obs", ("next", "obs")], axis=0)])
     """
@@ -27,7 +27,7 @@ class Frames:
     axis: int | None
 
     def __init__(self, keys: Sequence[Key | Sequence[Key]] | Key, axis: int | None = 0) -> None:
-        listed = keys if isinstance(keys, list | tuple) else [keys]
+        listed = keys if isinstance(keys, list) else [keys]
         paths = tuple(tuple(key) if isinstance(key, list | tuple) else (key,) for key in listed)
         if not paths or any(type(part) not in (str, int) for path in paths for part in path):
             raise ArgumentError(
@@ -64,7 +64,7 @@ def checked_frames(given: object) -> tuple[Frames, ...]:
 
 
 def describe_frames(cameras: Sequence[Frames]) -> list[dict[str, Any]]:
-    return [{"keys": camera.keys, "axis": camera.axis} for camera in cameras]
+    return [{"keys": list(camera.keys), "axis": camera.axis} for camera in cameras]
 
 
 class Camera(NamedTuple):
@@ -124,7 +124,8 @@ def _camera(camera: Frames, schema: Schema, capacity: int) -> Camera:
             "it out of frames=."
         )
     # A new frame a row, a sixteenth more for resets, and those that the oldest rows share.
-    slots = min(capacity * each_row, capacity * 17 // 16 + 256) + 2 * each_row + 128
+    expected = capacity * 17 // 16 + min(capacity // 4, 2560) + 256
+    slots = min(capacity * each_row, expected) + 2 * each_row + 128
     if slots * field_bytes(frame) >> 60:
         raise SchemaError(f"{capacity:,} frames of {frame} are too large. Lower the capacity.")
     return Camera(slots, field_bytes(frame), members)
@@ -133,6 +134,6 @@ def _camera(camera: Frames, schema: Schema, capacity: int) -> Camera:
 def shortage(rows: int, capacity: int) -> str:
     return (
         f"These rows share fewer frames than expected, so the table holds {rows:,} rows and not "
-        f"its capacity of {capacity:,}. It has room for about one new frame a row. Check the keys "
-        "and axis of frames=, or raise the capacity."
+        f"its capacity of {capacity:,}. It has room for about one new frame a row; very short "
+        "episodes, very many envs or a wrong axis in frames= bring more. Raise the capacity."
     )

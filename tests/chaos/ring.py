@@ -105,10 +105,10 @@ class RingRig(Rig):
 
 
 class FramesRig(RingRig):
-    """Each row brings three new frames, so the frames come round a little before the rows do."""
+    """Each row brings four new frames, so the frames come round before the rows do."""
 
     CONFIG = RingRig.CONFIG.replace("eps = 0", 'eps = 0, frames = [{ keys = ["obs", "next_obs"] }]')
-    FULL = 220
+    FULL = 180
 
     def begin(self):
         warnings.filterwarnings("ignore", "These rows share")

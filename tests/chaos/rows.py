@@ -13,8 +13,8 @@ def key_of(writer, env, step):
 
 
 def _payload(key):
-    """Eight frames, five of which the step before has too."""
-    return (3 * key[..., None, None] + _FRAMES) * _PATTERN
+    """Eight frames, four of which the step before has too."""
+    return (4 * key[..., None, None] + _FRAMES) * _PATTERN
 
 
 def make(writer, first_step, steps):

@@ -38,7 +38,9 @@ inline u64 hash_bytes(const char* data, size_t bytes) {
 class FrameRing {
  public:
   // Older frames are stored afresh, or a row would die long before its neighbours.
-  static u64 oldest_shared(u64 slots) { return std::max<u64>(slots / 64, 128); }
+  static u64 oldest_shared(u64 slots) {
+    return std::max<u64>({slots / 64, std::min<u64>(slots / 6, 2560), 128});
+  }
   static u64 hints_for(u64 slots) { return std::bit_ceil(16 * oldest_shared(slots)); }
   static size_t stride_for(size_t bytes) {
     const size_t step = bytes >= 512 ? 64 : 8;
