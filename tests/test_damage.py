@@ -31,7 +31,7 @@ def test_the_kernels_are_clean_under_asan_and_ubsan():
     )
     skipped = "not served and not tcp and not compile and not racing and not a_kill and not ranks"
     skipped += " and not stopped_writer_holds and not stopped_reader and not dead_writers"
-    skipped += " and not overtaken_writers and not come_round"
+    skipped += " and not overtaken_writers and not come_round and not just_after_it"
     command = [sys.executable, "-m", "pytest", "-qx", "--capture=sys", "-k", skipped, *files]
     done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]

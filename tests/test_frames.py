@@ -216,7 +216,10 @@ VICTIM = """
     [
         ("rb.add(np.full((4, 8), [[0], [1], [2], [3]]))", "frame compared"),
         ("rb.add(np.full((4, 8), [[-4], [-3], [-2], [-1]]))", "rows evicted"),
-        ("np.diff(rb.sample(1)[0, :, 0]).tolist()", "about to read frames"),
+        (
+            "[b[0, :, 0] - 4 * i['row_id'] for b, i in [rb.sample(1, return_info=True)]][0]",
+            "about to read frames",
+        ),
     ],
 )
 def test_a_client_that_stops_while_the_frames_come_round_sees_and_leaves_no_wrong_row(
@@ -232,13 +235,29 @@ def test_a_client_that_stops_while_the_frames_come_round_sees_and_leaves_no_wron
         victim.send_signal(fate)
         output = victim.communicate(timeout=30)[0]
     if fate == signal.SIGCONT and "sample" in call:
-        assert output == "[1, 1, 1]\n"
+        assert output == "[0 1 2 3]\n"
     seen = 0
     for slot in range(472):
         with contextlib.suppress(NoSuchRow):
             assert np.diff(rb[slot][:, 0]).tolist() == [1, 1, 1]
             seen += 1
     assert 415 < seen < 430
+
+
+@pytest.mark.filterwarnings("ignore:These rows share")
+def test_a_frame_that_is_replaced_just_after_it_was_compared_is_not_shared(serve):
+    address = serve(capacity=1000, frames=[Frames([()], None)]).address
+    rb = connect(address, output="numpy")
+    rb.add(np.full(8, -1))
+    call = "rb.add(np.full(8, -1))"
+    with script(VICTIM, address, call, "frame compared", env=variants.stoppable()) as victim:
+        eventually(lambda: process_state(victim.pid) == "T")
+        rb.extend(np.arange(1130)[:, None].repeat(8, 1)[:565])
+        rb.extend(np.arange(1130)[:, None].repeat(8, 1)[565:])  # The last replaces that one frame.
+        victim.send_signal(signal.SIGCONT)
+        assert victim.communicate(timeout=30)[0] == "1\n"
+    with pytest.raises(NoSuchRow):  # Storing it afresh drops the rows up to the next frame's.
+        rb[1]
 
 
 def test_hundreds_of_envs_fill_a_small_table():

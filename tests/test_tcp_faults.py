@@ -123,7 +123,7 @@ def test_a_server_killed_in_mid_write_stores_the_rest_and_no_more(service, kind,
             local.extend(np.full(60, -1))
             while len(local):
                 taken.extend(local.sample(1).tolist())
-        server.start()
+        server.start(variants.stoppable())
 
     done = in_thread(trouble)
     slots, info = rb.extend(np.array([[1, 2, 3], [101, 102, 103]]), return_info=True)
