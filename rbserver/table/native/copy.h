@@ -32,6 +32,11 @@ inline void with_copier(size_t bytes, Use&& use) {
   if (bytes == 1) return use([](char* to, const char* from) { *to = *from; });
 }
 
+// The address may lie beyond the array.
+inline void prefetch_past(const char* start, size_t offset) {
+  __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(start) + offset));
+}
+
 // One long copy from cold memory waits on one stream of cache misses at a time. Taking turns among
 // several rows keeps several in flight, and about halves the time.
 constexpr size_t kStreams = 4, kLongField = 1024;
@@ -41,8 +46,7 @@ inline void copy_in_turns(char* to, const char* const (&from)[kStreams], size_t 
   for (size_t next = 0; next < bytes; next += kLine) {
     const size_t at = std::min(next, bytes - kLine);
     for (size_t i = 0; i < kStreams; ++i) {
-      __builtin_prefetch(
-          reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(from[i]) + at + kAhead));
+      prefetch_past(from[i], at + kAhead);
       std::memcpy(to + i * bytes + at, from[i] + at, kLine);
     }
   }
@@ -116,13 +120,86 @@ inline void gather_field(const Ring& ring, const Field& field, const Seen* rows,
   RB_STEP("field read");
 }
 
+// A frame, and the one or two places that it goes to.
+struct FrameCopy {
+  const char* from;
+  char *to, *also;
+};
+
+inline void copy_frames(const std::vector<FrameCopy>& copies, size_t bytes) {
+  constexpr size_t kLine = 64, kAhead = 1024, kTurns = 2;
+  for (size_t first = 0; first < copies.size(); first += kTurns) {
+    FrameCopy turn[kTurns];
+    const char* following[kTurns];
+    for (size_t i = 0; i < kTurns; ++i) {
+      turn[i] = copies[std::min(first + i, copies.size() - 1)];
+      following[i] = copies[std::min(first + kTurns + i, copies.size() - 1)].from;
+    }
+    for (size_t next = 0; next < bytes; next += kLine) {
+      const size_t at = std::min(next, bytes - kLine), ahead = next + kAhead;
+#pragma GCC unroll 4
+      for (size_t i = 0; i < kTurns; ++i) {
+        __builtin_prefetch(ahead < bytes ? turn[i].from + ahead : following[i] + (ahead - bytes));
+        char line[kLine];
+        std::memcpy(line, turn[i].from + at, kLine);
+        std::memcpy(turn[i].to + at, line, kLine);
+        prefetch_past(turn[i].to, ahead);
+        if (!turn[i].also) continue;
+        std::memcpy(turn[i].also + at, line, kLine);
+        prefetch_past(turn[i].also, ahead);
+      }
+    }
+  }
+}
+
+// Copies `count` rows to consecutive places. A long frame that a row holds twice is read once.
+inline void gather_rows(const Ring& ring, const Seen* rows, size_t count, char* const* columns,
+                        size_t place) {
+  constexpr size_t kLookBack = 16;
+  const auto camera_of = [&](size_t i) {
+    const Field& field = ring.fields[i];
+    return field.frames && field.outer == 1 && field.frames->bytes >= kLongField ? field.frames
+                                                                                 : nullptr;
+  };
+  std::vector<const FrameRing*> cameras;
+  for (size_t i = 0; i < ring.fields.size(); ++i) {
+    if (!camera_of(i)) {
+      gather_field(ring, ring.fields[i], rows, count, columns[i], place);
+    } else if (std::ranges::find(cameras, camera_of(i)) == cameras.end()) {
+      cameras.push_back(camera_of(i));
+    }
+  }
+  for (const FrameRing* camera : cameras) {
+    RB_STEP("about to read frames");
+    std::vector<FrameCopy> copies;
+    copies.reserve(8 * count);
+    for (size_t row = 0; row < count; ++row) {
+      const size_t own = copies.size();
+      for (size_t i = 0; i < ring.fields.size(); ++i) {
+        const Field& field = ring.fields[i];
+        for (size_t index = 0; camera_of(i) == camera && index < field.stack; ++index) {
+          const char* from = frame_of(field, ring.row(rows[row].slot), index);
+          char* to = columns[i] + (place + row) * field.bytes + index * camera->bytes;
+          size_t same = std::max(own + kLookBack, copies.size()) - kLookBack;
+          while (same < copies.size() && (copies[same].from != from || copies[same].also)) ++same;
+          if (same == copies.size())
+            __builtin_prefetch(from), copies.push_back({from, to, nullptr});
+          else
+            copies[same].also = to;
+        }
+      }
+    }
+    copy_frames(copies, camera->bytes);
+  }
+}
+
 // An ordinary store first reads its cache line, which for a cold slot doubles the traffic.
 inline void copy_past_cache(char* to, const char* from, size_t bytes) {
 #ifdef __SSE2__
   const size_t head = -reinterpret_cast<uintptr_t>(to) % 64, end = bytes - (bytes - head) % 64;
   std::memcpy(to, from, head);
   for (size_t at = head; at < end; at += 64) {
-    __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(from) + at + 1024));
+    prefetch_past(from, at + 1024);
     for (size_t part = at; part < at + 64; part += 16) {
       _mm_stream_si128(reinterpret_cast<__m128i*>(to + part),
                        _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + part)));

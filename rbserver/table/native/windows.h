@@ -102,9 +102,7 @@ class WindowBase {
   }
 
   void gather(const Seen* rows, size_t count, size_t place) const {
-    for (size_t i = 0; i < ring_.fields.size(); ++i) {
-      gather_field(ring_, ring_.fields[i], rows, count, batch_.columns[i], place);
-    }
+    gather_rows(ring_, rows, count, batch_.columns, place);
   }
 
   bool all_unchanged(const Seen* rows, size_t count) const {
