@@ -22,7 +22,7 @@ import rbclient
 import rbserver
 from workloads import PIXELS, STATE
 
-TURNS, TURN_S = 25, 0.15
+TURNS, TURN_S, REVERB_TURN_S = 15, 0.2, 0.5
 # A workload, whether it writes, and the rows of one call.
 LINES = [(STATE, True, 64), (STATE, False, 256), (PIXELS, True, 32), (PIXELS, False, 32)]
 
@@ -86,7 +86,7 @@ def reverb(stack, writing):
     process = stack.enter_context(subprocess.Popen(command, text=True, bufsize=1, **pipes))
 
     def turn():
-        print("write" if writing else "sample", TURN_S, file=process.stdin)
+        print("write" if writing else "sample", REVERB_TURN_S, file=process.stdin)
         return float(process.stdout.readline())
 
     turn()

@@ -73,5 +73,9 @@ else:
         calls = lines(f"localhost:{int(process.stdout.readline())}")
         for request in sys.stdin:
             line, seconds = request.split()
-            print(max(rate(call, float(seconds)) for call in calls[line]), flush=True)
+            if line == "sample":  # Use up the rows that it fetched while others took their turns.
+                rate(calls[line][0], 1)
+            best = max(rate(call, float(seconds)) for call in calls[line])
+            time.sleep(1 if line == "sample" else 0)  # And let it fetch again before theirs.
+            print(best, flush=True)
         process.kill()

@@ -245,7 +245,7 @@ class Kernel {
     if (whole == draws.size()) return outputs.arrays;
     const u64 slot = draws[whole].slot;
     Seen seen;
-    const bool busy = ring.being_written(slot) || ring.see(slot, ring.floor(), seen);
+    const bool busy = ring.being_written(slot) || ring.see(slot, ring.oldest(), seen);
     return nb::make_tuple(fail(busy ? kContended : kNoSuchRow), slot);
   }
 

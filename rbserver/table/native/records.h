@@ -41,7 +41,7 @@ inline std::vector<u64> slots_of_stopped_writers(const Ring& ring) {
 inline size_t export_rows(const Ring& ring, const Tree* tree, const Queue* queue, u64 first,
                           u64 count, char* out) {
   constexpr int kTries = 8;
-  const i64 floor = queue ? Queue::span(ring).tail : ring.floor();
+  const i64 floor = queue ? Queue::span(ring).tail : ring.oldest();
   const bool framed =
       std::ranges::any_of(ring.fields, [](const Field& field) { return field.frames; });
   size_t saved = 0;
@@ -69,7 +69,7 @@ inline size_t export_rows(const Ring& ring, const Tree* tree, const Queue* queue
       for (size_t i = 0; framed && i < ring.fields.size(); to += ring.fields[i++].bytes) {
         gather_field(ring, ring.fields[i], &seen, 1, to, 0);
       }
-      if (!ring.unchanged(seen)) continue;
+      if (!ring.intact(seen)) continue;
       out += sizeof record + ring.row_bytes;
       ++saved;
       break;
@@ -168,7 +168,7 @@ inline std::array<u64, 3> audit_slots(const Ring& ring, const Tree* tree, bool r
   u64 rows = 0, held = 0, wrong = 0;
   for (u64 slot = 0; slot < ring.capacity; ++slot) {
     Seen seen;
-    const bool found = ring.see(slot, ring.floor(), seen);
+    const bool found = ring.see(slot, ring.oldest(), seen);
     const u64 word = tree ? tree->leaf_at(slot).load(kRelaxed) : 0;
     const bool usable = found && ring.slot_of(seen.id) == slot;
     const bool weighed = !tree || (leaf::tag(word) == tree->tag_of(seen.id) &&
@@ -176,7 +176,7 @@ inline std::array<u64, 3> audit_slots(const Ring& ring, const Tree* tree, bool r
     const bool sound = usable && weighed && seen.id < ring.control->cursor.load();
     rows += usable;
     held += stamp::held(seen.stamp);
-    wrong += found && !sound && ring.unchanged(seen) && seen.id >= ring.floor();
+    wrong += found && !sound && ring.unchanged(seen) && seen.id >= ring.oldest();
     if (!repair) continue;
     if (usable) {
       raise_to(ring.control->cursor, seen.id + 1);

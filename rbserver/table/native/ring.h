@@ -51,6 +51,7 @@ struct Ring {
   i64 floor() const { return control->floor.load(kAcquire) & kIdMask; }
   i64 head() const { return control->head.load(kAcquire) & kIdMask; }
   i64 evicted() const { return control->evicted.load(kRelaxed); }
+  i64 oldest() const { return std::max(floor(), evicted()); }  // Lower ids are dead.
   i64 take_ids(i64 count) const { return control->cursor.fetch_add(count) & kIdMask; }
 
   u64 length() const {
@@ -118,13 +119,16 @@ struct Ring {
     seen.slot = slot;
     seen.stamp = source.stamp.load(kAcquire);
     seen.id = (source.id_plus_one.load(kRelaxed) & kIdMask) - 1;
-    return stamp::ready(seen.stamp) && seen.id >= floor && seen.id >= evicted();
+    return stamp::ready(seen.stamp) && seen.id >= floor;
   }
 
   bool unchanged(const Seen& seen) const {
     std::atomic_thread_fence(kAcquire);  // The copy precedes the recheck.
-    return at(seen.slot).stamp.load(kRelaxed) == seen.stamp && seen.id >= evicted();
+    return at(seen.slot).stamp.load(kRelaxed) == seen.stamp;
   }
+
+  // Also that the frames which were copied were the row's own.
+  bool intact(const Seen& seen) const { return unchanged(seen) && seen.id >= evicted(); }
 
   // Longer rows are left to the hardware, which follows a sequential copy by itself.
   template <int kForWriting = 0>

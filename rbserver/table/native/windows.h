@@ -60,11 +60,12 @@ class WindowBase {
         spec_(spec),
         batch_(batch),
         floor_(ring.floor()),
+        oldest_(ring.oldest()),
         length_(ring.length()),
-        walker_(ring, spec.episodes, floor_) {}
+        walker_(ring, spec.episodes, oldest_) {}
 
   u64 rows_visited() const { return walker_.rows_visited; }
-  bool outdated() const { return ring_.floor() != floor_; }
+  bool outdated() const { return ring_.floor() != floor_ || ring_.oldest() != oldest_; }
   u64 longest_run = 0;  // Set by a Slice's scan.
   Ages ages;            // Of the rows that were read.
 
@@ -73,7 +74,7 @@ class WindowBase {
 
   bool present(const Draw& draw) {
     Seen seen;
-    const bool found = ring_.see(draw.slot, floor_, seen);
+    const bool found = ring_.see(draw.slot, oldest_, seen);
     if (drawn_fairly(draw, found, seen)) return true;
     return ++walker_.rows_visited, false;
   }
@@ -106,7 +107,8 @@ class WindowBase {
   }
 
   bool all_unchanged(const Seen* rows, size_t count) const {
-    return std::all_of(rows, rows + count, [&](const Seen& row) { return ring_.unchanged(row); });
+    return std::all_of(rows, rows + count, [&](const Seen& row) { return ring_.unchanged(row); }) &&
+           ring_.intact(rows[0]);  // The oldest.
   }
 
   void label(const Seen* rows, size_t count, size_t place) {
@@ -137,7 +139,7 @@ class WindowBase {
   const Tree* tree_;
   const WindowSpec& spec_;
   const Batch& batch_;
-  const i64 floor_;
+  const i64 floor_, oldest_;
   const u64 length_;
   Walker walker_;
   std::vector<Seen> rows_;
@@ -161,14 +163,14 @@ class RowWindow : public WindowBase {
       size_t count = 0;
       for (; count < group && next < draws.size(); ++next) {
         if (next + kAhead < draws.size()) ring_.prefetch(draws[next + kAhead].slot);
-        const bool found = ring_.see(draws[next].slot, floor_, rows[count]);
+        const bool found = ring_.see(draws[next].slot, oldest_, rows[count]);
         masses[count] = leaf::mass(draws[next].leaf);
         count += drawn_fairly(draws[next], found, rows[count]);
       }
       for (;;) {
         gather(rows, count, place);
         size_t whole = 0;
-        while (whole < count && ring_.unchanged(rows[whole])) ++whole;
+        while (whole < count && ring_.intact(rows[whole])) ++whole;
         if (whole == count) break;
         std::copy(rows + whole + 1, rows + count, rows + whole);
         std::copy(masses + whole + 1, masses + count, masses + whole);
@@ -188,7 +190,7 @@ class RowWindow : public WindowBase {
   void scan(u64 length, Found found) const {
     Seen seen;
     for (u64 slot = 0; slot < length; ++slot) {
-      if (ring_.see(slot, floor_, seen)) found(slot);
+      if (ring_.see(slot, oldest_, seen)) found(slot);
     }
   }
 

@@ -188,7 +188,7 @@ inline void update_masses(const Ring& ring, const Tree& tree, std::span<const i6
     tags[i] = tree.tag_of(targets[i]);
     tree.prefetch_path(slots[i]);
   }
-  const i64 floor = std::max(ring.floor(), ring.evicted());
+  const i64 floor = ring.oldest();
   const Tree::Change change(tree);
   double largest = -1;
   size_t applied = 0;
