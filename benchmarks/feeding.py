@@ -63,10 +63,8 @@ def learners():
     print("\n| Time in `sample` | 32 rows | 256 rows |\n| --- | ---: | ---: |")
     for device in ["cpu", "cuda"][: 1 + torch.cuda.is_available()]:
         for prefetch in (0, 2):
-            shares = [
-                share_in_sample(filled(device=device, prefetch=prefetch), count, device)
-                for count in (32, 256)
-            ]
+            rb = filled(device=device, prefetch=prefetch)
+            shares = [share_in_sample(rb, count, device) for count in (32, 256)]
             print(
                 f"| {device}, prefetch={prefetch} | {shares[0]:.1%} | {shares[1]:.1%} |", flush=True
             )

@@ -79,6 +79,21 @@ def test_reduce_overhead_never_replays_a_stale_batch(options):
     assert manager.new_graph_id().id > 0  # The rest of the step did run as CUDA graphs.
 
 
+@pytest.mark.parametrize("prefetch", [0, 2])
+def test_reduce_overhead_is_right_with_no_backward_pass_too(prefetch):
+    torch.compiler.reset()
+    rb, held = counting(width=64, device="cuda", prefetch=prefetch), []
+
+    @torch.compile(mode="reduce-overhead", fullgraph=True)
+    def step():
+        batch, info = rb.sample(2, return_info=True)
+        return batch["obs"].mean() + info["row_id"].sum() + rb.sample(2)["obs"].mean()
+
+    for turn in range(20):
+        held.append(torch.empty(2, 64, device="cuda"))  # So that batches move.
+        assert step().item() == 16 * turn + 4
+
+
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
 @pytest.mark.parametrize(
     "call", ["rb.sample(1)", "rb.add(1.0)", "rb.length", "rb.latest()", "compiled()"]

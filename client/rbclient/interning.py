@@ -96,5 +96,10 @@ def describe(key: str) -> tuple[Outline, str, tuple[int, ...], tuple[str, ...]]:
 
 
 @_at_trace_time
+def result_count(key: str, return_info: bool) -> int:
+    return FORMS[key].field_count + len(FORMS[key].info_keys) * return_info
+
+
+@_at_trace_time
 def checked_batch_size(token: torch.Tensor, count: object) -> int:
     return tracing.handle_of(token).checked_batch_size(count)

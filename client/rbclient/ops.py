@@ -5,6 +5,7 @@ effect, so that a compiler neither reorders, merges nor deletes it.
 """
 
 import math
+import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
@@ -21,7 +22,7 @@ try:
     from torch._library.effects import EffectType
 except ImportError:
     raise ArgumentError(
-        f"Compiling a ReplayBuffer needs torch 2.13 or newer, not {torch.__version__}. Upgrade "
+        f"Compiling a ReplayBuffer needs torch 2.11 or newer, not {torch.__version__}. Upgrade "
         "torch, or call the buffer outside torch.compile."
     ) from None
 
@@ -42,6 +43,7 @@ SHIPMENTS: dict[str, Shipment] = {}
 
 _INFO_DTYPES = {"priority_weight": torch.float32, "discount": torch.float32, "mask": torch.bool}
 _ONE_FOR_EACH_DRAW = ("priority_weight", "discount", "anchor_id")
+_staged = threading.local()
 _library = torch.library.Library("rbserver", "DEF")  # type: ignore[no-untyped-call]
 
 
@@ -101,11 +103,19 @@ def _sample(token: Tensor, key: str, count: int, return_info: bool, timeout: flo
     if handle.key != key:  # The graph would misread the memory.
         raise SchemaError("This graph was compiled for a table of another schema. Compile again.")
     results = _tensors(handle.sample(count, return_info, timeout_of(timeout)))
+    if handle.device:
+        _staged.results = dict(enumerate(results))
+        return [token.new_empty(0)]
     # Inductor assumes this much of an op's results, and one that came over TCP may lack it.
     return [result.clone() if result.data_ptr() % 16 else result for result in results]
 
 
 def _fake_sample(token: Tensor, key: str, count: int, return_info: bool, timeout: float) -> Tensors:
+    on_host = FORMS[key].device == "cpu"
+    return _fake_batch(token, key, count, return_info) if on_host else [token.new_empty(0)]
+
+
+def _fake_batch(token: Tensor, key: str, count: int, return_info: bool) -> Tensors:
     form = FORMS[key]
     lead = (count, *form.window_shape)
     results = [
@@ -153,6 +163,13 @@ _define(
     "str reduce) -> ()",
     _update_priority,
     lambda *_: None,
+)
+# Inductor would index a list of GPU tensors inside a CUDA graph, and then replay their first
+# addresses for ever. So on a device, `sample` only stages its results, and this gives them out.
+_define(
+    "unload(Tensor token, str key, SymInt count, int place) -> Tensor",
+    lambda token, key, count, place: _staged.results.pop(place),
+    lambda token, key, count, place: _fake_batch(token, key, count, True)[place],
 )
 _define(
     "flush(Tensor token, float timeout) -> ()",

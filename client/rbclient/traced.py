@@ -129,6 +129,9 @@ def sample(handle: Handle, batch_size: int | None, return_info: bool, timeout: T
     results = torch.ops.rbserver.sample(
         handle.token, handle.key, count, return_info, _seconds(timeout)
     )
+    if handle.device is not None:
+        places = range(interning.result_count(handle.key, return_info))
+        results = [torch.ops.rbserver.unload(handle.token, handle.key, count, n) for n in places]
     leaves = list(_outputs(handle, results))
     batch = _build(outline, leaves, (count, *window_shape) if output == "tensordict" else None)
     if not return_info:
