@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import variants
-from helpers import ROOT, python
-from rbclient import Field, Prioritized, ReplayBuffer, Slice
+from helpers import OPEN_PORT, ROOT, python
+from rbclient import Field, Prioritized, ReplayBuffer, Slice, connect
 
 FIXTURES = ROOT / "tests/fixtures"
 FUZZ = ROOT / "tests/fuzz"
@@ -76,3 +76,19 @@ def test_format_1_opens_whole(kind, tmp_path):
     assert batch["t"][:, 0].unique().tolist() == [2, 5, 102, 105]
     assert (batch["t"].diff() == 1).all()
     assert np.allclose(info["priority_weight"], 3 / (info["anchor_id"] // 2 + 1))
+
+
+def test_format_1_queues_frames_and_receipts_open_whole(serve, tmp_path):
+    """Written over TCP. The queue got rows 0 to 11 and handed out nine. The other table got steps 0
+    to 7, whose frames are each 16 bytes of the step's number, and of the next."""
+    shutil.copytree(FIXTURES / "format-1/served", tmp_path / "run")
+    (tmp_path / "server.toml").write_text(
+        'dir = "run"\ntables.queue = { capacity = 4, kind = "queue" }\n'
+        'tables.frames = { capacity = 6, frames = [{ keys = ["obs", "next_obs"] }] }'
+    )
+    address = serve(tmp_path / "server.toml", **OPEN_PORT).tcp_address
+    queue, frames = (connect(address, name, timeout=0) for name in ("queue", "frames"))
+    assert (len(queue), queue.sample(3).tolist()) == (3, [9, 10, 11])
+    obs = (np.array([6, 7, 2, 3, 4, 5])[:, None, None] + np.arange(2)[:, None]).repeat(16, 2)
+    assert np.array_equal(frames[:]["obs"], obs)
+    assert np.array_equal(frames[:]["next_obs"], obs + 1)
