@@ -13,7 +13,6 @@ from rbclient import devices, targets, windows
 from rbclient.options import DEFAULT, Timeout, branch_seed, is_ranked
 from rbclient.prefetch import Prefetcher
 from rbclient.samplers import Prioritized, WithoutReplacement
-from rbserver import values
 from rbserver.errors import ArgumentError
 from rbserver.table import system
 from rbserver.table.interface import Arrays
@@ -135,7 +134,7 @@ class Drawer:
         reader = self._reader
         if count >= self._smallest_shared:
             reader.threads = _threads()
-        wait = handle.read_timeout if timeout is DEFAULT else values.seconds(timeout)
+        wait = handle.read_wait(timeout)
         if self._plain and out is None:
             return self._gather(handle, reader, count, False, return_info, wait, None)
 

@@ -233,9 +233,9 @@ class Handle:
             raise ArgumentError("No batch size is set. Pass one, or give the handle batch_size=.")
         return count
 
-    def sample(self, count: Any, return_info: bool, timeout: Timeout, out: Any = None) -> Arrays:
+    def sample(self, count: Any, return_info: bool, timeout: Timeout) -> Arrays:
         """The fields, then any info arrays."""
-        return self.drawer.sample(self, count, return_info, timeout, out)
+        return self.drawer.sample(self, count, return_info, timeout)
 
     def on_host(self, results: Arrays) -> Arrays:
         assert self.form

@@ -18,7 +18,7 @@ from rbserver.table.records import record_bytes
 from rbserver.table.schema import Schema
 from rbserver.table.stores import FileStore
 from rbserver.wire import messages, payloads
-from rbserver.wire.frames import Frames, frames_of
+from rbserver.wire.frames import Framing, frames_of
 from rbserver.wire.messages import Message
 from rbserver.wire.payloads import malformed
 
@@ -87,7 +87,7 @@ class Session:
         self._failure: ReplayError | None = None  # Of a pipelined write; no later one may pass it.
         self._readers: dict[bytes, tuple[_native.Reader, int, list[int]]] = {}
         self._load: Load | None = None
-        self._rows: Frames | None = None
+        self._rows: Framing | None = None
 
     def open(self, call: Call, name: str) -> None:
         (tails,) = call.parts(1)
@@ -139,7 +139,7 @@ class Session:
         schema = table.schema()
         if schema is None:
             raise ArgumentError("The table has no schema yet. Write some rows first.")
-        self._rows = self._rows or Frames(schema.fields)
+        self._rows = self._rows or Framing(schema.fields)
         return schema
 
     def _schema(self, table: MappedTable, call: Call) -> Answer:

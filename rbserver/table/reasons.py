@@ -26,14 +26,18 @@ def not_for_queues(what: str) -> ArgumentError:
     )
 
 
+def _too_large(header: Header) -> ArgumentError:
+    return ArgumentError(
+        f"The batch has more rows than the queue's capacity of {header.capacity:,}, so it "
+        "could never pass. Split it, or raise the capacity; one whole rollout is one add()."
+    )
+
+
 def refusal(status: int, header: Header) -> ReplayError | None:
     """The error for a status that waiting will not change."""
     match status:
         case _native.TOO_LARGE:
-            return ArgumentError(
-                f"The batch has more rows than the queue's capacity of {header.capacity:,}, so it "
-                "could never pass. Split it, or raise the capacity; one whole rollout is one add()."
-            )
+            return _too_large(header)
         case _native.FINISHED:
             return Finished(
                 "The run is over: finish() was called on this table. Exit, or call clear() to "
@@ -68,7 +72,7 @@ def refusal(status: int, header: Header) -> ReplayError | None:
 
 def check_batch(header: Header, rows: int) -> None:
     if header.on_full == "wait" and rows > header.capacity:
-        raise refusal(_native.TOO_LARGE, header) or AssertionError
+        raise _too_large(header)
 
 
 def timeout(

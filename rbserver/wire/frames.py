@@ -37,7 +37,7 @@ def _bytes_of(leaf: Any) -> Any:
     return flat.view(sys.modules["torch"].uint8).numpy()
 
 
-class Frames:
+class Framing:
     """For arrays of these fields, which lie one after another, none split between two frames."""
 
     def __init__(self, fields: Sequence[Field]) -> None:

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import functools
+import math
 import mmap
 import os
 import sys
@@ -26,7 +27,7 @@ from rbserver.table.schema import Field, Schema
 from rbserver.wire import keys, messages, payloads
 from rbserver.wire.address import Endpoint
 from rbserver.wire.channel import Channel, Reply, Target
-from rbserver.wire.frames import Frames
+from rbserver.wire.frames import Framing
 from rbserver.wire.messages import Message
 
 _ID = Field((), "int64")
@@ -58,7 +59,7 @@ class RemoteReader:
         self.packed = payloads.pack_reading(reading)
         self.steps = payloads.steps_of(reading)
         self.in_passes = reading.passes is not None
-        self.results = [Frames(payloads.sample_fields(reading, schema, i)) for i in (False, True)]
+        self.results = [Framing(payloads.sample_fields(reading, schema, i)) for i in (False, True)]
         self.after_fork()
 
     def after_fork(self) -> None:
@@ -109,7 +110,7 @@ class RemoteTable:
         self._pipeline, self._timeout = pipeline, timeout
         self._schema: Schema | None = None
         self._token = memoryview(mmap.mmap(-1, 8, mmap.MAP_PRIVATE))
-        self._labels = [Frames([_ID]), Frames([_ID, _ID])]
+        self._labels = [Framing([_ID]), Framing([_ID, _ID])]
         self._seats: list[_Seat] = []
         self.after_fork()
         system.watch_forks(self)
@@ -184,8 +185,8 @@ class RemoteTable:
     def _adopt(self, reply: Reply) -> Schema | None:
         if frames := reply[1]:
             schema = Schema.decode(frames[0].bytes, "The server's schema")
-            self._rows = Frames(schema.fields)
-            self._latest = Frames([*schema.fields, _ID, _ID])
+            self._rows = Framing(schema.fields)
+            self._latest = Framing([*schema.fields, _ID, _ID])
             self._schema = schema
         return self._schema
 
@@ -229,8 +230,7 @@ class RemoteTable:
             return None
         lead, frames = packed
         frames += [extra.tobytes() for extra in extras]
-        count = (lead[0] * lead[1] if len(lead) == 2 else lead[0]) if lead else 1
-        size = self._check_size(count, sum(map(len, frames)))
+        size = self._check_size(math.prod(lead), sum(map(len, frames)))
         fields = {
             "op": "write",
             "envs": lead[0] if axes[0] else None,
