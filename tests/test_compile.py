@@ -243,7 +243,7 @@ def test_errors_keep_their_types(compiler):
     with pytest.raises(Empty):
         draw()
     with pytest.raises(SchemaError, match="'task'"):
-        write({"x": torch.tensor(1), "task": "left"})
+        write({"x": torch.tensor(1), "task": None})
     assert rb.schema is None
     write({"x": torch.tensor(1)})
     with pytest.raises(ArgumentError, match="batch size"):

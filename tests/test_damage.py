@@ -25,6 +25,7 @@ def test_the_kernels_are_clean_under_asan_and_ubsan():
     files += [
         f"tests/test_{name}.py" for name in ("windows", "snapshots", "sharing", "queues", "frames")
     ]
+    files += [f"tests/test_{name}.py" for name in ("updates", "varying", "selection", "hindsight")]
     files.append("tests/test_feeding.py::test_threads_change_no_result")
     files.append(
         "tests/test_recovery.py::test_a_table_that_was_open_is_not_trusted_until_it_is_recovered"
@@ -32,6 +33,7 @@ def test_the_kernels_are_clean_under_asan_and_ubsan():
     skipped = "not served and not tcp and not compile and not racing and not a_kill and not ranks"
     skipped += " and not stopped_writer_holds and not stopped_reader and not dead_writers"
     skipped += " and not overtaken_writers and not come_round and not just_after_it"
+    skipped += " and not graph and not stable_baselines"
     command = [sys.executable, "-m", "pytest", "-qx", "--capture=sys", "-k", skipped, *files]
     done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]

@@ -44,6 +44,14 @@ def test_impala_solves_cartpole():
     assert float(re.search(r"Solved: a mean return of ([\d.]+)", output)[1]) >= 475
 
 
+@pytest.mark.parametrize("ratio", [0.8, 0])
+def test_bit_flipping_is_solved_only_with_hindsight(ratio):
+    with background(EXAMPLES / "bit_flipping.py", "--ratio", ratio, "--rounds", 100) as example:
+        output, errors = example.communicate(timeout=280)
+    solved = float(re.search(r"([\d.]+)% of new goals", output)[1])
+    assert (errors, solved >= 95 if ratio else solved < 1) == ("", True), output
+
+
 def test_two_sac_learners_share_a_table_and_swing_the_pendulum_up():
     torchrun = ("-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1")
     with socket.create_server(("127.0.0.1", 0)) as free:

@@ -15,12 +15,20 @@ pytestmark = pytest.mark.skipif(
 GUARDS = {
     "ring": ["RECHECK", "VERSION", "LAP_CHECK", "LIVENESS_CHECK", "PROBE_ORDER", "GENERATION"],
     "tree": ["SECOND_LOOK", "REPAIR"],
+    "ring UPDATES": ["UPDATE_SWAP", "UPDATE_VERSION"],
 }
 
 
 def check(model, folder, *defines):
+    model, *variants = model.split()
     for command in (
-        ["spin", *defines, "-a", ROOT / "tests/models" / f"{model}.pml"],
+        [
+            "spin",
+            *defines,
+            *(f"-D{variant}" for variant in variants),
+            "-a",
+            ROOT / "tests/models" / f"{model}.pml",
+        ],
         ["gcc", "-O1", "-w", "-DSAFETY", "-DCOLLAPSE", "-o", "pan", "pan.c"],
         ["./pan", "-w24", "-n"],
     ):

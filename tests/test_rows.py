@@ -262,12 +262,8 @@ def shrunk(size):
 
 OBS = torch.zeros(2, 1)
 BAD_ROWS = {
-    "strings": lambda: {"obs": OBS, "task": ["left", "right"]},
-    "non-tensor": lambda: TensorDict({"obs": OBS, "task": "left"}, [2]),
-    "non-tensor stack": lambda: torch.stack(
-        [TensorDict({"obs": OBS[0], "task": word}) for word in ("left", "right")]
-    ),
-    "string array": lambda: {"obs": OBS, "task": np.array(["left", "right"])},
+    "bytes": lambda: {"obs": OBS, "task": np.array([b"left", b"right"])},
+    "other non-tensor": lambda: TensorDict({"obs": OBS, "task": object()}, [2]),
     "objects": lambda: {"obs": OBS, "task": np.array([None, None])},
     "dates": lambda: {"obs": OBS, "task": np.zeros(2, "datetime64[s]")},
     "masked": lambda: {"obs": OBS, "task": np.ma.zeros((2, 1), "f4")},
@@ -303,7 +299,9 @@ def test_what_a_table_cannot_hold_is_refused_by_name(name, first):
     assert (rb.schema is None, rb.cursor) == (first, 0 if first else 2)
 
 
-@pytest.mark.parametrize("row", [cyclic(), {}, None, "text", {1.5: 1}, {("a",): 1}, 2**64, {1, 2}])
+@pytest.mark.parametrize(
+    "row", [cyclic(), {}, None, b"bytes", {1.5: 1}, {("a",): 1}, 2**64, {1, 2}]
+)
 def test_a_refused_first_write_fixes_no_schema(row):
     rb = ReplayBuffer(4)
     with pytest.raises(ReplayError):

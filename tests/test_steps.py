@@ -4,15 +4,26 @@ import contextlib
 import json
 import signal
 
+import numpy as np
 import pytest
 
 import variants
 from chaos import rows
 from helpers import ROOT, eventually, folder_of, process_state, script
-from rbclient import NStep, Prioritized, Slice, StorageError, Uniform, WithoutReplacement, connect
+from rbclient import (
+    Hindsight,
+    NStep,
+    Prioritized,
+    Slice,
+    StorageError,
+    Uniform,
+    WithoutReplacement,
+    connect,
+)
 from tables import assert_tree_exact, tree_of
 
 CAPACITY = 80
+HINDSIGHT = Hindsight("goal", "next_key", lambda achieved, _: achieved * 0 + 1)
 VICTIM = """
     import json, os, sys, rbclient
     from chaos import rows
@@ -79,7 +90,7 @@ class Table:
         oldest = self.rb.cursor - CAPACITY
         assert all(stored.get(i) == key for i, key in self.promised.items() if i >= oldest)
         for sampler in (Uniform(), Prioritized()):
-            for window in (None, Slice(2), NStep(3, 1.0)):
+            for window in (None, Slice(2), NStep(3, 1.0), HINDSIGHT):
                 with self.handle(sampler=sampler, window=window) as learner:
                     assert rows.count_torn(*learner.sample(300, return_info=True)) == 0
         return stored
@@ -127,6 +138,53 @@ def test_an_update_stopped_at_any_step_never_reaches_a_newer_row(table, step, ho
         end(victim, how)
     assert (tree_of(table.folder).masses[:CAPACITY] == 1).all()
     table.check_recovered()
+
+
+LATENT = "rows.latent_of(rows.make(1, 0, 2)['key'], 7)"
+UPDATE = f"rb.update(first, dict.fromkeys(['latent', 'echo'], {LATENT}))"
+
+
+@pytest.mark.parametrize("how", [signal.SIGCONT, signal.SIGKILL], ids=["resumed", "killed"])
+@pytest.mark.parametrize("others", [6, 2 * CAPACITY + 6], ids=["passed", "lapped"])
+@pytest.mark.parametrize("step", ["about to hold", "held", "field written", "published"])
+def test_a_write_back_stopped_at_any_step_risks_only_the_row_that_it_holds(
+    table, step, others, how
+):
+    table = table(10)
+    with table.victim(UPDATE, step) as victim:
+        table.check()
+        table.write(others)
+        table.check()
+        end(victim, how)
+    stored = table.check()
+    if others == 6:
+        dropped = how == signal.SIGKILL and step in ("held", "field written")
+        assert set(range(20)) - set(stored) == ({10} if dropped else set())
+    batch = next(table.rb.batches(CAPACITY))
+    rewritten = batch["key"][batch["latent"][:, 0] != batch["key"]]
+    assert set(rewritten >> 32) <= {3, 4}  # The victim's own rows.
+    assert len(rewritten) == 4 or others > 6 or how == signal.SIGKILL
+    table.check_recovered()
+
+
+def test_a_stopped_write_back_makes_another_skip_that_row_alone(table):
+    table = table(10)
+    with table.victim(UPDATE, "held"):
+        for skipped in (1, 2):
+            table.rb.update({"row_id": np.arange(14)}, {"reward": np.ones(14)})
+            assert table.rb.stale_updates == skipped
+
+
+@pytest.mark.parametrize("window", ["None", "rbclient.Slice(1)", "rbclient.NStep(3, 1.0)"])
+def test_a_pass_copies_a_row_again_that_was_updated_in_mid_copy(table, window):
+    table = table(10)
+    options = f"window={window}, sampler=rbclient.WithoutReplacement(), output='numpy'"
+    batches = f"rbclient.connect(address, {options}).batches(99, return_info=True)"
+    call = f"[(len(batch['key']), rows.count_torn(batch, info)) for batch, info in {batches}]"
+    with table.victim(call, "field read") as victim:
+        latent = rows.latent_of(table.rb[:]["key"], 3)
+        table.rb.update(range(14), {"latent": latent, "echo": latent})
+        assert end(victim, signal.SIGCONT) == [[14, 0]]
 
 
 @pytest.mark.parametrize("joins_first", [True, False], ids=["its successor", "a sampler"])

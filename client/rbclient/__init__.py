@@ -2,7 +2,7 @@
 
 from rbclient.buffer import ReplayBuffer, connect
 from rbclient.samplers import Prioritized, Uniform, WithoutReplacement
-from rbclient.windows import NStep, Slice
+from rbclient.windows import Hindsight, NStep, Slice
 from rbserver.errors import (
     ArgumentError,
     Closed,
@@ -18,8 +18,8 @@ from rbserver.errors import (
     Unreachable,
     WaitTimeout,
 )
+from rbserver.table.fields import Field, Ragged, Text
 from rbserver.table.frames import Frames
-from rbserver.table.schema import Field
 
 __all__ = [
     "ArgumentError",
@@ -29,16 +29,19 @@ __all__ = [
     "Finished",
     "FormatError",
     "Frames",
+    "Hindsight",
     "NStep",
     "NoSuchRow",
     "NoSuchTable",
     "NotAllowed",
     "Prioritized",
+    "Ragged",
     "ReplayBuffer",
     "ReplayError",
     "SchemaError",
     "Slice",
     "StorageError",
+    "Text",
     "Uniform",
     "Unreachable",
     "WaitTimeout",

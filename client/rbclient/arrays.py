@@ -41,7 +41,7 @@ def is_tensor(value: object) -> bool:
 def tensor_problem(tensor: Any) -> str | None:
     """Why a tensor's values cannot be read, if they cannot."""
     if tensor.is_nested:
-        return "a nested tensor. Pad it to one shape"
+        return "a nested tensor. Pad it to one shape, or declare the field as Ragged in schema="
     if tensor.layout != torch().strided:
         return "a sparse tensor. Call to_dense() on it"
     if tensor.is_meta:
@@ -101,7 +101,9 @@ def integers(name: str, value: object) -> NDArray[np.int64]:
     return array.astype(np.int64, order="C")
 
 
+def numbers(name: str, value: object) -> NDArray[Any]:
+    return _numbers(name, value, "biuf", "a number or an array of numbers")
+
+
 def reals(name: str, value: object) -> NDArray[np.float64]:
-    return _numbers(name, value, "biuf", "a number or an array of numbers").astype(
-        np.float64, order="C"
-    )
+    return numbers(name, value).astype(np.float64, order="C")

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, Self
 
-from rbclient import checkpoints, opening, priorities, targets
+from rbclient import checkpoints, opening, targets, updating
 from rbclient.handle import Handle
 from rbclient.options import DEFAULT, Options, Timeout, branch_seed, is_ranked
 from rbclient.samplers import Sampler
 from rbclient.tracing import is_tracing, untraced
-from rbclient.windows import Window
+from rbclient.windows import NestedKey, Window
 from rbserver.errors import ArgumentError
 from rbserver.table.frames import Frames
 from rbserver.table.interface import Counter
@@ -90,8 +90,9 @@ class ReplayBuffer:
         timeout: Timeout = DEFAULT,
     ) -> Any:
         """Write one row, or one step of every env if the layout has envs. Returns as `extend`."""
-        write = _traced().write if is_tracing() else Handle.write
-        results = write(self._handle, row, False, streams, priority, bool(return_info), timeout)
+        handle = self._handle
+        write = _traced().write if is_tracing() else handle.recorder.write
+        results = write(handle, row, False, streams, priority, bool(return_info), timeout)
         return _with_info(results) if return_info else results[0]
 
     def extend(
@@ -108,8 +109,9 @@ class ReplayBuffer:
         With `return_info`, return (slots, {"index": slots, "row_id": ids}). A write that is
         refused or times out stores nothing. A handle with `pipeline=True` returns None.
         """
-        write = _traced().write if is_tracing() else Handle.write
-        results = write(self._handle, rows, True, streams, priority, bool(return_info), timeout)
+        handle = self._handle
+        write = _traced().write if is_tracing() else handle.recorder.write
+        results = write(handle, rows, True, streams, priority, bool(return_info), timeout)
         return _with_info(results) if return_info else results[0]
 
     def flush(self, *, timeout: Timeout = DEFAULT) -> None:
@@ -120,25 +122,30 @@ class ReplayBuffer:
         self,
         batch_size: int | None = None,
         *,
+        keys: list[NestedKey] | None = None,
         return_info: bool = False,
         timeout: Timeout = DEFAULT,
         out: Any = None,
     ) -> Any:
         """Draw a batch, which the caller owns. With `return_info`, return (batch, info).
 
-        A served table waits until it can give one; a single-process table raises `Empty`. `out`, a
-        tree like an earlier batch, is filled and returned in place of a new one.
+        A served table waits until it can give one; a single-process table raises `Empty`. With
+        `keys`, only those fields are read. `out`, a tree like an earlier batch, is filled and
+        returned in place of a new one.
         """
         handle = self._handle
         transform = handle.transform
         if is_tracing():
-            result = _traced().sample(handle, batch_size, bool(return_info), timeout)
+            result = _traced().sample(handle, batch_size, keys, bool(return_info), timeout)
             fill = _traced().fill
         else:
             count = handle.batch_size if batch_size is None else batch_size
+            drawer, form = handle.drawer, handle.form
+            if keys is not None or form is None or not form.readable:
+                form, timeout = drawer.form_for(handle, count, keys, timeout)
             raw_out = out if transform is None else None
-            results = handle.drawer.sample(handle, count, bool(return_info), timeout, raw_out)
-            result = handle.assemble(results, return_info)
+            results = drawer.sample(handle, form, count, bool(return_info), timeout, raw_out)
+            result = form.assemble(results, return_info)
             fill = None if transform is None else targets.fill_from
         if transform is None and out is None:
             return result
@@ -159,9 +166,22 @@ class ReplayBuffer:
         Bare slots may stand in place of `info`, and get no such check. For slices, `priority` is
         [batch], or [batch, length] to be reduced over each slice's real steps.
         """
-        rows, by_slot, mask = priorities.targets_of(info)
-        update = _traced().update_priority if is_tracing() else Handle.update_priority
-        update(self._handle, rows, by_slot, mask, priority, reduce)
+        handle, (rows, by_slot, mask) = self._handle, updating.anchors_of(info)
+        update = _traced().update_priority if is_tracing() else handle.updater.update_priority
+        update(handle, rows, by_slot, mask, priority, reduce)
+
+    def update(self, info: Any, fields: Any) -> None:
+        """Rewrite some fields of sampled rows, skipping padding and any row replaced since.
+
+        `fields` is part of a row, with the batch axes of info["row_id"]. Bare slots may stand in
+        place of `info`, and get no such check. Links and priorities stay.
+
+        >>> batch, info = rb.sample(16, return_info=True)
+        >>> rb.update(info, {"latent": encoder(batch["obs"])})
+        """
+        handle = self._handle
+        update = _traced().update if is_tracing() else handle.updater.update
+        update(handle, *updating.rows_of(info), fields)
 
     @untraced
     def latest(self, *, newer_than: Any = None, return_info: bool = False) -> Any:
@@ -182,10 +202,18 @@ class ReplayBuffer:
         return self._handle.read(index)
 
     @untraced
-    def batches(self, batch_size: int | None = None, *, return_info: bool = False) -> Iterator[Any]:
+    def batches(
+        self,
+        batch_size: int | None = None,
+        *,
+        keys: list[NestedKey] | None = None,
+        return_info: bool = False,
+    ) -> Iterator[Any]:
         """Iterate over samples: for one pass with `WithoutReplacement`, and otherwise for ever."""
         handle = self._handle
-        batches = handle.batches(handle.checked_batch_size(batch_size), bool(return_info))
+        batches = handle.drawer.batches(
+            handle, handle.checked_batch_size(batch_size), keys, bool(return_info)
+        )
         if (transform := handle.transform) is None:
             return batches
         return (
@@ -210,7 +238,7 @@ class ReplayBuffer:
 
     @property
     def stale_updates(self) -> int:
-        """Priority updates ever dropped because their row had been replaced."""
+        """Updates of a priority or a row that were dropped because their row had been replaced."""
         return self._count("stale_updates")
 
     @property

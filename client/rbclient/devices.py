@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 from rbclient import arrays
@@ -58,8 +58,12 @@ class Conveyor:
         empty = self._torch.empty
         return [empty(shape, dtype=dtype, device="cpu", pin_memory=True) for shape, dtype in specs]
 
-    def send(self, tensors: list[Any]) -> list[Any]:
-        return [tensor.to(self._device, non_blocking=self.pins) for tensor in tensors]
+    def send(self, tensors: list[Any], kept: Container[int]) -> list[Any]:
+        """All but those at the places `kept`."""
+        return [
+            tensor if place in kept else tensor.to(self._device, non_blocking=self.pins)
+            for place, tensor in enumerate(tensors)
+        ]
 
     @contextlib.contextmanager
     def aside(self) -> Iterator[Any]:
@@ -84,4 +88,5 @@ class Conveyor:
         stream = self._torch.cuda.current_stream(self._device)
         stream.wait_event(done)
         for tensor in tensors:
-            tensor.record_stream(stream)
+            if tensor.is_cuda:
+                tensor.record_stream(stream)

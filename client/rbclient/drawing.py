@@ -10,8 +10,10 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rbclient import devices, targets, windows
+from rbclient.forms import Form
 from rbclient.options import DEFAULT, Timeout, branch_seed, is_ranked
 from rbclient.prefetch import Prefetcher
+from rbclient.rewards import Rewarder
 from rbclient.samplers import Prioritized, WithoutReplacement
 from rbserver.errors import ArgumentError
 from rbserver.table import system
@@ -23,7 +25,6 @@ if TYPE_CHECKING:
     from rbclient.handle import Handle
 
 _LOOP_PASSES = 2**61  # Loops number their passes from here, and `sample` from 0.
-_SHARED_BYTES = 1 << 20  # The kernels use one thread for less.
 
 
 class _Drawn(NamedTuple):
@@ -33,8 +34,6 @@ class _Drawn(NamedTuple):
 
 
 class Drawer:
-    """Each method takes the handle that owns it, so that the two form no cycle."""
-
     def __init__(self, handle: "Handle") -> None:
         options = handle.options
         self.seed = secrets.randbits(64) if options.seed is None else options.seed % 2**64
@@ -45,9 +44,9 @@ class Drawer:
         self._conveyor = devices.Conveyor(handle.device) if handle.device else None
         self._plain = not (options.prefetch or self._conveyor)
         self._ahead: Prefetcher[_Drawn] | None = None
-        self._ahead_count = 0
+        self._ahead_of = "", 0  # Its form and batch size.
         self._loops_ahead: list[Prefetcher[_Drawn]] = []
-        self._largest_batch = self._smallest_shared = 0
+        self._rewarder: Rewarder | None = None
         self._forks = system.forks
 
     def after_fork(self, handle: "Handle") -> None:
@@ -99,58 +98,78 @@ class Drawer:
     def start(self, handle: "Handle", timeout: Timeout) -> Timeout:
         """Make the sampler's state, and return what is left of the timeout."""
         began = time.monotonic()
-        schema = handle.wait_for_form(timeout).schema
+        schema, window = handle.wait_for_form(timeout).schema, handle.options.window
         reader = self._new_reader(handle, schema)
-        draw_bytes = (handle.options.window_shape or (1,))[0] * (schema.row_bytes + 32)
-        self._largest_batch = system.total_memory() // draw_bytes
-        self._smallest_shared = _SHARED_BYTES // draw_bytes
+        if isinstance(window, windows.Hindsight):
+            self._rewarder = Rewarder(window, schema, handle.numpy)
         if self._first_state:
             reader.state = self._first_state
         if self._reader is None:  # Another thread may have been quicker.
             self._reader = reader
         return max(round(handle.read_wait(timeout) - (time.monotonic() - began), 2), 0.0)
 
-    def _prepare(self, handle: "Handle", count: object, timeout: Timeout) -> tuple[int, Timeout]:
+    def _prepare(
+        self, handle: "Handle", form: Form, count: object, timeout: Timeout
+    ) -> tuple[int, Timeout]:
         checked = handle.checked_batch_size(count)
         if self._reader is None:
             timeout = self.start(handle, timeout)
-        if checked > self._largest_batch:
+        if checked > form.largest_batch:
             raise ArgumentError(f"A batch of {checked:,} would not fit in memory. Lower it.")
-        handle.builder()
+        handle.load_libraries()
         return checked, timeout
 
+    def form_for(
+        self, handle: "Handle", count: Any, keys: Any, timeout: Timeout
+    ) -> tuple[Form, Timeout]:
+        """The form of a sample, once there is a schema, and what is left of the timeout."""
+        if handle.form is None:
+            handle.checked_batch_size(count)
+            timeout = self.start(handle, timeout)
+        assert handle.form
+        form = handle.form if keys is None else handle.form.select(keys)
+        form.check_readable()
+        return form, timeout
+
     def sample(
-        self, handle: "Handle", count: Any, return_info: bool, timeout: Timeout, out: Any = None
+        self,
+        handle: "Handle",
+        form: Form,
+        count: Any,
+        return_info: bool,
+        timeout: Timeout,
+        out: Any = None,
     ) -> Arrays:
         """The fields, then any info arrays."""
         if (
             type(count) is not int
-            or not 0 < count <= self._largest_batch
-            or not (self._reader and handle.build)
+            or not 0 < count <= form.largest_batch
+            or not (self._reader and handle.loaded)
         ):
-            count, timeout = self._prepare(handle, count, timeout)
+            count, timeout = self._prepare(handle, form, count, timeout)
         if handle.guard:
             handle.guard()
         reader = self._reader
-        if count >= self._smallest_shared:
+        if count >= form.smallest_shared:
             reader.threads = _threads()
         wait = handle.read_wait(timeout)
         if self._plain and out is None:
-            return self._gather(handle, reader, count, False, return_info, wait, None)
+            return self._gather(handle, reader, form, count, False, return_info, wait, None)
 
-        assert handle.form
         leaves = None
         if out is not None:
-            leaves = targets.checked(out, handle.form.schema.paths, handle.form.specs(count))
+            leaves = targets.checked(out, form.schema.paths, form.specs(count))
         if handle.options.prefetch:
-            if count != self._ahead_count:
+            if (form.key, count) != self._ahead_of:
                 self._give_back()
-                self._ahead_count = count
-            ahead = self._ahead = self._ahead or self._prefetcher(handle, reader, count, False)
-            results = self._take(handle, ahead, reader, count, False, wait)
-            results = results if return_info else results[: handle.form.field_count]
+                self._ahead_of = form.key, count
+            ahead = self._ahead = self._ahead or self._prefetcher(
+                handle, reader, form, count, False
+            )
+            results = self._take(handle, ahead, reader, form, count, False, wait)
+            results = results if return_info else results[: form.field_count]
         else:
-            results = self._draw(handle, reader, count, False, return_info, wait, leaves)
+            results = self._draw(handle, reader, form, count, False, return_info, wait, leaves)
         if leaves is not None:
             targets.fill(leaves, results)
         return results
@@ -159,6 +178,7 @@ class Drawer:
         self,
         handle: "Handle",
         reader: Any,
+        form: Form,
         count: int,
         one_pass: bool,
         info: bool,
@@ -167,26 +187,34 @@ class Drawer:
     ) -> Arrays:
         """From `one_pass` they may be short, or missing."""
         beta = self._prioritized._beta if self._prioritized else 0.0
-        as_torch = handle.as_torch
+        as_torch, rewarder = handle.as_torch, self._rewarder
+        places = rewarder.needs(form.places) if rewarder else form.places
         results = handle.table.sample(
             reader,
+            places,
             count,
             beta,
             one_pass,
             not handle.lifts,
-            info,
+            info or rewarder is not None,
             as_torch,
             out if as_torch or handle.numpy else None,
             wait,
         )
         if one_pass and results and (filled := results.pop()) < count:
             results = [array[:filled] for array in results]
-        return results if as_torch else handle.on_host(results)
+        if not as_torch:
+            results = handle.on_host(results, places)
+        if rewarder and results:
+            rewarder.apply(results, places)
+            return results[: form.field_count] + results[-len(form.info_keys) :] * info
+        return results
 
     def _draw(
         self,
         handle: "Handle",
         reader: Any,
+        form: Form,
         count: int,
         one_pass: bool,
         info: bool,
@@ -195,15 +223,14 @@ class Drawer:
     ) -> Arrays:
         conveyor = self._conveyor
         if conveyor is None:
-            return self._gather(handle, reader, count, one_pass, info, wait, out)
-        assert handle.form
-        staging = conveyor.staging(handle.form.specs(count)) if conveyor.pins else None
-        results = self._gather(handle, reader, count, one_pass, info, wait, staging)
-        fields = 0 if out is None else handle.form.field_count  # Those go straight to `out`.
-        return results[:fields] + conveyor.send(results[fields:])
+            return self._gather(handle, reader, form, count, one_pass, info, wait, out)
+        staging = conveyor.staging(form.specs(count)) if conveyor.pins else None
+        results = self._gather(handle, reader, form, count, one_pass, info, wait, staging)
+        # With `out`, the fields go straight there.
+        return conveyor.send(results, form.on_host if out is None else range(form.field_count))
 
     def _prefetcher(
-        self, handle: "Handle", reader: Any, count: int, one_pass: bool
+        self, handle: "Handle", reader: Any, form: Form, count: int, one_pass: bool
     ) -> Prefetcher[_Drawn]:
         owner = weakref.ref(handle)
 
@@ -214,7 +241,7 @@ class Drawer:
             if alive is None or (not one_pass and size and position + count > size):
                 raise StopIteration
             with self._conveyor.aside() if self._conveyor else contextlib.nullcontext() as copied:
-                results = self._draw(alive, reader, count, one_pass, True, 0.0)
+                results = self._draw(alive, reader, form, count, one_pass, True, 0.0)
             if reader.state[1] != number:
                 reader.state = state
                 raise StopIteration
@@ -227,41 +254,45 @@ class Drawer:
         handle: "Handle",
         ahead: Prefetcher[_Drawn],
         reader: Any,
+        form: Form,
         count: int,
         one_pass: bool,
         wait: float,
     ) -> Arrays:
         drawn = ahead.take(
-            lambda: _Drawn(self._draw(handle, reader, count, one_pass, True, wait), ())
+            lambda: _Drawn(self._draw(handle, reader, form, count, one_pass, True, wait), ())
         )
         if drawn.copied and self._conveyor:
             self._conveyor.receive(drawn.arrays, drawn.copied)
         return drawn.arrays
 
-    def batches(self, handle: "Handle", count: int, return_info: bool) -> Iterator[Arrays]:
-        sampler = handle.options.sampler
+    def batches(self, handle: "Handle", count: int, keys: Any, return_info: bool) -> Iterator[Any]:
+        sampler, (form, _) = handle.options.sampler, self.form_for(handle, count, keys, DEFAULT)
         if not isinstance(sampler, WithoutReplacement):
             while True:
-                yield self.sample(handle, count, return_info, DEFAULT)
-        self._prepare(handle, count, DEFAULT)
+                yield form.assemble(
+                    self.sample(handle, form, count, return_info, DEFAULT), return_info
+                )
+        self._prepare(handle, form, count, DEFAULT)
         # A pass of its own, which other loops and `sample` cannot cut short.
         reader = self._new_reader(handle, handle.wait_for_form(DEFAULT).schema)
         self.loops += 1
         reader.state, reader.threads = (0, _LOOP_PASSES + self.loops, 0, 0, 0), _threads()
-        draw = partial(self._draw, handle, reader, count, True, return_info, handle.read_timeout)
+        request, wait = (reader, form, count, True), handle.read_timeout
+        draw = partial(self._draw, handle, *request, return_info, wait)
         with contextlib.ExitStack() as stack:
             if handle.options.prefetch:
-                self._loops_ahead.append(ahead := self._prefetcher(handle, reader, count, True))
+                self._loops_ahead.append(ahead := self._prefetcher(handle, *request))
                 stack.callback(self._loops_ahead.remove, ahead)
                 stack.callback(ahead.stop)
-                draw = partial(self._take, handle, ahead, reader, count, True, handle.read_timeout)
+                draw = partial(self._take, handle, ahead, *request, wait)
             while True:
                 if handle.guard:
                     handle.guard()
                 results = draw()
                 if not results or len(results[0]) < (count if sampler.drop_last else 1):
                     return
-                yield results
+                yield form.assemble(results, return_info)
 
 
 def _threads() -> int:

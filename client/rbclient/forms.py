@@ -1,6 +1,9 @@
 """The form in which a handle returns rows: which arrays, in which containers."""
 
+import functools
 import hashlib
+import math
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -8,36 +11,79 @@ import numpy as np
 
 from rbclient import arrays
 from rbserver.errors import ArgumentError
+from rbserver.table import _native, system, text
 from rbserver.table.dtypes import in_numpy
-from rbserver.table.interface import Arrays
-from rbserver.table.schema import Outline, Schema, label
+from rbserver.table.fields import Text
+from rbserver.table.interface import Arrays, Places
+from rbserver.table.schema import Outline, Path, Schema, label
+from rbserver.values import show
 
 OUTPUTS = (None, "torch", "tensordict", "numpy")
+_SHARED_BYTES = 1 << 20  # The kernels use one thread for less.
 
 #: Every form that this process has seen, by its key.
 FORMS: dict[str, "Form"] = {}
 
 
 class Form:
-    """Everything about a sample but its batch size and values. Equal forms have equal keys."""
+    """Everything about a sample but its batch size and values. Equal forms have equal keys.
+
+    One that has only some of the fields of the form `whole` knows their `places` in it.
+    """
 
     def __init__(
         self,
         schema: Schema,
         output: str | None,
-        window_shape: tuple[int, ...],
-        info: tuple[str, ...],
-        device: str | None,
+        window_shape: tuple[int, ...] = (),
+        info: tuple[str, ...] = (),
+        device: str | None = None,
+        whole: "Form | None" = None,
     ) -> None:
         self.schema = schema
         self.output = output or ("tensordict" if schema.tensordict else "torch")
         self.window_shape = window_shape
         self.info_keys = info
-        self.device = device or "cpu"
+        self.device = device
         self.field_count = len(schema.fields)
-        identity = repr((schema.outline, schema.fields, self.output, window_shape, info, device))
-        self.key = hashlib.blake2b(identity.encode(), digest_size=10).hexdigest()
+        self.places = whole.schema.places_of(schema.paths) if whole else None
+        draw_bytes = math.prod(window_shape) * (schema.row_bytes + 32)
+        self.largest_batch = system.total_memory() // draw_bytes
+        self.smallest_shared = _SHARED_BYTES // draw_bytes
+        texts = [path for path, entry in schema.varying.items() if isinstance(entry, Text)]
+        #: Where the bytes of each text are; its lengths come next. Both stay on the host.
+        self.texts = schema.places_of((*path, "bytes") for path in texts)
+        self.on_host = {place + part for place in self.texts for part in (0, 1)}
+        self._decoded_outline = schema.outline_with_parts(schema.varying.keys() - texts)
+        self.readable = False  # Until it is checked.
+        self._selections: dict[tuple[Any, ...], Form] = {}
+        shape = schema.row_outline, schema.entries, self.output, window_shape, info, device
+        identity = repr((shape, whole and whole.key))
+        self.key: str = hashlib.blake2b(identity.encode(), digest_size=10).hexdigest()
+        self.whole_key: str = whole.key if whole else self.key
         FORMS.setdefault(self.key, self)
+
+    def select(self, keys: Any) -> "Form":
+        """The form of `sample(keys=keys)`."""
+        try:
+            if type(keys) is list:
+                return self._selections[tuple(keys)]
+        except (KeyError, TypeError):
+            pass
+        if not isinstance(keys, list) or not keys:
+            raise ArgumentError(
+                f'keys must be a list such as ["obs", ("next", "obs")], not {show(keys)}.'
+            )
+        kept = {path for key in keys for path in entries_under(self.schema, "keys", key)}
+        form = Form(
+            self.schema.only(kept),
+            self.output,
+            self.window_shape,
+            self.info_keys,
+            self.device,
+            self,
+        )
+        return self._selections.setdefault(tuple(keys), form)
 
     def specs(self, count: int) -> list[tuple[tuple[int, ...], Any]]:
         """The shape and dtype of each field of a batch."""
@@ -46,6 +92,8 @@ class Form:
         return [(lead + field.shape, dtype(field.dtype)) for field in self.schema.fields]
 
     def check_readable(self) -> None:
+        if self.readable:
+            return
         if self.output == "tensordict" and not _only_dicts(self.schema.outline, root=True):
             raise ArgumentError(
                 'output="tensordict" needs rows that are dicts with str keys, all the way down. '
@@ -56,27 +104,66 @@ class Form:
                 raise ArgumentError(
                     f'NumPy has no {field.dtype}, the dtype of {label(path)}. Use output="torch".'
                 )
+        if self.output == "tensordict":
+            arrays.require("tensordict", 'pass output="torch"')
+        self.readable = True
 
-    def builder(self) -> Callable[[Arrays, int], Any]:
+    @functools.cached_property
+    def build(self) -> Callable[[Arrays, int], Any]:
         """A function from arrays, and how many batch axes they have, to a tree of them."""
         self.check_readable()
-        build = self.schema.structure.build
-        if self.output != "tensordict":
-            return lambda leaves, _: build(leaves, None, None)
-        make = arrays.require("tensordict", 'pass output="torch"').TensorDict._new_unsafe
+        build = _native.Structure(self._decoded_outline).build
+        wrap: Callable[[dict[str, Any], object], Any] | None = None
+        if self.output == "tensordict":
+            make = sys.modules["tensordict"].TensorDict._new_unsafe
+            wrap = functools.partial(make, nested=False)
+        if self.texts:
+            return lambda leaves, axes: build(self._decode(leaves), wrap, leaves[0].shape[:axes])
+        if wrap:
+            return lambda leaves, axes: build(leaves, wrap, leaves[0].shape[:axes])
+        return lambda leaves, _: build(leaves, None, None)
 
-        def wrap(source: dict[str, Any], shape: object) -> Any:
-            return make(source, shape, nested=False)
+    def _decode(self, leaves: Arrays) -> Arrays:
+        leaves = list(leaves)
+        for place in reversed(self.texts):
+            strings = text.decode(np.asarray(leaves[place]), np.asarray(leaves[place + 1]))
+            if self.output == "tensordict":
+                strings = _non_tensor(strings, leaves[place + 1].shape)
+            leaves[place : place + 2] = [strings]
+        return leaves
 
-        return lambda leaves, axes: build(leaves, wrap, leaves[0].shape[:axes])
+    def assemble(self, results: Arrays, return_info: bool) -> Any:
+        """A sample's arrays, as the caller gets them."""
+        batch = self.build(results, 2 if self.window_shape else 1)
+        if not return_info:
+            return batch
+        return batch, dict(zip(self.info_keys, results[self.field_count :], strict=True))
 
-    def to_tensors(self, results: Arrays) -> Arrays:
+    def to_tensors(self, results: Arrays, places: Places | None = None) -> Arrays:
         """For a torch too old for the kernels to make tensors. The fields come first."""
-        dtypes = [field.dtype for field in self.schema.fields]
+        dtypes = [self.schema.fields[place].dtype for place in places or range(self.field_count)]
         return [
             arrays.to_tensor(array, dtypes[place] if place < len(dtypes) else None)
             for place, array in enumerate(results)
         ]
+
+
+def entries_under(schema: Schema, argument: str, key: object) -> list[Path]:
+    """The entry of that key, or every one nested under it. A tuple is one nested key."""
+    prefix = key if isinstance(key, tuple) else (key,)
+    plain = all(type(part) in (str, int) for part in prefix)
+    if plain and (found := [path for path in schema.entries if path[: len(prefix)] == prefix]):
+        return found
+    raise ArgumentError(
+        f"{argument} has {show(key)}, which names no field. The table has {schema.known()}."
+    )
+
+
+def _non_tensor(strings: Any, shape: Any) -> Any:
+    library = sys.modules["tensordict"]
+    if not shape or 0 in shape:
+        return library.NonTensorData("" if shape else strings, batch_size=shape)
+    return library.NonTensorStack(*[_non_tensor(item, shape[1:]) for item in strings])
 
 
 def _only_dicts(outline: Outline, root: bool = False) -> bool:

@@ -6,20 +6,21 @@ not the handle, because a handle would be guarded by identity and each buffer wo
 
 import hashlib
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import numpy as np
 import torch
 
-from rbclient import arrays, ops, tracing
+from rbclient import ops, recording, tracing
 from rbclient.forms import FORMS
-from rbclient.handle import no_info_in_pipeline
-from rbserver.errors import ArgumentError, ReplayError
+from rbserver.errors import ArgumentError, ReplayError, SchemaError
 from rbserver.table import _native
-from rbserver.table.schema import Outline, Path, Schema, label
+from rbserver.table.schema import Outline, Path, Schema, label, paths_of
 
 P = ParamSpec("P")
 T = TypeVar("T")
+# For each leaf: a dtype and a shape, "str" and its value, or the name of another type.
+Kinds: TypeAlias = tuple[tuple[Any, Any], ...]
 
 _NUMBERS = {"bool": False, "int": 0, "float": 0.0, "complex": 0j}
 
@@ -41,47 +42,72 @@ def _at_trace_time(function: Callable[P, T]) -> Callable[P, T]:
 
 
 @_at_trace_time
+def has_varying(token: torch.Tensor) -> bool:
+    form = tracing.handle_of(token).find_form()
+    return bool(form and form.schema.varying)
+
+
+@_at_trace_time
 def prepare_write(
-    token: torch.Tensor,
-    outline: Outline,
-    leaves: tuple[tuple[Any, tuple[int, ...]], ...],
-    batched: bool,
-    tensordict: bool,
-) -> str:
-    """Check a write from its leaves' kinds and shapes, fix the schema, and name the shipment."""
+    token: torch.Tensor, outline: Outline, leaves: Kinds, batched: bool, tensordict: bool
+) -> bool:
+    """Check a write from its leaves' kinds and shapes, and fix the schema."""
     handle = tracing.handle_of(token)
-    structure = _native.Structure(outline)
-    rows = handle.describe(
-        structure.build([_stand_in(*leaf) for leaf in leaves], None, None), batched
-    )
+    tree = _native.Structure(outline).build([_stand_in(*leaf) for leaf in leaves], None, None)
+    schema = recording.describe(handle, tree, batched).schema
     if handle.find_form() is None:
-        handle.fix_form(Schema(rows.schema.outline, rows.schema.fields, tensordict))
+        handle.fix_form(Schema(schema.row_outline, schema.entries.values(), tensordict))
+    return True
+
+
+@_at_trace_time
+def ship(outline: Outline, leaves: Kinds) -> str:
+    """Name the way in which an op puts a tree together again."""
+    for path, (kind, _) in zip(paths_of(outline), leaves, strict=True):
+        if isinstance(kind, str) and kind not in (*_NUMBERS, "str"):
+            raise SchemaError(f"Nothing was written: {label(path)} is a {kind}. Make it a tensor.")
     numbers = tuple(place for place, (kind, _) in enumerate(leaves) if kind in _NUMBERS)
-    name = hashlib.blake2b(repr((outline, numbers)).encode(), digest_size=10).hexdigest()
-    ops.SHIPMENTS[name] = ops.Shipment(structure, numbers)
+    strings = {place: text for place, (kind, text) in enumerate(leaves) if kind == "str"}
+    name = hashlib.blake2b(repr((outline, numbers, strings)).encode(), digest_size=10).hexdigest()
+    ops.SHIPMENTS[name] = ops.Shipment(_native.Structure(outline), numbers, strings)
     return name
 
 
-def _stand_in(kind: torch.dtype | str, shape: tuple[int, ...]) -> object:
+def _stand_in(kind: torch.dtype | str, detail: Any) -> object:
+    if kind == "str":
+        return detail
     if isinstance(kind, str):  # Any other name is of a type that a table refuses.
         return _NUMBERS[kind] if kind in _NUMBERS else type(kind, (), {})()
     one = torch.from_numpy(np.zeros(kind.itemsize, np.uint8)).view(kind)
-    return one.reshape(()).expand(shape)
+    return one.reshape(()).expand(detail)
 
 
 @_at_trace_time
 def prepare_sample(token: torch.Tensor, timeout: float) -> bool:
     """Wait for the schema, so that the handle's key is set before dynamo reads and guards it."""
-    form = tracing.handle_of(token).wait_for_form(ops.timeout_of(timeout))
-    form.check_readable()
-    if form.output == "tensordict":
-        arrays.require("tensordict", 'pass output="torch"')
+    tracing.handle_of(token).wait_for_form(ops.timeout_of(timeout))
     return True
 
 
 @_at_trace_time
+def select(key: str, keys: Any, listed: bool) -> str:
+    """The key of the form that has only `keys`, which are a tuple if the caller's were a list."""
+    form = FORMS[key] if keys is None else FORMS[key].select(list(keys) if listed else keys)
+    form.check_readable()
+    return form.key
+
+
+@_at_trace_time
+def refuse_jagged() -> bool:
+    raise SchemaError(
+        "Compiled code takes a nested tensor only with layout=torch.jagged, and ragged in its "
+        "second axis. Make it so, or pass a list of tensors."
+    )
+
+
+@_at_trace_time
 def refuse_info() -> bool:
-    raise no_info_in_pipeline()
+    raise recording.no_info_in_pipeline()
 
 
 @_at_trace_time

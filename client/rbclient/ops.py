@@ -37,11 +37,24 @@ class Shipment(NamedTuple):
 
     structure: _native.Structure
     numbers: tuple[int, ...]  # The leaves that were Python numbers.
+    strings: dict[int, str]  # Those that have no tensor, in order.
+
+    def unpack(self, leaves: list[Any]) -> Any:
+        for place, string in self.strings.items():
+            leaves.insert(place, string)
+        for place in self.numbers:
+            leaves[place] = leaves[place].item()
+        return self.structure.build(leaves, None, None)
 
 
 SHIPMENTS: dict[str, Shipment] = {}
 
-_INFO_DTYPES = {"priority_weight": torch.float32, "discount": torch.float32, "mask": torch.bool}
+_INFO_DTYPES = {
+    "priority_weight": torch.float32,
+    "discount": torch.float32,
+    "mask": torch.bool,
+    "hindsight": torch.bool,
+}
 _ONE_FOR_EACH_DRAW = ("priority_weight", "discount", "anchor_id")
 _staged = threading.local()
 _library = torch.library.Library("rbserver", "DEF")  # type: ignore[no-untyped-call]
@@ -75,12 +88,10 @@ def _write(
     return_info: bool,
     timeout: float,
 ) -> Tensors:
-    structure, numbers = SHIPMENTS[shipment]
-    for place in numbers:
-        leaves[place] = leaves[place].item()
-    rows = structure.build(leaves, None, None)
-    handle = tracing.handle_of(token)
-    results = handle.write(rows, batched, streams, priority, return_info, timeout_of(timeout))
+    handle, rows = tracing.handle_of(token), SHIPMENTS[shipment].unpack(leaves)
+    results = handle.recorder.write(
+        handle, rows, batched, streams, priority, return_info, timeout_of(timeout)
+    )
     return [token.new_empty(0)] if handle.pipelined else _tensors(results)
 
 
@@ -99,10 +110,10 @@ def _fake_write(
 
 
 def _sample(token: Tensor, key: str, count: int, return_info: bool, timeout: float) -> Tensors:
-    handle = tracing.handle_of(token)
-    if handle.key != key:  # The graph would misread the memory.
+    handle, form = tracing.handle_of(token), FORMS[key]
+    if handle.key != form.whole_key:  # The graph would misread the memory.
         raise SchemaError("This graph was compiled for a table of another schema. Compile again.")
-    results = _tensors(handle.sample(count, return_info, timeout_of(timeout)))
+    results = _tensors(handle.drawer.sample(handle, form, count, return_info, timeout_of(timeout)))
     if handle.device:
         _staged.results = dict(enumerate(results))
         return [token.new_empty(0)]
@@ -111,23 +122,25 @@ def _sample(token: Tensor, key: str, count: int, return_info: bool, timeout: flo
 
 
 def _fake_sample(token: Tensor, key: str, count: int, return_info: bool, timeout: float) -> Tensors:
-    on_host = FORMS[key].device == "cpu"
+    on_host = FORMS[key].device is None
     return _fake_batch(token, key, count, return_info) if on_host else [token.new_empty(0)]
 
 
 def _fake_batch(token: Tensor, key: str, count: int, return_info: bool) -> Tensors:
     form = FORMS[key]
-    lead = (count, *form.window_shape)
+    lead, device = (count, *form.window_shape), form.device or "cpu"
     results = [
         token.new_empty(
-            (*lead, *field.shape), dtype=getattr(torch, field.dtype), device=form.device
+            (*lead, *field.shape),
+            dtype=getattr(torch, field.dtype),
+            device="cpu" if place in form.on_host else device,
         )
-        for field in form.schema.fields
+        for place, field in enumerate(form.schema.fields)
     ]
     for name in form.info_keys if return_info else ():
         shape = (count,) if name in _ONE_FOR_EACH_DRAW else lead
         results.append(
-            token.new_empty(shape, dtype=_INFO_DTYPES.get(name, torch.int64), device=form.device)
+            token.new_empty(shape, dtype=_INFO_DTYPES.get(name, torch.int64), device=device)
         )
     return results
 
@@ -140,7 +153,15 @@ def _update_priority(
     priority: Tensor,
     reduce: str,
 ) -> None:
-    tracing.handle_of(token).update_priority(targets, by_slot, mask, priority, reduce)
+    handle = tracing.handle_of(token)
+    handle.updater.update_priority(handle, targets, by_slot, mask, priority, reduce)
+
+
+def _update(
+    token: Tensor, targets: Tensor | None, by_slot: bool, shipment: str, leaves: list[Any]
+) -> None:
+    handle = tracing.handle_of(token)
+    handle.updater.update(handle, targets, by_slot, SHIPMENTS[shipment].unpack(leaves))
 
 
 def _counter(token: Tensor, name: Any) -> Tensor:
@@ -162,6 +183,11 @@ _define(
     "update_priority(Tensor token, Tensor? targets, bool by_slot, Tensor? mask, Tensor priority, "
     "str reduce) -> ()",
     _update_priority,
+    lambda *_: None,
+)
+_define(
+    "update(Tensor token, Tensor? targets, bool by_slot, str shipment, Tensor[] leaves) -> ()",
+    _update,
     lambda *_: None,
 )
 # Inductor would index a list of GPU tensors inside a CUDA graph, and then replay their first
@@ -186,12 +212,10 @@ def _admit_subclasses() -> None:
     from torch._functorch._aot_autograd import runtime_wrappers
 
     if mode := getattr(runtime_wrappers, "_AnalyzeCustomOpInputOutputMode", None):
-        torch.library.register_torch_dispatch(
-            "rbserver::write",
-            mode,
-            lambda _, op, __, args, kwargs: op(*args, **kwargs),
-            lib=_library,
-        )
+        for name in ("rbserver::write", "rbserver::update"):
+            torch.library.register_torch_dispatch(
+                name, mode, lambda _, op, __, args, kwargs: op(*args, **kwargs), lib=_library
+            )
 
 
 _admit_subclasses()

@@ -9,7 +9,7 @@ from typing import Any, Final, TypeAlias
 from rbclient import devices
 from rbclient.forms import OUTPUTS
 from rbclient.samplers import Prioritized, Sampler, Uniform, WithoutReplacement
-from rbclient.windows import NStep, Slice, Window, plan
+from rbclient.windows import Hindsight, NStep, Slice, Window, plan
 from rbserver import values
 from rbserver.errors import ArgumentError
 from rbserver.table.header import Header
@@ -89,7 +89,9 @@ class Options:
                 f"not {values.show(sampler)}."
             )
         if not isinstance(window, Window | None):
-            raise ArgumentError(f"window must be a Slice or an NStep, not {values.show(window)}.")
+            raise ArgumentError(
+                f"window must be a Slice, an NStep or a Hindsight, not {values.show(window)}."
+            )
         values.choice("layout", layout, tuple(_AXES))
         values.choice("output", output, OUTPUTS)
         shuffled = isinstance(sampler, WithoutReplacement) and sampler.shuffle
@@ -150,6 +152,8 @@ class Options:
             keys += ["mask", "anchor_id"]
         if isinstance(self.window, NStep):
             keys.append("discount")
+        if isinstance(self.window, Hindsight):
+            keys.append("hindsight")
         return tuple(keys)
 
 

@@ -1,26 +1,21 @@
 """Bringing priorities to the shape of the rows that they are for."""
 
-from typing import Any
-
 import numpy as np
 from numpy.typing import NDArray
 
-from rbclient import arrays
+from rbclient import arrays, samplers
 from rbserver.errors import ArgumentError
-from rbserver.table.reasons import bad_priority
+from rbserver.table.header import Header
+from rbserver.table.reasons import bad_priority, not_for_queues
 from rbserver.table.settings import Priorities
 
 
-def targets_of(info: Any) -> tuple[Any, bool, Any]:
-    """What an update is for (None if it does not say), if those are slots, and any mask."""
-    if not hasattr(info, "keys"):
-        return info, True, None
-    keys = list(info.keys())
-    if "anchor_id" in keys:
-        return info["anchor_id"], False, info.get("mask")
-    if "row_id" in keys:
-        return info["row_id"], False, None
-    return None, False, None
+def required(header: Header) -> Priorities:
+    if header.on_full:
+        raise not_for_queues("priorities")
+    if header.priorities is None:
+        raise samplers.no_priorities()
+    return header.priorities
 
 
 def fit(

@@ -6,68 +6,82 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rbclient import arrays, casts
+from rbclient import arrays, casts, varying
 from rbclient.trees import is_tensordict, take_apart
 from rbserver.errors import SchemaError
 from rbserver.table.dtypes import PYTHON_NUMBERS, dtype_name
-from rbserver.table.schema import Field, Path, Schema, label, paths_of
+from rbserver.table.fields import Entry, Field, Text
+from rbserver.table.schema import Path, Schema, label, paths_of
 from rbserver.values import show
 
 _LONGEST_SCHEMA_SHOWN = 2000
 
 
 class Rows:
-    """One tree of leaves that share `axes` batch axes. Constructing it checks that much."""
+    """One tree of leaves that share `axes` batch axes. Constructing it checks that much.
 
-    def __init__(self, tree: object, axes: int) -> None:
+    `known` is the table's schema, if it has one, which says what is text or ragged.
+    """
+
+    def __init__(self, tree: object, axes: int, known: Schema | None) -> None:
+        declared = known.varying if known else {}
         leaves: list[Any] = []
-        outline = take_apart(tree, leaves)
+        outline = take_apart(
+            tree, leaves, lambda path, node: path in declared or varying.is_text(node, axes)
+        )
         self._leaves = dict(zip(paths_of(outline), leaves, strict=True))
         self.lead: tuple[int, ...] = ()
-        fields: list[Field] = []
+        entries: list[Entry] = []
         for path, leaf in self._leaves.items():
-            shape, dtype = _describe(path, leaf)
-            if len(shape) < axes:
-                raise SchemaError(
-                    f"This write needs {axes} leading batch {'axis' if axes == 1 else 'axes'}, but "
-                    f"{label(path)} has shape {shape}. Use add() for a single step, and make "
-                    "lists of numbers into arrays."
-                )
-            if fields and shape[:axes] != self.lead:
+            entry: Entry
+            if path in declared or varying.is_text(leaf, axes):
+                entry = kind = declared.get(path) or Text()
+                self._leaves[path] = parts = varying.pack(kind, path, leaf, axes)
+                lead = parts[1].shape
+            else:
+                lead, entry = _split(path, leaf, axes)
+            if entries and lead != self.lead:
                 raise SchemaError(
                     f"The batch sizes differ: {label(next(iter(self._leaves)))} leads with "
-                    f"{self.lead} and {label(path)} with {shape[:axes]}. Give each field as many "
+                    f"{self.lead} and {label(path)} with {lead}. Give each field as many "
                     "rows, or use add() for a single step."
                 )
-            self.lead = shape[:axes]
-            fields.append(Field(shape[axes:], dtype))
-        self.schema = Schema(outline, fields, is_tensordict(tree))
+            self.lead = lead
+            entries.append(entry)
+        self.schema = Schema(outline, entries, is_tensordict(tree))
 
     def conform(self, schema: Schema) -> list[NDArray[Any]]:
         """One array for each of the schema's fields, in that field's carrier type."""
-        own = self.schema.by_path
-        for path in own:
-            if path not in schema.by_path:
-                known = ", ".join(
-                    label(known).removeprefix("field ") for known in schema.paths[:20]
-                )
-                problem = f"This write has {label(path)}, which the table lacks (it has {known})."
-                raise _refusal(problem if path else _bare(known), self.schema, path)
+        self.check_keys(schema)
         columns = []
-        for path, field in schema.by_path.items():
-            if path not in own:
+        for path, entry in schema.entries.items():
+            own, leaf = self.schema.entries.get(path), self._leaves.get(path)
+            if own is None:
                 raise _refusal(f"This write lacks {label(path)}.", self.schema, path)
-            if own[path].shape != field.shape:
+            if not (isinstance(own, Field) and isinstance(entry, Field)):
+                if own != entry:
+                    problem = f"The table holds {label(path)} as {entry}, but this write has {own}."
+                    raise _refusal(problem, self.schema, path)
+                columns += self._leaves[path]
+                continue
+            if own.shape != entry.shape:
                 problem = (
-                    f"The table holds {label(path)} with shape {field.shape}, but each row of "
-                    f"this write has shape {own[path].shape}."
+                    f"The table holds {label(path)} with shape {entry.shape}, but each row of "
+                    f"this write has shape {own.shape}."
                 )
                 raise _refusal(problem, self.schema, path)
             try:
-                columns.append(casts.cast(self._leaves[path], field.dtype))
+                columns.append(casts.cast(leaf, entry.dtype))
             except casts.Lossy as lossy:
                 raise self._lossy(schema, path, lossy.value) from None
         return columns
+
+    def check_keys(self, schema: Schema) -> None:
+        for path in self.schema.entries:
+            if path not in schema.entries:
+                known = schema.known()
+                problem = f"This write has {label(path)}, which the table lacks (it has {known})."
+                raise _refusal(problem if path else _bare(known), self.schema, path)
 
     def _lossy(self, schema: Schema, path: Path, value: object) -> SchemaError:
         field = schema.by_path[path]
@@ -79,33 +93,45 @@ class Rows:
             if field.dtype != "float32":
                 return SchemaError(f"{problem} Scale the value down.")
             dtype = "float64"
-        fields = {**schema.by_path, path: Field(field.shape, dtype)}
-        return _refusal(problem, Schema(schema.outline, fields.values()), path)
+        entries = {**schema.entries, path: Field(field.shape, dtype)}
+        return _refusal(problem, Schema(schema.row_outline, entries.values()), path)
 
 
 class RowList:
     """A list of trees, stacked along a new first batch axis. It stands in for `Rows`."""
 
-    def __init__(self, trees: list[Any], axes: int) -> None:
-        self._rows = [Rows(tree, axes - 1) for tree in trees]
+    def __init__(self, trees: list[Any], axes: int, known: Schema | None) -> None:
+        self._rows = [Rows(tree, axes - 1, known) for tree in trees]
         first = self._rows[0]
-        fields = dict(first.schema.by_path)
+        entries = dict(first.schema.entries)
         for row in self._rows:
             if row.lead != first.lead:
                 raise SchemaError(
                     f"The items of this list lead with {first.lead} and {row.lead}. Write them "
                     "separately, naming their envs with streams=."
                 )
-            for path, field in row.schema.by_path.items():
-                if path in fields and field.dtype != fields[path].dtype:
-                    dtype = casts.wider(fields[path].dtype, field.dtype)
-                    fields[path] = Field(fields[path].shape, dtype)
+            for path, own in row.schema.entries.items():
+                field = entries.get(path)
+                if isinstance(own, Field) and isinstance(field, Field) and own.dtype != field.dtype:
+                    entries[path] = Field(field.shape, casts.wider(field.dtype, own.dtype))
         self.lead = (len(trees), *first.lead)
-        self.schema = Schema(first.schema.outline, fields.values(), first.schema.tensordict)
+        self.schema = Schema(first.schema.row_outline, entries.values(), first.schema.tensordict)
 
     def conform(self, schema: Schema) -> list[NDArray[Any]]:
         rows = [row.conform(schema) for row in self._rows]
         return [np.ascontiguousarray(np.stack(column)) for column in zip(*rows, strict=True)]
+
+
+def _split(path: Path, leaf: Any, axes: int) -> tuple[tuple[int, ...], Field]:
+    """A leaf's batch axes, and what each row has of it."""
+    shape, dtype = _describe(path, leaf)
+    if len(shape) < axes:
+        raise SchemaError(
+            f"This write needs {axes} leading batch {'axis' if axes == 1 else 'axes'}, but "
+            f"{label(path)} has shape {shape}. Use add() for a single step, and make "
+            "lists of numbers into arrays."
+        )
+    return shape[:axes], Field(shape[axes:], dtype)
 
 
 def _bare(known: str) -> str:
@@ -115,7 +141,7 @@ def _bare(known: str) -> str:
 def _refusal(problem: str, fitting: Schema, path: Path) -> SchemaError:
     declaration = f"schema={fitting.tree()!r}"
     if len(declaration) > _LONGEST_SCHEMA_SHOWN:
-        declaration = f"a schema= that has {label(path)} as {fitting.by_path.get(path, 'absent')}"
+        declaration = f"a schema= that has {label(path)} as {fitting.entries.get(path, 'absent')}"
     return SchemaError(f"{problem} Nothing was written. To take it, a table needs {declaration}")
 
 
@@ -130,8 +156,8 @@ def _describe(path: Path, leaf: Any) -> tuple[tuple[int, ...], str]:
             if isinstance(leaf, kind):
                 return (), dtype
         problem = (
-            f"a {type(leaf).__name__}. Fields are tensors, NumPy arrays or numbers, so encode it "
-            "as one or leave it out"
+            f"a {type(leaf).__name__}. Fields are tensors, NumPy arrays, numbers or text, so "
+            "encode it as one or leave it out"
         )
     if problem is None:
         with contextlib.suppress(SchemaError):

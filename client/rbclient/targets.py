@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from rbclient import arrays
-from rbclient.trees import take_apart
+from rbclient.trees import is_non_tensor, take_apart
 from rbserver.errors import ArgumentError
 from rbserver.table.interface import Arrays
 from rbserver.table.schema import Path, label, paths_of
@@ -44,6 +44,11 @@ def checked(
 ) -> Arrays:
     """The leaves of `out` in the order of `paths`, if each has its shape and dtype."""
     found = leaves_by_path(out)
+    if any(isinstance(leaf, str) or is_non_tensor(leaf) for leaf in found.values()):
+        raise ArgumentError(
+            'out= holds arrays only. Give text as {"bytes": ..., "length": ...}, or leave it out '
+            "with keys=."
+        )
     for path in (*paths, *found) if found.keys() != set(paths) else ():
         if (path in found) != (path in paths):
             verb = "has an extra" if path in found else "lacks"

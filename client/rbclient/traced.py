@@ -15,8 +15,9 @@ import torch
 from rbclient import interning, ops
 from rbclient.handle import Handle
 from rbclient.options import DEFAULT, Timeout
-from rbclient.trees import is_tensordict, take_apart
-from rbserver.table.schema import Outline
+from rbclient.trees import is_non_tensor, is_tensordict, take_apart
+from rbclient.varying import JAGGED
+from rbserver.table.schema import Outline, Path
 
 
 @torch.compiler.disable(  # type: ignore[untyped-decorator,no-untyped-call]
@@ -53,12 +54,64 @@ def _tensor(value: Any) -> Any:
     return value
 
 
-def _kind(leaf: Any, tensor: Any, axes: int) -> tuple[Any, tuple[int, ...]]:
-    """A leaf as constants. Its batch axes count as 1, so that their sizes may stay dynamic."""
+def _kind(leaf: Any, tensor: Any, axes: int | None) -> tuple[Any, Any]:
+    """A leaf as constants. Its first `axes` sizes, or all, count as 1 and so may stay dynamic."""
+    if isinstance(leaf, str):
+        return "str", leaf
     if not isinstance(leaf, torch.Tensor | np.ndarray):
         return type(leaf).__name__, ()
-    sizes = [1 if axis < axes else operator.index(n) for axis, n in enumerate(tensor.shape)]
+    sizes = [
+        1 if axes is None or axis < axes else operator.index(n)
+        for axis, n in enumerate(tensor.shape)
+    ]
     return tensor.dtype, tuple(sizes)
+
+
+def _plain(leaf: Any) -> Any:
+    """What stands for a leaf that no op can be given."""
+    if is_non_tensor(leaf):
+        return leaf.tolist()
+    if not (isinstance(leaf, torch.Tensor) and leaf.is_nested):
+        return leaf
+    nested: Any = leaf
+    if nested.layout != torch.jagged or nested._ragged_idx != 1:
+        interning.refuse_jagged()
+    lengths = nested.offsets().diff() if nested.lengths() is None else nested.lengths()
+    return {JAGGED[0]: nested.values(), JAGGED[1]: nested.offsets()[:-1], JAGGED[2]: lengths}
+
+
+def _take_apart(tree: Any) -> tuple[Outline, list[Any], list[Any]]:
+    """The containers, the leaves, and the leaves as tensors where they can be."""
+    leaves: list[Any] = []
+    outline = take_apart(tree, leaves)
+    plain = [_plain(leaf) for leaf in leaves]
+    if any(type(plain[i]) is not type(leaves[i]) for i in range(len(leaves))):
+        return _take_apart(_build(outline, plain, None))
+    return outline, leaves, [_tensor(leaf) for leaf in leaves]
+
+
+def _ship(outline: Outline, leaves: list[Any], tensors: list[Any]) -> tuple[str, list[Any]]:
+    kinds = tuple([_kind(leaves[i], tensors[i], None) for i in range(len(leaves))])
+    return interning.ship(outline, kinds), [t for t in tensors if isinstance(t, torch.Tensor)]
+
+
+def _lead(node: Any, axes: int, varying: tuple[Path, ...], path: Path = ()) -> list[Any]:
+    """The sizes of the batch axes, by a tree's first entry. The op checks the others."""
+    if axes == 0:
+        return []
+    if isinstance(node, list | tuple) and path in varying:
+        return [len(node), *_lead(node[0] if node else None, axes - 1, varying, path)]
+    if isinstance(node, torch.Tensor):
+        return [*node.shape, 0, 0][:axes]
+    if isinstance(node, dict) and path in varying:
+        return _lead(node.get("length", node.get(JAGGED[2])), axes, ())
+    children = list(enumerate(node)) if isinstance(node, list | tuple) else []
+    for key, child in list(node.items()) if isinstance(node, dict) else children:
+        leaves: list[Any] = []
+        take_apart(child, leaves)
+        if leaves or (*path, key) in varying:
+            return _lead(child, axes, varying, (*path, key))
+    return [0] * axes
 
 
 def _outputs(handle: Handle, results: list[torch.Tensor]) -> list[Any]:
@@ -82,15 +135,19 @@ def write(
     if listed and len(rows) == 0:
         nothing = torch.zeros((0,) * (axes + 1), dtype=torch.int64, device="cpu")
         return [None] if handle.pipelined else _outputs(handle, [nothing, nothing.clone()])
-    leaves: list[Any] = []
-    outline = take_apart(rows, leaves)
-    tensors = [_tensor(leaf) for leaf in leaves]
-    leads = [tuple(tensor.shape[:axes]) for tensor in tensors if isinstance(tensor, torch.Tensor)]
-    even = all(lead == leads[0] for lead in leads)  # If not, the refusal needs their sizes.
-    kinds = tuple([_kind(leaves[i], tensors[i], axes if even else 0) for i in range(len(leaves))])
-    tensordict = is_tensordict(rows[0] if listed else rows)
-    shipment = interning.prepare_write(handle.token, outline, kinds, batched, tensordict)
-    lead = [0] if handle.pipelined else ([len(rows)] if listed else []) + list(leads[0])
+    outline, leaves, tensors = _take_apart(rows)
+    if not interning.has_varying(handle.token):  # Or else lengths vary, and the op checks all.
+        leads = [tuple(t.shape[:axes]) for t in tensors if isinstance(t, torch.Tensor)]
+        # A refusal needs the sizes, and so do lists of strings.
+        even = len(leads) == len(leaves) and all(lead == leads[0] for lead in leads)
+        kinds = [_kind(leaves[i], tensors[i], axes if even else 0) for i in range(len(leaves))]
+        tensordict = is_tensordict(rows[0] if listed else rows)
+        interning.prepare_write(handle.token, outline, tuple(kinds), batched, tensordict)
+    varying = handle.varying
+    tree = _build(outline, list(tensors), None)
+    lead = [len(rows), *_lead(tree[0], axes, varying)] if listed else _lead(tree, axes, varying)
+    lead = [0] if handle.pipelined else lead
+    shipment, tensors = _ship(outline, leaves, tensors)
     results = torch.ops.rbserver.write(
         handle.token,
         shipment,
@@ -120,18 +177,20 @@ def _build(outline: Outline, leaves: list[Any], lead: tuple[int, ...] | None) ->
     return source if lead is None else sys.modules["tensordict"].TensorDict(source, lead)
 
 
-def sample(handle: Handle, batch_size: int | None, return_info: bool, timeout: Timeout) -> Any:
+def sample(
+    handle: Handle, batch_size: int | None, keys: Any, return_info: bool, timeout: Timeout
+) -> Any:
     count = handle.batch_size if batch_size is None else batch_size
     if not isinstance(count, int) or isinstance(count, bool) or count < 1:
         count = interning.checked_batch_size(handle.token, count)
     interning.prepare_sample(handle.token, _seconds(timeout))
-    outline, output, window_shape, info_keys = interning.describe(handle.key)
-    results = torch.ops.rbserver.sample(
-        handle.token, handle.key, count, return_info, _seconds(timeout)
-    )
+    listed = isinstance(keys, list)
+    key = interning.select(handle.key, tuple(keys) if listed else keys, listed)
+    outline, output, window_shape, info_keys = interning.describe(key)
+    results = torch.ops.rbserver.sample(handle.token, key, count, return_info, _seconds(timeout))
     if handle.device is not None:
-        places = range(interning.result_count(handle.key, return_info))
-        results = [torch.ops.rbserver.unload(handle.token, handle.key, count, n) for n in places]
+        places = range(interning.result_count(key, return_info))
+        results = [torch.ops.rbserver.unload(handle.token, key, count, n) for n in places]
     leaves = list(_outputs(handle, results))
     batch = _build(outline, leaves, (count, *window_shape) if output == "tensordict" else None)
     if not return_info:
@@ -171,6 +230,11 @@ def update_priority(
     torch.ops.rbserver.update_priority(
         handle.token, _tensor(targets), by_slot, _tensor(mask), _tensor(priority), reduce
     )
+
+
+def update(handle: Handle, targets: Any, by_slot: bool, fields: Any) -> None:
+    shipment, tensors = _ship(*_take_apart(fields))
+    torch.ops.rbserver.update(handle.token, _tensor(targets), by_slot, shipment, tensors)
 
 
 def counter(handle: Handle, name: str) -> Any:

@@ -64,12 +64,15 @@ def _hide_from_dynamo() -> None:
     trace the eager code piecemeal, NumPy calls and all."""
     from rbclient.drawing import Drawer
     from rbclient.handle import Handle
+    from rbclient.recording import Recorder
+    from rbclient.updating import Updater
 
     with contextlib.suppress(AttributeError):  # Older torch.
         frames = sys.modules["torch"]._C._dynamo.eval_frame
         never = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
-        for method in filter(inspect.isfunction, [*vars(Handle).values(), *vars(Drawer).values()]):
-            frames.set_code_exec_strategy(method.__code__, never)
+        for kind in (Handle, Drawer, Recorder, Updater):
+            for method in filter(inspect.isfunction, vars(kind).values()):
+                frames.set_code_exec_strategy(method.__code__, never)
 
 
 def handle_of(token: Any) -> "Handle":

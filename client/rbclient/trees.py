@@ -1,41 +1,47 @@
 """Taking rows apart. torch.compile traces this too, so it stays plain."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from rbserver.errors import SchemaError
-from rbserver.table.schema import MAX_DEPTH, Outline, too_deep
+from rbserver.table.schema import MAX_DEPTH, Outline, Path, too_deep
 
 
 def is_tensordict(node: object) -> bool:
     library = sys.modules.get("tensordict")
-    if library is None or not library.is_tensor_collection(node):
-        return False
-    return not isinstance(node, library.NonTensorData | library.NonTensorStack)
+    return library is not None and library.is_tensor_collection(node) and not is_non_tensor(node)
 
 
-def take_apart(node: Any, leaves: list[Any], depth: int = 0) -> Outline:
-    """Append the leaves of `node` to `leaves`, and return its containers."""
-    if depth > MAX_DEPTH:
+def take_apart(
+    node: Any, leaves: list[Any], whole: Callable[[Path, Any], bool] | None = None, path: Path = ()
+) -> Outline:
+    """Append the leaves of `node` to `leaves`, and return its containers.
+
+    A node for which `whole` is true counts as a leaf.
+    """
+    if len(path) > MAX_DEPTH + 1:  # A text or ragged entry adds a level.
         raise too_deep()
+    if whole is not None and whole(path, node):
+        leaves.append(node)
+        return None
     if is_tensordict(node):
         _check_stack(node)
         kind, items = "dict", list(node.items())
-    elif isinstance(node, Mapping) and not _is_non_tensor(node):
+    elif isinstance(node, Mapping) and not is_non_tensor(node):
         kind, items = "dict", list(node.items())
     elif isinstance(node, list | tuple):
         kind, items = "list" if isinstance(node, list) else "tuple", list(enumerate(node))
     else:
         leaves.append(node)
         return None
-    children = [take_apart(child, leaves, depth + 1) for _, child in items]
+    children = [take_apart(child, leaves, whole, (*path, key)) for key, child in items]
     return kind, tuple([key for key, _ in items]), tuple(children)
 
 
-def _is_non_tensor(node: object) -> bool:
+def is_non_tensor(node: object) -> bool:
     library = sys.modules.get("tensordict")
-    return library is not None and isinstance(node, library.NonTensorStack)
+    return library is not None and isinstance(node, library.NonTensorData | library.NonTensorStack)
 
 
 def _check_stack(node: Any) -> None:
@@ -52,7 +58,7 @@ def _check_stack(node: Any) -> None:
                     "the same keys."
                 )
             first, own = node.tensordicts[0].get(key), member.get(key)
-            if not is_tensordict(own) and first.shape != own.shape:
+            if not (is_tensordict(own) or is_non_tensor(own)) and first.shape != own.shape:
                 raise SchemaError(
                     f"The members of this lazy stack differ in the shape of {key!r}: "
                     f"{tuple(first.shape)} and {tuple(own.shape)}. Pad them to one shape."

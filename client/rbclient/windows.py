@@ -2,13 +2,15 @@
 
 import math
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
+from rbclient.forms import entries_under
 from rbserver import values
 from rbserver.errors import ArgumentError
 from rbserver.table.dtypes import DTYPES
-from rbserver.table.reading import Episodes, NStepPlan, SlicePlan
+from rbserver.table.reading import Episodes, HindsightPlan, NStepPlan, Plan, SlicePlan
 from rbserver.table.schema import Key, Path, Schema, label
 
 # A tuple is one nested key, as in TensorDict. A list is several keys.
@@ -73,13 +75,49 @@ class NStep:
         object.__setattr__(self, "gamma", values.real("gamma", self.gamma, 1.0))
 
 
-Window: TypeAlias = Slice | NStep
+@dataclass(frozen=True)
+class Hindsight:
+    """Each drawn row; for `ratio` of the batch, with a goal that its episode went on to achieve.
+
+    `achieved_key` is the goal achieved after a step, and `goal_key` may be a list, for a goal that
+    a row holds twice. `reward_fn(achieved, goal)` gets those rows as a batch, and returns their
+    rewards. `info["hindsight"]` marks them. Episodes end as for `Slice`.
+
+    >>> her = Hindsight("goal", "next_state", lambda got, goal: -(got - goal).norm(dim=1))
+    """
+
+    goal_key: NestedKey | list[NestedKey]
+    achieved_key: NestedKey
+    reward_fn: Callable[[Any, Any], Any]
+    ratio: float = 0.8
+    strategy: Literal["future", "final"] = "future"
+    reward_key: NestedKey | None = None
+    end_key: NestedKey | list[NestedKey] | _Auto | None = _AUTO
+    traj_key: NestedKey | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "ratio", values.real("ratio", self.ratio, 1.0))
+        values.choice("strategy", self.strategy, ("future", "final"))
+        if not callable(self.reward_fn):
+            raise ArgumentError(
+                "reward_fn must be a function of the achieved goals and the new goals, not "
+                f"{values.show(self.reward_fn)}."
+            )
 
 
-def plan(window: Window, schema: Schema) -> SlicePlan | NStepPlan:
+Window: TypeAlias = Slice | NStep | Hindsight
+
+
+def plan(window: Window, schema: Schema) -> Plan:
     """Find the fields that a window needs."""
     fields = _Fields(schema)
-    return _plan_slice(window, fields) if isinstance(window, Slice) else _plan_steps(window, fields)
+    if isinstance(window, Slice):
+        return SlicePlan(window.length, window.pad, _episodes(window, fields))
+    return _plan_steps(window, fields) if isinstance(window, NStep) else _plan_goals(window, fields)
+
+
+def as_path(key: NestedKey) -> Path:
+    return key if isinstance(key, tuple) else (key,)
 
 
 class _Fields:
@@ -88,8 +126,7 @@ class _Fields:
         self.places = {path: place for place, path in enumerate(schema.paths)}
 
     def missing(self, problem: str) -> ArgumentError:
-        known = ", ".join(label(path).removeprefix("field ") for path in self.schema.paths[:20])
-        return ArgumentError(f"{problem} The table has {known}.")
+        return ArgumentError(f"{problem} The table has {self.schema.known()}.")
 
     def under(self, argument: str, key: object) -> list[int]:
         """The field of that key, or every field nested under it."""
@@ -123,11 +160,11 @@ class _Fields:
         return {}
 
 
-def _several(keys: object) -> list[object]:
+def several(keys: Any) -> list[Any]:
     return list(keys) if isinstance(keys, list) else [keys]
 
 
-def _plan_slice(window: Slice, fields: _Fields) -> SlicePlan:
+def _episodes(window: Slice | Hindsight, fields: _Fields) -> Episodes:
     trajectory = None
     if window.traj_key is not None:
         trajectory = fields.scalar(fields.named("traj_key", window.traj_key))
@@ -135,14 +172,39 @@ def _plan_slice(window: Slice, fields: _Fields) -> SlicePlan:
     if isinstance(window.end_key, _Auto):
         if trajectory is None and not (ends := list(fields.end_flags().values())):
             raise fields.missing(
-                "Slice finds no 'done', 'terminated' or 'truncated' field to end episodes by. Give "
-                "it end_key= or traj_key=, or end_key=None to run across episodes."
+                f"{type(window).__name__} finds no 'done', 'terminated' or 'truncated' field to "
+                "end episodes by. Give it end_key= or traj_key=, or end_key=None to run across "
+                "episodes."
             )
     elif window.end_key is not None:
-        ends = [fields.named("end_key", key) for key in _several(window.end_key)]
-    return SlicePlan(
-        window.length, window.pad, Episodes(tuple(map(fields.scalar, ends)), trajectory)
-    )
+        ends = [fields.named("end_key", key) for key in several(window.end_key)]
+    return Episodes(tuple(map(fields.scalar, ends)), trajectory)
+
+
+def _plan_goals(window: Hindsight, fields: _Fields) -> HindsightPlan:
+    schema, reward = fields.schema, reward_place(window, fields.schema)
+
+    def part(argument: str, key: Any) -> Schema:
+        entries_under(schema, argument, key)
+        return schema.under(as_path(key))
+
+    def places(key: Any) -> tuple[int, ...]:
+        return schema.places_of(as_path(key) + path for path in achieved.paths)
+
+    achieved = part("achieved_key", window.achieved_key)
+    sources = places(window.achieved_key)
+    goals: dict[int, int] = {}
+    for key in several(window.goal_key) or [[]]:
+        if (goal := part("goal_key", key)).entries != achieved.entries:
+            raise ArgumentError(
+                f"The goal {values.show(key)} is {goal.tree()}, but the achieved goal "
+                f"{values.show(window.achieved_key)} is {achieved.tree()}. Store them alike."
+            )
+        goals.update(zip(places(key), sources, strict=True))
+    if reward in (*goals, *sources) or goals.keys() & set(sources):
+        raise ArgumentError("The goal, the achieved goal and the reward must be different fields.")
+    final = window.strategy == "final"
+    return HindsightPlan(window.ratio, final, _episodes(window, fields), tuple(goals.items()))
 
 
 def _plan_steps(window: NStep, fields: _Fields) -> NStepPlan:
@@ -154,9 +216,14 @@ def _plan_steps(window: NStep, fields: _Fields) -> NStepPlan:
         raise fields.missing(
             "NStep finds no 'terminated' or 'done' field. Give it terminated_key=."
         )
-    reward = _reward(window, fields)
+    reward = reward_place(window, fields.schema)
+    if (dtype := fields.schema.fields[reward].dtype) not in ("float32", "float64"):
+        raise ArgumentError(
+            f"NStep sums rewards into {label(fields.schema.paths[reward])}, which is {dtype}. "
+            "Write or declare it as float32 or float64."
+        )
     if window.next_keys is not None:
-        outcome = {p for key in _several(window.next_keys) for p in fields.under("next_keys", key)}
+        outcome = {p for key in several(window.next_keys) for p in fields.under("next_keys", key)}
     else:
         outcome = {
             place
@@ -180,17 +247,13 @@ def _plan_steps(window: NStep, fields: _Fields) -> NStepPlan:
     )
 
 
-def _reward(window: NStep, fields: _Fields) -> int:
+def reward_place(window: NStep | Hindsight, schema: Schema) -> int:
+    fields = _Fields(schema)
     if window.reward_key is not None:
-        reward: int | None = fields.named("reward_key", window.reward_key)
-    else:
-        reward = fields.places.get(("next", "reward"), fields.places.get(("reward",)))
+        return fields.named("reward_key", window.reward_key)
+    reward = fields.places.get(("next", "reward"), fields.places.get(("reward",)))
     if reward is None:
-        raise fields.missing("NStep finds no 'reward' field. Give it reward_key=.")
-    dtype = fields.schema.fields[reward].dtype
-    if dtype not in ("float32", "float64"):
-        raise ArgumentError(
-            f"NStep sums rewards into {label(fields.schema.paths[reward])}, which is {dtype}. "
-            "Write or declare it as float32 or float64."
+        raise fields.missing(
+            f"{type(window).__name__} finds no 'reward' field. Give it reward_key=."
         )
     return reward

@@ -10,6 +10,7 @@ from rbserver.errors import ArgumentError, FormatError
 from rbserver.snapshots import folders, transfer
 from rbserver.snapshots.numbering import FILE
 from rbserver.table import system
+from rbserver.table.fields import Field
 from rbserver.table.interface import Table
 from rbserver.table.schema import Schema
 from rbserver.table.settings import Priorities
@@ -71,8 +72,9 @@ def _contents(
     }
     if schema:
         fields = [
-            f"\n  {', '.join(map(repr, path)) or 'row'}: {field.dtype}{list(field.shape)}"
-            for path, field in schema.by_path.items()
+            f"\n  {', '.join(map(repr, path)) or 'row'}: "
+            + (f"{entry.dtype}{list(entry.shape)}" if isinstance(entry, Field) else repr(entry))
+            for path, entry in schema.entries.items()
         ]
         lines["schema"] = f"{schema.row_bytes:,} bytes a row{''.join(fields)}"
     return lines

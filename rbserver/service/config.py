@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 from rbserver import values
 from rbserver.errors import ArgumentError
 from rbserver.table import settings
-from rbserver.table.schema import MAX_DEPTH, Field, too_deep
+from rbserver.table.fields import Field, Ragged, Text
+from rbserver.table.schema import MAX_DEPTH, too_deep
 from rbserver.table.settings import Settings
 from rbserver.wire import keys, messages
 from rbserver.wire.address import Address, Endpoint, as_path
@@ -22,6 +23,11 @@ _TCP_KEYS = ("listen", "keys", "insecure", "rights", "max_message")
 SERVER_KEYS = (*_TCP_KEYS, "metrics", "exit_when_finished")
 _TOP_KEYS = ("name", "dir", "tables", "snapshots", *SERVER_KEYS)
 _MAX_BYTES = 16 << 20
+_ARGUMENTS = ("shape", "dtype", "max_bytes", "max_len", "pad")
+_VARYING_ARGUMENTS: dict[type, tuple[str, ...]] = {
+    Text: ("max_bytes",),
+    Ragged: ("max_len", "dtype", "shape", "pad"),
+}
 
 
 class Snapshots(NamedTuple):
@@ -236,8 +242,15 @@ def _tables(sections: object, flags: Mapping[str, object]) -> dict[str, Settings
     return tables
 
 
+def _is_argument(key: str, value: object) -> bool:
+    """Or else it is a nested field, which may have any name."""
+    if key in ("max_bytes", "max_len"):
+        return isinstance(value, int | Decimal) or (isinstance(value, str) and value[:1].isdigit())
+    return isinstance(value, {"dtype": str, "shape": list | int}.get(key, ()))
+
+
 def _fields(node: object, path: tuple[str, ...]) -> object:
-    """A field is a dtype's name, or a table with `dtype` and perhaps `shape`."""
+    """A field is a dtype's name, or a table of the arguments of Field, Text or Ragged."""
     name = values.show(".".join(("schema", *path)))
     if len(path) > MAX_DEPTH:
         raise too_deep()
@@ -245,10 +258,16 @@ def _fields(node: object, path: tuple[str, ...]) -> object:
         node = {"dtype": node}
     if not isinstance(node, dict):
         raise ArgumentError(f'{name} must be like {{ shape = [4], dtype = "float32" }}.')
-    if not isinstance(node.get("dtype"), str) and not isinstance(node.get("shape"), list | int):
+    given = {key for key, value in node.items() if _is_argument(key, value)}
+    if not given:
         return {key: _fields(child, (*path, key)) for key, child in node.items()}
-    _check_keys(node, ("shape", "dtype"), f" in {name}")
+    kind = Text if "max_bytes" in given else Ragged if "max_len" in given else Field
+    _check_keys(node, _ARGUMENTS if kind is Field else _VARYING_ARGUMENTS[kind], f" in {name}")
     try:
-        return Field(**node)
+        if kind is Field and "pad" in node:
+            raise ArgumentError("pad is for a ragged field. Give it a max_len too.")
+        return kind(
+            **{k: values.size(k, v) if k.startswith("max_") else v for k, v in node.items()}
+        )
     except ArgumentError as error:
         raise type(error)(f"{name}: {error}") from None

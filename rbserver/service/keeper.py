@@ -98,7 +98,13 @@ def _save_regularly(config: Config, every_s: float, stop: threading.Event) -> No
         for table in _kept(config):
             try:
                 words = FileStore(config.address.tables / table).words
-                activity = words.cursor, words.floor, words.write_count, words.sample_count
+                activity = (
+                    words.cursor,
+                    words.floor,
+                    words.write_count,
+                    words.sample_count,
+                    words.update_count,
+                )
                 if saved.get(table) != activity:
                     _run("save", config, table)
                     saved[table] = activity

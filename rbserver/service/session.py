@@ -11,9 +11,11 @@ from rbserver import values
 from rbserver.errors import ArgumentError, NotAllowed, ReplayError, StorageError, WaitTimeout
 from rbserver.snapshots.format import masses_are_valid
 from rbserver.table import _native, reasons
-from rbserver.table.interface import Counter
+from rbserver.table.fields import Field, field_bytes
+from rbserver.table.interface import Counter, Places
 from rbserver.table.loading import Load
 from rbserver.table.mapped import AT_ONCE, MappedTable, Writer
+from rbserver.table.reading import HindsightPlan
 from rbserver.table.records import record_bytes
 from rbserver.table.schema import Schema
 from rbserver.table.stores import FileStore
@@ -27,12 +29,20 @@ _READERS_KEPT = 8
 _RIGHTS = {"clear": "clear", "finish": "finish"} | dict.fromkeys(
     ("begin_load", "load", "end_load"), "load"
 )
-_QUICK = ("write", "sample", "update_priority", "latest", "counter")
+_QUICK = ("write", "sample", "update_priority", "update", "latest", "counter")
 
 
 class Answer(NamedTuple):
     message: Message
     frames: Sequence[Any] = ()
+
+
+class _Reader(NamedTuple):
+    native: _native.Reader
+    places: Places | None
+    steps: int  # The rows that a draw copies from.
+    sizes: list[int]  # A draw's bytes, without and with the info.
+    unbounded: bool  # A draw may follow any number of links.
 
 
 class Later(Exception):
@@ -85,7 +95,7 @@ class Session:
         self._sequence = 0  # Of the last call that succeeded.
         self._answer = Answer({})  # To that call.
         self._failure: ReplayError | None = None  # Of a pipelined write; no later one may pass it.
-        self._readers: dict[bytes, tuple[_native.Reader, int, list[int]]] = {}
+        self._readers: dict[tuple[bytes, Places | None], _Reader] = {}
         self._load: Load | None = None
         self._rows: Framing | None = None
 
@@ -198,12 +208,12 @@ class Session:
         table.cut_streams(_array(call.parts(1)[0], "int64") if call.frames else None)
         return Answer({})
 
-    def _reader(self, table: MappedTable, packed: object) -> tuple[_native.Reader, int, list[int]]:
-        """With the rows that a draw reads, and its bytes without and with the info."""
+    def _reader(self, table: MappedTable, packed: object, wanted: object) -> _Reader:
         if not isinstance(packed, bytes):
             raise malformed("sampler")
-        if packed not in self._readers:
-            schema = self._schema_of(table)
+        schema = self._schema_of(table)
+        places = None if wanted is None else payloads.places_of(wanted, schema)
+        if (packed, places) not in self._readers:
             reading = payloads.reading_of(packed, schema)
             if reading.prioritized and (reading.passes or not table.header.priorities):
                 raise malformed("sampler")
@@ -211,14 +221,26 @@ class Session:
                 raise reasons.not_for_queues("sampler or window")
             if len(self._readers) >= _READERS_KEPT:
                 self._readers.clear()
-            sizes = [payloads.sample_bytes(reading, schema, info) for info in (False, True)]
-            self._readers[packed] = table.reader(reading, schema), payloads.steps_of(reading), sizes
-        return self._readers[packed]
+            fields = payloads.fields_at(places, schema)
+            self._readers[packed, places] = _Reader(
+                table.reader(reading, schema),
+                places,
+                payloads.steps_of(reading),
+                [
+                    sum(map(field_bytes, payloads.sample_fields(reading, fields, info)))
+                    for info in (False, True)
+                ],
+                isinstance(reading.window, HindsightPlan),
+            )
+        return self._readers[packed, places]
 
     def _sample(self, table: MappedTable, call: Call) -> Answer:
-        reader, steps, sizes = self._reader(table, call.message.get("reading"))
+        found = self._reader(table, call.message.get("reading"), call.message.get("fields"))
+        reader, places, steps, sizes, unbounded = found
         count, one_pass, info = call.number("count", 1), call.flag("one_pass"), call.flag("info")
         size = self._weigh(call, count * steps, count * sizes[info])
+        if unbounded and call.at_once:
+            raise Later
         try:
             reader.state = tuple(call.message["state"])
         except (LookupError, TypeError):
@@ -227,7 +249,16 @@ class Session:
         beta = values.real("beta", call.message.get("beta"))
         one_pass &= not table.header.on_full
         arrays = table.sample(
-            reader, count, beta, one_pass, call.flag("paced"), info, False, None, call.timeout
+            reader,
+            places,
+            count,
+            beta,
+            one_pass,
+            call.flag("paced"),
+            info,
+            False,
+            None,
+            call.timeout,
         )
         filled = arrays.pop() if one_pass and arrays else None
         if filled is not None:  # The rest is memory that was never written.
@@ -263,6 +294,18 @@ class Session:
             _array(priority, "float64", (len(targets) // 8,)),
         )
         return Answer({"taken": taken})
+
+    def _update(self, table: MappedTable, call: Call) -> Answer:
+        schema = self._schema_of(table)
+        places = payloads.places_of(call.message.get("fields"), schema)
+        reasons.check_update(table.header, [schema.paths[place] for place in places])
+        framing = Framing([Field((), "int64"), *payloads.fields_at(places, schema)])
+        count = call.number("count")
+        self._weigh(call, count, count * framing.row_bytes)
+        targets, *leaves = framing.views(call.frames, (count,))
+        if not table.update(targets.copy(), call.flag("by_slot"), places, leaves, True):
+            raise malformed("update")
+        return Answer({})
 
     def _counter(self, table: MappedTable, call: Call) -> Answer:
         name: Any = call.message.get("name")
@@ -326,6 +369,7 @@ _HANDLERS: dict[str, Callable[[Session, MappedTable, Call], Answer]] = {
     "read": Session._read,
     "latest": Session._latest,
     "update_priority": Session._update_priority,
+    "update": Session._update,
     "counter": Session._counter,
     "meters": Session._meters,
     "counters": Session._counters,

@@ -107,6 +107,8 @@ class Reader:
         from_last_step: Sequence[bool],
         /,
     ) -> None: ...
+    def pad_with(self, place: int, element: bytes, /) -> None: ...
+    def set_hindsight(self, ratio: float, final: bool, achieved: Sequence[int], /) -> None: ...
     def after_fork(self) -> None: ...
 
 class Kernel:
@@ -132,6 +134,7 @@ class Kernel:
     write_count: int
     sample_count: int
     stale_updates: int
+    update_count: int
     balance: float
     clients_used: int
     aged_rows: int
@@ -172,6 +175,7 @@ class Kernel:
     def sample(
         self,
         reader: Reader,
+        places: tuple[int, ...] | None,
         count: int,
         beta: float,
         one_pass: bool,
@@ -183,6 +187,14 @@ class Kernel:
     def read(self, slots: object, as_torch: bool, /) -> list[Any] | tuple[int, int] | int: ...
     def latest(self, newer_than: int, as_torch: bool, /) -> list[Any] | int | None: ...
     def update_priority(self, targets: object, by_slot: bool, priority: object) -> int: ...
+    def update(
+        self,
+        targets: object,
+        by_slot: bool,
+        places: tuple[int, ...],
+        leaves: list[Any],
+        carriers: bool,
+    ) -> int: ...
     def clear(self, at_least: int, reserved: int, /) -> tuple[int] | int: ...
     def export_slots(self, first: int, count: int, out: memoryview, /) -> tuple[int] | int: ...
     def restore(

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from rbserver import values
 from rbserver.errors import ArgumentError, SchemaError
 from rbserver.table import _native
-from rbserver.table.schema import MAX_DIMS, Field, Key, Path, Schema, field_bytes, label
+from rbserver.table.fields import MAX_DIMS, Field, field_bytes
+from rbserver.table.schema import Key, Path, Schema, label
 
 _SMALLEST_FRAME = 16  # Bytes. An id takes 8.
 
@@ -97,9 +98,8 @@ def _camera(camera: Frames, schema: Schema, capacity: int) -> Camera:
     members, frames = [], {}
     for path in camera.keys:
         if path not in schema.by_path:
-            known = ", ".join(label(own).removeprefix("field ") for own in schema.paths[:20])
             raise SchemaError(
-                f"{camera} names {label(path)}, but the rows have {known}. Correct it."
+                f"{camera} names {label(path)}, but the rows have {schema.known()}. Correct it."
             )
         field, axis = schema.by_path[path], camera.axis
         shape = field.shape

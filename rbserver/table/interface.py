@@ -11,6 +11,7 @@ from rbserver.table.records import Counters, Saved
 from rbserver.table.schema import Schema
 
 Arrays: TypeAlias = list[Any]
+Places: TypeAlias = tuple[int, ...]  # Of fields, in the schema.
 # "extent" is the slots in use. "length" leaves out those whose rows have lost their frames.
 Counter: TypeAlias = Literal[
     "length", "extent", "cursor", "write_count", "sample_count", "stale_updates"
@@ -69,6 +70,7 @@ class Table(Protocol):
     def sample(
         self,
         reader: Any,
+        places: Places | None,
         count: int,
         beta: float,
         one_pass: bool,
@@ -78,11 +80,12 @@ class Table(Protocol):
         out: Arrays | None,
         timeout: float,
     ) -> Arrays:
-        """The fields; then any info; then, with `one_pass`, the number of rows filled.
+        """The fields at `places`, or all; then any info; then, with `one_pass`, the rows filled.
 
-        The info is slots, row ids, weights if prioritized, and a slice's mask and anchor ids or
-        an n-step window's discounts. A pass that was already over gives an empty list. A field
-        may go into its array of `out`, which then stands in the result.
+        The info is slots, row ids, weights if prioritized, and then a slice's mask and anchor ids,
+        an n-step window's discounts, or which rows have hindsight goals. A pass that was already
+        over gives an empty list. A field may go into its array of `out`, which then stands in the
+        result.
         """
 
     def read(self, slots: Any, as_torch: bool) -> Arrays: ...
@@ -92,6 +95,11 @@ class Table(Protocol):
 
     def update_priority(self, targets: Any, by_slot: bool, priority: Any) -> bool:
         """Set the priorities of row ids or slots, or decline."""
+
+    def update(
+        self, targets: Any, by_slot: bool, places: Places, leaves: Arrays, carriers: bool
+    ) -> bool:
+        """Rewrite the fields at `places` of row ids (-1 for none) or slots, or decline."""
 
     def counter(self, name: Counter) -> int: ...
 

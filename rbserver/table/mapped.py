@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from rbserver.errors import ArgumentError, Closed, NoSuchRow, ReplayError, StorageError, WaitTimeout
 from rbserver.table import _native, meters, reasons, system
 from rbserver.table.header import CONTROL, STOPPING, Header
-from rbserver.table.interface import Arrays, Counter
+from rbserver.table.interface import Arrays, Counter, Places
 from rbserver.table.loading import Load
 from rbserver.table.owner import Owner
 from rbserver.table.reading import NStepPlan, Reading, native_reader
@@ -259,11 +259,12 @@ class MappedTable:
             and stored.fields[window.reward] != schema.fields[window.reward]
         ):
             raise ArgumentError("NStep cannot sum a reward that frames= names. Leave it out there.")
-        return native_reader(reading, stored)
+        return native_reader(reading, schema, stored)
 
     def sample(
         self,
         reader: _native.Reader,
+        places: Places | None,
         count: int,
         beta: float,
         one_pass: bool,
@@ -273,7 +274,7 @@ class MappedTable:
         out: Arrays | None,
         timeout: float,
     ) -> Arrays:
-        request = (reader, count, beta, one_pass, paced, want_info, as_torch, out)
+        request = (reader, places, count, beta, one_pass, paced, want_info, as_torch, out)
         result = self._kernel.sample(*request)
         return result if type(result) is list else self._sample_again(request, timeout)
 
@@ -311,12 +312,23 @@ class MappedTable:
 
     def update_priority(self, targets: Any, by_slot: bool, priority: Any) -> bool:
         while status := self._kernel.update_priority(targets, by_slot, priority):
-            if status == _native.MISMATCH:
+            if not self._may_retry(status):
                 return False
-            if error := reasons.refusal(status, self.header):
-                raise error
-            self._check()
         return True
+
+    def update(
+        self, targets: Any, by_slot: bool, places: Places, leaves: Arrays, carriers: bool
+    ) -> bool:
+        while status := self._kernel.update(targets, by_slot, places, leaves, carriers):
+            if not self._may_retry(status):
+                return False
+        return True
+
+    def _may_retry(self, status: int) -> bool:
+        if error := reasons.refusal(status, self.header):
+            raise error
+        self._check()
+        return status != _native.MISMATCH
 
     def counter(self, name: Counter) -> int:
         value: int = (

@@ -1,9 +1,10 @@
 """How a handle reads a table, as plain data that any kind of table can act on."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from rbserver.table import _native
 from rbserver.table.dtypes import DTYPES
+from rbserver.table.fields import Ragged, pad_bits
 from rbserver.table.schema import Schema
 
 
@@ -36,21 +37,33 @@ class NStepPlan(NamedTuple):
     from_last_step: frozenset[int]
 
 
+class HindsightPlan(NamedTuple):
+    ratio: float
+    final: bool
+    episodes: Episodes
+    goals: tuple[tuple[int, int], ...]  # A goal's place, and that of the field that replaces it.
+
+
+Plan: TypeAlias = SlicePlan | NStepPlan | HindsightPlan
+
+
 class Reading(NamedTuple):
     seed: int
     prioritized: bool = False
     passes: Passes | None = None
-    window: SlicePlan | NStepPlan | None = None
+    window: Plan | None = None
 
 
-def native_reader(reading: Reading, schema: Schema) -> _native.Reader:
+def native_reader(reading: Reading, schema: Schema, stored: Schema) -> _native.Reader:
+    """`stored` is the schema as the slots hold it."""
+
     def scalar(place: int | None, flag: bool = True) -> tuple[int, int, int]:
         if place is None:
             return 0, 0, 0
-        dtype = schema.fields[place].dtype
+        dtype = stored.fields[place].dtype
         size = DTYPES[dtype].itemsize
         signed_zero = flag and "float" in dtype
-        return schema.offsets[place], size, (1 << (8 * size - signed_zero)) - 1
+        return stored.offsets[place], size, (1 << (8 * size - signed_zero)) - 1
 
     reader = _native.Reader()
     reader.seed = reading.seed
@@ -64,6 +77,13 @@ def native_reader(reading: Reading, schema: Schema) -> _native.Reader:
         reader.set_episodes([scalar(place) for place in ends], scalar(trajectory, flag=False))
     if isinstance(window, SlicePlan):
         reader.set_slice(window.length, window.pad or "")
+        for path, entry in schema.varying.items():
+            if isinstance(entry, Ragged) and any(pad_bits(entry)):
+                reader.pad_with(schema.paths.index((*path, "values")), pad_bits(entry))
+    elif isinstance(window, HindsightPlan):
+        goals = dict(window.goals)
+        achieved = [goals.get(place, -1) for place in range(len(schema.fields))]
+        reader.set_hindsight(window.ratio, window.final, achieved)
     elif window:
         reader.set_n_step(
             window.steps,

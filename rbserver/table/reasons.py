@@ -1,5 +1,7 @@
 """The error to raise for each reason that a kernel gives for doing nothing."""
 
+from collections.abc import Iterable
+
 from rbserver.errors import (
     ArgumentError,
     Empty,
@@ -10,6 +12,7 @@ from rbserver.errors import (
 )
 from rbserver.table import _native
 from rbserver.table.header import Header
+from rbserver.table.schema import Path, label
 
 
 def bad_priority() -> ArgumentError:
@@ -64,10 +67,21 @@ def refusal(status: int, header: Header) -> ReplayError | None:
             )
         case _native.NO_SUCH_ROW:
             return NoSuchRow(
-                "A priority is for a slot or row id that this table has never filled. Nothing was "
+                "An update is for a slot or row id that this table has never filled. Nothing was "
                 "changed; pass the info that sample() returned."
             )
     return None
+
+
+def check_update(header: Header, paths: Iterable[Path]) -> None:
+    if header.on_full:
+        raise not_for_queues("update()")
+    for path in paths:
+        if any(path in camera.keys for camera in header.frames):
+            raise ArgumentError(
+                f"Other rows share the frames of {label(path)}, so update() cannot rewrite it. "
+                "Update other fields, or leave it out of frames=."
+            )
 
 
 def check_batch(header: Header, rows: int) -> None:

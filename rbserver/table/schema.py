@@ -1,62 +1,34 @@
 """What a table's rows look like: their containers, and each field's shape and dtype."""
 
 import json
-import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import cached_property
 from itertools import accumulate
 from typing import Any, TypeAlias
 
 from rbserver.errors import ArgumentError, FormatError, NewerFormat, SchemaError
 from rbserver.table import _native
-from rbserver.table.dtypes import DTYPES, dtype_name
-from rbserver.values import show, whole
+from rbserver.table.fields import (
+    Entry,
+    Field,
+    Ragged,
+    Text,
+    field_bytes,
+    number_of,
+    pad_bits,
+    parts_of,
+)
+from rbserver.values import show
 
 VERSION = 1
 MAX_DEPTH = 32
-MAX_DIMS = 30
 MAX_FIELDS = 65_536
 MAX_FILE_BYTES = 32 << 20
-_MAX_ELEMENTS = 2**48
 
 Key: TypeAlias = str | int
 Path: TypeAlias = tuple[Key, ...]
 # A row's containers: None for a leaf, or ("dict" | "list" | "tuple", keys, children).
 Outline: TypeAlias = "tuple[str, tuple[Key, ...], tuple[Outline, ...]] | None"
-
-
-@dataclass(frozen=True, init=False, repr=False)
-class Field:
-    """One array of a row: its shape, without batch axes, and its dtype.
-
-    >>> Field((4,), "float32")
-    Field((4,), 'float32')
-    """
-
-    shape: tuple[int, ...]
-    dtype: str
-
-    def __init__(self, shape: Sequence[int] | int = (), dtype: Any = "float32") -> None:
-        dims = shape if isinstance(shape, list | tuple) else (shape,)
-        sizes = tuple(whole("Each size in a field's shape", dim) for dim in dims)
-        if len(sizes) > MAX_DIMS or math.prod(filter(None, sizes)) > _MAX_ELEMENTS:
-            raise SchemaError(f"A field of shape {show(sizes)} is too large. Split it up.")
-        object.__setattr__(self, "shape", sizes)
-        object.__setattr__(self, "dtype", dtype_name(dtype))
-
-    def __repr__(self) -> str:
-        return f"Field({self.shape}, {self.dtype!r})"
-
-
-def field_bytes(field: Field) -> int:
-    return math.prod(field.shape) * DTYPES[field.dtype].itemsize
-
-
-def native_columns(
-    fields: Iterable[Field],
-) -> list[tuple[tuple[int, int, int], str, tuple[int, ...]]]:
-    return [(*DTYPES[field.dtype], field.shape) for field in fields]
 
 
 def label(path: Path) -> str:
@@ -81,30 +53,113 @@ def too_deep() -> SchemaError:
     return SchemaError(f"Rows may nest {MAX_DEPTH} containers deep at most. Flatten them.")
 
 
-class Schema:
-    """An outline and its fields. `tensordict` says that the first write was a TensorDict."""
+def _describe(entry: Entry) -> dict[str, object]:
+    if isinstance(entry, Text):
+        return {"kind": "text", "max_bytes": entry.max_bytes}
+    array: dict[str, object] = {"kind": "array", "dtype": entry.dtype, "shape": entry.shape}
+    if isinstance(entry, Field):
+        return array
+    return {**array, "kind": "ragged", "max_len": entry.max_len, "pad": pad_bits(entry).hex()}
 
-    def __init__(self, outline: Outline, fields: Iterable[Field], tensordict: bool = False) -> None:
-        self.outline = outline
-        self.fields = tuple(fields)
+
+def _entry_of(node: Any) -> Entry:
+    if node["kind"] == "text":
+        return Text(node["max_bytes"])
+    field = Field(node["shape"], node["dtype"])
+    if node["kind"] == "array":
+        return field
+    bits = bytes.fromhex(node["pad"])
+    if len(bits) != field_bytes(Field((), field.dtype)):
+        raise ValueError("a pad has the wrong size")
+    return Ragged(node["max_len"], field.dtype, field.shape, number_of(bits, field.dtype))
+
+
+class Schema:
+    """A row's containers and entries. `tensordict` says that the first write was a TensorDict.
+
+    `row_outline` and `entries` are the row as people declare it. `outline`, `fields` and `paths`
+    are its arrays, in which an entry of varying length is a dict of its parts.
+    """
+
+    def __init__(
+        self, outline: Outline, entries: Iterable[Entry], tensordict: bool = False
+    ) -> None:
+        self.row_outline = outline
         self.tensordict = tensordict
-        self.paths = tuple(paths_of(outline))
+        self.entries = dict(zip(paths_of(outline), entries, strict=True))
+        if any(len(path) > MAX_DEPTH for path in self.entries):
+            raise too_deep()
+        self.varying = {p: e for p, e in self.entries.items() if not isinstance(e, Field)}
+        self.outline = self.outline_with_parts(self.varying)
+        self.paths = tuple(paths_of(self.outline))
+        self.fields = tuple(
+            field
+            for entry in self.entries.values()
+            for field in ([entry] if isinstance(entry, Field) else parts_of(entry).values())
+        )
         if not 0 < len(self.fields) <= MAX_FIELDS:
             raise SchemaError(
                 f"A row must hold from 1 to {MAX_FIELDS:,} arrays, not {len(self.fields):,}."
             )
         *self.offsets, self.row_bytes = accumulate(map(field_bytes, self.fields), initial=0)
-        self.structure = _native.Structure(outline)
+        self.structure = _native.Structure(self.outline)
+
+    def outline_with_parts(self, opened: Collection[Path]) -> Outline:
+        """The row's outline, with each of the entries `opened` as a dict of its parts."""
+
+        def walk(outline: Outline, path: Path) -> Outline:
+            if outline is None:
+                parts = tuple(parts_of(self.varying[path])) if path in opened else ()
+                return ("dict", parts, (None,) * len(parts)) if parts else None
+            kind, keys, children = outline
+            return (
+                kind,
+                keys,
+                tuple(walk(child, (*path, keys[i])) for i, child in enumerate(children)),
+            )
+
+        return walk(self.row_outline, ()) if opened else self.row_outline
+
+    def known(self) -> str:
+        """Its first keys, for a message."""
+        return ", ".join(label(path).removeprefix("field ") for path in list(self.entries)[:20])
+
+    def only(self, kept: Collection[Path]) -> "Schema":
+        """Those entries alone. A list or tuple that loses items becomes a dict, by position."""
+        stems = {path[:size] for path in kept for size in range(len(path) + 1)}
+
+        def walk(outline: Outline, path: Path) -> Outline:
+            if outline is None:
+                return None
+            kind, keys, children = outline
+            pairs = zip(keys, children, strict=True)
+            left = {key: walk(child, (*path, key)) for key, child in pairs if (*path, key) in stems}
+            return kind if len(left) == len(keys) else "dict", tuple(left), tuple(left.values())
+
+        entries = [entry for path, entry in self.entries.items() if path in kept]
+        return Schema(walk(self.row_outline, ()), entries, self.tensordict)
+
+    def under(self, prefix: Path) -> "Schema":
+        """The part of the row at `prefix`, as a row of its own."""
+        outline = self.row_outline
+        for key in prefix:
+            assert outline
+            outline = outline[2][outline[1].index(key)]
+        return Schema(outline, [self.entries[path] for path in paths_of(outline, prefix)])
+
+    def places_of(self, paths: Iterable[Path]) -> tuple[int, ...]:
+        places = {path: place for place, path in enumerate(self.paths)}
+        return tuple(places[path] for path in paths)
 
     @classmethod
     def declared(cls, tree: object) -> "Schema":
-        """From a Field, or from dicts, lists and tuples of them."""
-        fields: list[Field] = []
+        """From a Field, Text or Ragged, or from dicts, lists and tuples of them."""
+        fields: list[Entry] = []
 
         def walk(node: object, path: Path) -> Outline:
             if len(path) > MAX_DEPTH:
                 raise too_deep()
-            if isinstance(node, Field):
+            if isinstance(node, Entry):
                 fields.append(node)
                 return None
             if isinstance(node, Mapping):
@@ -114,7 +169,7 @@ class Schema:
             else:
                 raise SchemaError(
                     f"In the schema, {label(path)} is {show(node)}. "
-                    "Give a Field, such as Field((4,), 'float32')."
+                    "Give a Field, such as Field((4,), 'float32'), or a Text or a Ragged."
                 )
             return kind, tuple(items), tuple(walk(v, (*path, k)) for k, v in items.items())
 
@@ -123,7 +178,7 @@ class Schema:
 
     def tree(self) -> Any:
         """The fields in their containers, as `schema=` takes them."""
-        return self.structure.build(list(self.fields), None, None)
+        return _native.Structure(self.row_outline).build(list(self.entries.values()), None, None)
 
     @cached_property
     def by_path(self) -> dict[Path, Field]:
@@ -131,8 +186,8 @@ class Schema:
 
     def require_same(self, other: "Schema", source: str) -> None:
         """Refuse `other`, which came from `source`, unless it has this table's fields."""
-        for path in (*self.paths, *other.paths):
-            ours, theirs = self.by_path.get(path), other.by_path.get(path)
+        for path in (*self.entries, *other.entries):
+            ours, theirs = self.entries.get(path), other.entries.get(path)
             if ours != theirs:
                 raise SchemaError(
                     f"The table has {label(path)} as {ours or 'absent'}, but {source} has it as "
@@ -140,16 +195,15 @@ class Schema:
                 )
 
     def encode(self) -> bytes:
-        fields = iter(self.fields)
+        entries = iter(self.entries.values())
 
         def describe(outline: Outline) -> dict[str, object]:
             if outline is None:
-                field = next(fields)
-                return {"kind": "array", "dtype": field.dtype, "shape": field.shape}
+                return _describe(next(entries))
             kind, keys, children = outline
             return {"kind": kind, "keys": keys, "items": [describe(child) for child in children]}
 
-        row = describe(self.outline)
+        row = describe(self.row_outline)
         document = {"version": VERSION, "tensordict": self.tensordict, "row": row}
         encoded = json.dumps(document, separators=(",", ":")).encode()
         if len(encoded) > MAX_FILE_BYTES:
@@ -158,15 +212,15 @@ class Schema:
 
     @classmethod
     def decode(cls, encoded: bytes, source: str) -> "Schema":
-        fields: list[Field] = []
+        fields: list[Entry] = []
 
         def newer(what: str) -> FormatError:
             return NewerFormat(f"{source} has {what}, which this release lacks. Upgrade rbserver.")
 
         def walk(node: Any, depth: int) -> Outline:
             kind = node["kind"]
-            if kind == "array":
-                fields.append(Field(node["shape"], node["dtype"]))
+            if kind in ("array", "text", "ragged"):
+                fields.append(_entry_of(node))
                 return None
             if kind not in ("dict", "list", "tuple"):
                 raise newer(f"a field of kind {show(kind)}")

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple, Protocol
 
 from rbserver.errors import FormatError, StorageError
 from rbserver.table import _native, meters, system
+from rbserver.table.fields import native_columns
 from rbserver.table.header import CLIENTS, CONTROL, HEADER_BYTES, PAGE, Header, slot_bytes
-from rbserver.table.schema import MAX_FILE_BYTES, Schema, native_columns
+from rbserver.table.schema import MAX_FILE_BYTES, Schema
 from rbserver.table.settings import ON_FULL
 from rbserver.table.system import Descriptor, Lock
 

@@ -98,12 +98,12 @@ class Channel:
                 raise
             self._hang_up()  # Which ends any wait on the server.
             self._outbox.clear()
-            doubtful = call.sent and fields["op"] in ("write", "cut")
-            if doubtful:
+            operation = fields["op"]
+            if call.sent and operation in ("write", "cut"):
                 self.renew(_native.Streams())
-            if isinstance(error, Unreachable) and fields["op"] == "write":
-                outcome = "may or may not have been" if doubtful else "was not"
-                raise Unreachable(f"{error} This write {outcome} stored.") from None
+            if isinstance(error, Unreachable) and operation in ("write", "update"):
+                outcome = "may or may not have been" if call.sent else "was not"
+                raise Unreachable(f"{error} This {operation} {outcome} stored.") from None
             raise
         assert reply
         return reply

@@ -10,8 +10,8 @@ import numpy as np
 from rbserver.errors import FormatError
 from rbserver.table import _native
 from rbserver.table.dtypes import DTYPES, in_numpy
+from rbserver.table.fields import Field, field_bytes, native_columns
 from rbserver.table.interface import Arrays
-from rbserver.table.schema import Field, field_bytes, native_columns
 from rbserver.wire import messages
 from rbserver.wire.payloads import malformed
 

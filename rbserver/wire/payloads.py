@@ -10,11 +10,21 @@ import msgpack
 from rbserver import values
 from rbserver.errors import FormatError
 from rbserver.table.dtypes import DTYPES
+from rbserver.table.fields import Field, field_bytes
 from rbserver.table.frames import checked_frames, describe_frames
 from rbserver.table.header import Header
-from rbserver.table.reading import Episodes, NStepPlan, Passes, Reading, SlicePlan
+from rbserver.table.interface import Places
+from rbserver.table.reading import (
+    Episodes,
+    HindsightPlan,
+    NStepPlan,
+    Passes,
+    Plan,
+    Reading,
+    SlicePlan,
+)
 from rbserver.table.records import Counters, Saved
-from rbserver.table.schema import Field, Schema, field_bytes
+from rbserver.table.schema import Schema
 from rbserver.table.settings import Priorities
 from rbserver.wire import messages
 from rbserver.wire.messages import Message
@@ -55,7 +65,11 @@ def header_of(message: Message) -> Header:
 
 def pack_reading(reading: Reading) -> bytes:
     window = reading.window
-    plans = [window if isinstance(window, kind) else None for kind in (SlicePlan, NStepPlan)]
+    plans: list[Plan | None] = [
+        window if isinstance(window, kind) else None for kind in (SlicePlan, NStepPlan)
+    ]
+    if isinstance(window, HindsightPlan):
+        plans.append(window)
     packed: bytes = msgpack.packb([*reading[:3], *plans], default=sorted)
     return packed
 
@@ -78,8 +92,8 @@ def reading_of(packed: bytes, schema: Schema) -> Reading:
         return Episodes(tuple(place(flag(end)) for end in ends), flag(trajectory))
 
     try:
-        seed, prioritized, passes, slices, steps = messages.unpack(packed)
-        window: SlicePlan | NStepPlan | None = None
+        seed, prioritized, passes, slices, steps, *hindsight = messages.unpack(packed)
+        window: Plan | None = None
         if passes is not None:
             shuffle, rank, world_size = passes
             world_size = values.whole("world_size", world_size, 1, 2**31)
@@ -101,31 +115,48 @@ def reading_of(packed: bytes, schema: Schema) -> Reading:
                 flag(truncated),
                 frozenset(map(place, from_last_step)),
             )
+        elif hindsight:
+            ((ratio, final, marks, pairs),) = hindsight
+            goals = tuple((place(goal), place(achieved)) for goal, achieved in pairs)
+            if any(schema.fields[goal] != schema.fields[achieved] for goal, achieved in goals):
+                raise malformed("sampler")
+            window = HindsightPlan(
+                values.real("ratio", ratio, 1.0), bool(final), episodes(*marks), goals
+            )
         return Reading(values.whole("seed", seed, 0, 2**64 - 1), bool(prioritized), passes, window)
     except (TypeError, ValueError):
         raise malformed("sampler") from None
 
 
 def steps_of(reading: Reading) -> int:
-    """The most rows that one draw reads."""
-    return reading.window[0] if reading.window else 1
+    """The most rows that one draw copies from."""
+    return reading.window[0] if isinstance(reading.window, SlicePlan | NStepPlan) else 1
 
 
-def sample_fields(reading: Reading, schema: Schema, want_info: bool) -> list[Field]:
+def places_of(given: object, schema: Schema) -> Places:
+    count = len(schema.fields)
+    if not (isinstance(given, list) and all(type(n) is int and 0 <= n < count for n in given)):
+        raise malformed("list of fields")
+    if not 0 < len(set(given)) == len(given):
+        raise malformed("list of fields")
+    return tuple(given)
+
+
+def fields_at(places: Places | None, schema: Schema) -> Sequence[Field]:
+    return schema.fields if places is None else [schema.fields[place] for place in places]
+
+
+def sample_fields(reading: Reading, wanted: Sequence[Field], want_info: bool) -> list[Field]:
     """What `Table.sample` returns for each draw."""
     steps = (reading.window.length,) if isinstance(reading.window, SlicePlan) else ()
-    fields = [Field((*steps, *field.shape), field.dtype) for field in schema.fields]
+    fields = [Field((*steps, *field.shape), field.dtype) for field in wanted]
     if want_info:
         fields += [Field(steps, "int64")] * 2 + [Field()] * reading.prioritized
         if steps:
             fields += [Field(steps, "bool"), Field((), "int64")]
         elif reading.window:
-            fields.append(Field())
+            fields.append(Field((), "float32" if isinstance(reading.window, NStepPlan) else "bool"))
     return fields
-
-
-def sample_bytes(reading: Reading, schema: Schema, want_info: bool) -> int:
-    return sum(map(field_bytes, sample_fields(reading, schema, want_info)))
 
 
 def describe_saved(saved: Saved) -> tuple[Message, list[bytes]]:

@@ -18,12 +18,13 @@ import numpy as np
 
 from rbserver.errors import Closed, ReplayError, Unreachable, WaitTimeout
 from rbserver.table import _native, reasons, system
-from rbserver.table.interface import Arrays, Counter
+from rbserver.table.fields import Field
+from rbserver.table.interface import Arrays, Counter, Places
 from rbserver.table.mapped import CLOSED
 from rbserver.table.meters import Figures
 from rbserver.table.reading import Reading
 from rbserver.table.records import Counters, Saved
-from rbserver.table.schema import Field, Schema
+from rbserver.table.schema import Schema
 from rbserver.wire import keys, messages, payloads
 from rbserver.wire.address import Endpoint
 from rbserver.wire.channel import Channel, Reply, Target
@@ -31,6 +32,7 @@ from rbserver.wire.frames import Framing
 from rbserver.wire.messages import Message
 
 _ID = Field((), "int64")
+_FRAMINGS_KEPT = 32
 _LEAVING_S = 10.0  # For the writes of a handle that is dropped, or still open at exit.
 
 _open: "weakref.WeakSet[RemoteTable]" = weakref.WeakSet()
@@ -59,7 +61,11 @@ class RemoteReader:
         self.packed = payloads.pack_reading(reading)
         self.steps = payloads.steps_of(reading)
         self.in_passes = reading.passes is not None
-        self.results = [Framing(payloads.sample_fields(reading, schema, i)) for i in (False, True)]
+        self.results = functools.lru_cache(_FRAMINGS_KEPT)(
+            lambda places, info: Framing(
+                payloads.sample_fields(reading, payloads.fields_at(places, schema), info)
+            )
+        )
         self.after_fork()
 
     def after_fork(self) -> None:
@@ -187,6 +193,9 @@ class RemoteTable:
             schema = Schema.decode(frames[0].bytes, "The server's schema")
             self._rows = Framing(schema.fields)
             self._latest = Framing([*schema.fields, _ID, _ID])
+            self._some = functools.lru_cache(_FRAMINGS_KEPT)(
+                lambda places: Framing([_ID, *payloads.fields_at(places, schema)])
+            )
             self._schema = schema
         return self._schema
 
@@ -306,6 +315,7 @@ class RemoteTable:
     def sample(
         self,
         reader: RemoteReader,
+        places: Places | None,
         count: int,
         beta: float,
         one_pass: bool,
@@ -315,7 +325,7 @@ class RemoteTable:
         out: Arrays | None,
         timeout: float,
     ) -> Arrays:
-        results = reader.results[want_info]
+        results = reader.results(places, want_info)
         size = self._check_size(count * reader.steps, count * results.row_bytes)
         fields = {
             "op": "sample",
@@ -325,6 +335,7 @@ class RemoteTable:
             "one_pass": one_pass,
             "paced": paced,
             "info": want_info,
+            "fields": places,
         }
         if reader.in_passes:
             with _turn(reader, timeout) as left:
@@ -363,6 +374,20 @@ class RemoteTable:
         size = self._check_size(targets.size, 16 * targets.size)
         fields = {"op": "update_priority", "by_slot": by_slot}
         return bool(self._call(fields, [targets.tobytes(), priority.tobytes()], size)[0]["taken"])
+
+    def update(
+        self, targets: Any, by_slot: bool, places: Places, leaves: Arrays, carriers: bool
+    ) -> bool:
+        if not carriers:  # Have the caller check and convert them.
+            return False
+        if (
+            packed := self._some(places).pack([targets, *leaves], targets.ndim, True, True)
+        ) is None:
+            return False
+        size = self._check_size(targets.size, sum(map(len, packed[1])))
+        fields = {"op": "update", "count": targets.size, "by_slot": by_slot, "fields": places}
+        self._call(fields, packed[1], size)
+        return True
 
     def counter(self, name: Counter) -> int:
         return int(self._call({"op": "counter", "name": name})[0]["value"])

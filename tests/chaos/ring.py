@@ -10,6 +10,8 @@ from chaos import rows, workers
 from chaos.faults import Rig, can_contain, wait_until
 from chaos.workers import ARCHIVE_CAPACITY, CAPACITY, KEY_BITS, Seat
 from rbclient import Empty, Prioritized, WithoutReplacement, connect
+from rbserver.table.header import slot_bytes
+from rbserver.table.stores import FileStore
 from rbserver.wire.address import Address
 from tables import assert_tree_exact, section, tree_of
 
@@ -35,6 +37,8 @@ class RingRig(Rig):
             self.address, "ring", sampler=sampler, layout="env_time", output="numpy"
         )
         self.fill()
+        store = FileStore(self.folder)
+        self.stride = slot_bytes(store.header.storage(store.read_schema()).schema)
 
     def check(self):
         self.check_progress()
@@ -46,8 +50,8 @@ class RingRig(Rig):
         wait_until(lambda: all(seat.beats[0] > n + 1 for seat, n in before.items()), "a worker")
 
     def check_ring(self):
-        """Promises 1, 2 and 4, with the writers frozen wherever they happen to be."""
-        running = [seat for seat in self.writers if not seat.stopped]
+        """Promises 1, 2 and 4, with the workers frozen wherever they happen to be."""
+        running = [seat for seat in self.seats if not seat.stopped]
         self.stop(running)
         found = np.zeros(CAPACITY, np.int64)
         for batch, info in self.ring.batches(CAPACITY, return_info=True):
@@ -61,11 +65,19 @@ class RingRig(Rig):
         lapped |= (promised >> KEY_BITS) - 1 < self.evicted()
         replaced = (found == 0) | (found >> KEY_BITS > promised >> KEY_BITS)
         kept = (found == promised) | (lapped & replaced) | (promised == 0)
-        self.counts["lost"] += int((~kept).sum())
+        updating = self.being_updated() == promised >> KEY_BITS
+        self.counts["rows_found_in_mid_update"] += int(updating.sum())
+        self.counts["lost"] += int((~kept & ~updating).sum())
         self.counts["rows_audited"] += int((promised > 0).sum())
         self.counts["slots_found_held"] += int((found == 0).sum())
         for seat in running:
             os.kill(seat.pid, signal.SIGCONT)
+
+    def being_updated(self):
+        """For each slot, the id plus one of a row that a frozen or dead learner holds, or -1."""
+        slots = section(self.folder, "slots")[: CAPACITY * self.stride].view(np.int64)
+        stamps, ids = slots.reshape(CAPACITY, -1)[:, :2].T
+        return np.where(stamps & 7 == 5, ids, -1)
 
     def settle(self):
         """Once everybody is dead, one sample repairs the tree and one lap frees every slot."""

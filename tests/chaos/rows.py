@@ -7,6 +7,9 @@ EPISODE = 13
 _FRAMES, _PATTERN = np.arange(8)[:, None], np.arange(1, 33)
 
 
+_LATENT = np.arange(1, 65)
+
+
 def key_of(writer, env, step):
     """Never zero, so that a blank row fails."""
     return (writer * ENVS + env + 1) << 32 | step
@@ -22,13 +25,21 @@ def make(writer, first_step, steps):
     key = key_of(writer, np.arange(ENVS)[:, None], np.arange(first_step, first_step + steps))
     payload = _payload(key)
     return {
+        "latent": latent_of(key, 0),
         "obs": payload,
         "key": key,
         "reward": np.ones(key.shape, np.float32),
         "done": _ends(key),
         "next_key": key,
         "next_obs": payload,
+        "goal": key,
+        "echo": latent_of(key, 0),
     }
+
+
+def latent_of(key, version):
+    """For two fields that are always updated together. Padding, whose key is 0, gets zeros."""
+    return (key * (2 * version + 1))[..., None] * _LATENT
 
 
 def priority_of(key, updated):
@@ -49,6 +60,13 @@ def count_torn(batch, info):
     key, last = batch["key"], batch["next_key"]
     good = _matches(batch["obs"], key) & _matches(batch["next_obs"], last)
     good &= batch["done"] == _ends(last)
+    first = batch["latent"][..., :1]
+    good &= ((batch["latent"] == first * _LATENT) & (batch["echo"] == batch["latent"])).all(-1)
+    good &= first[..., 0] % np.maximum(2 * key, 1) == key
+    later = batch["goal"] - key
+    good &= (later >= 0) & (
+        later <= (EPISODE - 1 - key % 2**32 % EPISODE) * info.get("hindsight", 0)
+    )
     steps = last - key + 1
     good &= batch["reward"] == steps
     if "discount" in info:  # Gamma is 1.
@@ -59,7 +77,7 @@ def count_torn(batch, info):
     if "mask" in info:
         real = info["mask"]
         follows = (np.diff(key) == 1) & ~batch["done"][:, :-1] & real[:, :-1]
-        blank = ~batch["obs"].any((-1, -2)) & (key == 0)
+        blank = ~batch["obs"].any((-1, -2)) & (key == 0) & ~batch["echo"].any(-1)
         good = np.where(real, good, blank).all(1) & (follows | ~real[:, 1:]).all(1) & real[:, 0]
     if "priority_weight" in info:
         good &= (info["priority_weight"] > 0) & (info["priority_weight"] <= 1)

@@ -10,7 +10,7 @@ import traceback
 import numpy as np
 
 from chaos import rows
-from rbclient import NStep, Prioritized, Slice, Uniform, WithoutReplacement, connect
+from rbclient import Hindsight, NStep, Prioritized, Slice, Uniform, WithoutReplacement, connect
 
 CAPACITY = 256
 ARCHIVE_CAPACITY = 3_000_000
@@ -103,15 +103,19 @@ def write(seat, rig, number):
 def learn(seat, rig, number):
     samplers = (Uniform(), Prioritized(), WithoutReplacement())
     windows = (None, Slice(4), Slice(16, pad="short"), Slice(6, pad="tail"), NStep(3, 1.0))
+    windows += (Hindsight("goal", "next_key", lambda achieved, _: np.ones(len(achieved))),)
     handles = [
         connect(rig.address, "ring", sampler=s, window=w, output="numpy", timeout=None, seed=number)
         for s, w in itertools.product(samplers, windows)
     ]
-    for rb in itertools.cycle(handles):
+    for turn, rb in enumerate(itertools.cycle(handles)):
         batch, info = rb.sample(16, return_info=True)
         seat.torn += rows.count_torn(batch, info)
         seat.checked += 16
         keys = batch["key"]
+        latent = rows.latent_of(keys, turn % 1000)
+        for _ in range(8):  # So that faults often land inside one.
+            rb.update(info, {"latent": latent, "echo": latent})
         if "anchor_id" in info:
             keys = keys[info["row_id"] == info["anchor_id"][:, None]]
         rb.update_priority(info, rows.priority_of(keys, True))

@@ -20,8 +20,9 @@ from guidance import instrument_the_project
 from rbserver.errors import ReplayError
 from rbserver.service.session import Call, Later, Session
 from rbserver.table import _native
+from rbserver.table.fields import Field
 from rbserver.table.owner import Owner
-from rbserver.table.schema import Field, Schema
+from rbserver.table.schema import Schema
 from rbserver.table.settings import Settings
 from rbserver.wire import keys, messages
 
@@ -37,8 +38,9 @@ def integers(*numbers):
     return struct.pack(f"<{len(numbers)}q", *numbers)
 
 
-def sample(*reading):
+def sample(*reading, fields=None):
     fields = {
+        "fields": fields,
         "count": 2,
         "state": [0, 0, 2, 0, 0],
         "beta": 0.4,
@@ -56,6 +58,8 @@ CALLS = [
     sample(False, None, None, None),
     sample(True, None, [2, "short", [[2], None]], None),
     sample(False, [True, 0, 2], None, [2, 0.9, [[2], None], 1, 2, None, [0, 2]]),
+    sample(True, None, None, None, [0.5, False, [[2], None], [[1, 1]]], fields=[2, 1]),
+    ("update", {"count": 2, "fields": [2], "by_slot": False}, [integers(1, -1), bytes(2)]),
     ("read", {}, [integers(0, 1)]),
     ("latest", {"newer_than": -1}, []),
     ("update_priority", {"by_slot": False}, [integers(1), struct.pack("<d", 2)]),

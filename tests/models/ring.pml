@@ -2,13 +2,15 @@
  *
  * A stopped process is one that is not scheduled, so every interleaving covers that. No statement
  * of a client blocks. A writer may die before any step; its successor takes the same client number.
- * Each -DNO_... removes one guard, and must make an assertion fail.
+ * Each -DNO_... removes one guard, and must make an assertion fail. With -DUPDATES, an updater
+ * takes the place of the second writer.
  */
 #define SLOTS 2
 #define IDS 4
 #define EMPTY 0
 #define HELD 1
 #define READY 2
+#define NEW 10
 
 typedef Stamp { byte state; byte version; bit client; bit generation };
 Stamp stamp[SLOTS];
@@ -94,6 +96,46 @@ done:
   skip
 }
 
+/* Rewrites a row in place, as native/update.h does. Its bytes are the row's id plus NEW. */
+#ifdef UPDATES
+proctype Updater()
+{
+  byte slot, state, version, id;
+
+  select(slot : 0 .. SLOTS - 1);
+  atomic { state = stamp[slot].state; version = stamp[slot].version };
+  id = id_plus_one[slot];
+  if
+  :: atomic {
+#ifdef NO_UPDATE_SWAP
+       state == READY && stamp[slot].state == READY ->
+#else
+       state == READY && SAME(slot) ->
+#endif
+       stamp[slot].state = HELD; stamp[slot].client = 1; stamp[slot].generation = generation[1];
+#ifndef NO_UPDATE_VERSION
+       stamp[slot].version++;
+#endif
+       locked[1] = 1; inside[slot]++;
+       assert(inside[slot] == 1)
+     };
+     if :: skip :: goto die fi;
+     first_half[slot] = id + NEW;
+     if :: skip :: goto die fi;
+     second_half[slot] = id + NEW;
+     atomic { stamp[slot].state = READY; inside[slot]-- }
+  :: !(state == READY && SAME(slot))
+  fi;
+  goto done;
+
+die:
+  atomic { inside[slot]--; locked[1] = 0 };
+
+done:
+  skip
+}
+#endif
+
 proctype Reader()
 {
   byte slot, state, version, id, first, second;
@@ -111,7 +153,7 @@ proctype Reader()
 #else
   :: state == READY && SAME(slot) ->
 #endif
-     assert(id > 0 && first == id && second == id) /* Promises 1 and 4. */
+     assert(id > 0 && first % NEW == id && second == first) /* Promises 1 and 4. */
   :: else
   fi
 }
@@ -120,7 +162,11 @@ init
 {
   byte slot;
 
+#ifdef UPDATES
+  atomic { run Writer(0); run Updater(); run Reader() };
+#else
   atomic { run Writer(0); run Writer(1); run Reader() };
+#endif
   _nr_pr == 1;
   /* Recovery: whatever is still held can be told to be a dead writer's. */
   for (slot : 0 .. SLOTS - 1) {

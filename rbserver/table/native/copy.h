@@ -101,8 +101,10 @@ inline bool scatter_frames(const Field& field, char* row, i64 row_id, const char
 }
 
 // Copies one field of `count` rows to consecutive places in its column, starting at `place`.
+// A null column is not wanted.
 inline void gather_field(const Ring& ring, const Field& field, const Seen* rows, size_t count,
                          char* column, size_t place) {
+  if (!column) return;
   const size_t bytes = field.bytes, stride = ring.stride;
   const char* first = ring.row(0) + field.offset;
   for (; field.frames && count; --count) {
@@ -158,8 +160,8 @@ inline void gather_rows(const Ring& ring, const Seen* rows, size_t count, char* 
   constexpr size_t kLookBack = 16;
   const auto camera_of = [&](size_t i) {
     const Field& field = ring.fields[i];
-    return field.frames && field.outer == 1 && field.frames->bytes >= kLongField ? field.frames
-                                                                                 : nullptr;
+    const bool long_frames = field.frames && field.outer == 1 && field.frames->bytes >= kLongField;
+    return long_frames && columns[i] ? field.frames : nullptr;
   };
   std::vector<const FrameRing*> cameras;
   for (size_t i = 0; i < ring.fields.size(); ++i) {
@@ -212,21 +214,28 @@ inline void copy_past_cache(char* to, const char* from, size_t bytes) {
 #endif
 }
 
+inline void store_field(const Ring& ring, const Field& field, char* row, const char* from) {
+  constexpr size_t kLongCopy = 4096, kBeyondCaches = 64 << 20;
+  if (field.bytes >= kLongCopy && ring.capacity * ring.stride >= kBeyondCaches) {
+    copy_past_cache(row + field.offset, from, field.bytes);
+  } else {
+    with_copier(field.bytes, [&](auto copy) { copy(row + field.offset, from); });
+  }
+  RB_STEP("field written");
+}
+
 // Copies place `place` of every column into a slot that the caller holds for the row `id`.
 // False if writers hold every slot of a ring of frames.
 inline bool scatter_row(const Ring& ring, u64 slot, i64 id, const char* const* columns,
                         size_t place) {
-  constexpr size_t kLongCopy = 4096, kBeyondCaches = 64 << 20;
   char* row = ring.row(slot);
   for (const Field& field : ring.fields) {
     const char* from = *columns++ + place * field.bytes;
-    if (field.frames) {
-      if (!scatter_frames(field, row, id, from)) return false;
-    } else if (field.bytes >= kLongCopy && ring.capacity * ring.stride >= kBeyondCaches) {
-      copy_past_cache(row + field.offset, from, field.bytes);
-    } else {
-      with_copier(field.bytes, [&](auto copy) { copy(row + field.offset, from); });
+    if (!field.frames) {
+      store_field(ring, field, row, from);
+      continue;
     }
+    if (!scatter_frames(field, row, id, from)) return false;
     RB_STEP("field written");
   }
   return true;

@@ -3,7 +3,7 @@
 
 #include <cstring>
 
-#include "ring.h"
+#include "batch.h"
 
 namespace rb {
 
@@ -44,22 +44,27 @@ enum Hop {
 // word by word stalls the CPU.
 class Walker {
  public:
-  Walker(const Ring& ring, const EpisodeRule& rule, i64 floor)
-      : ring_(ring), rule_(rule), floor_(floor) {}
+  // The rows ahead are prefetched for `batch`, or for their marks alone if that is null.
+  Walker(const Ring& ring, const EpisodeRule& rule, const Batch* batch, i64 floor)
+      : ring_(ring), rule_(rule), batch_(batch), floor_(floor) {}
 
   [[gnu::always_inline]] bool load(u64 slot, Step& step) {
     ++rows_visited;
-    if (!ring_.see(slot, floor_, step.seen) || !(step.seen.stamp & stamp::kLinked)) return false;
-    const Links& links = ring_.links[slot];
-    step.stream = links.stream.load(kRelaxed);
-    step.step = links.step.load(kRelaxed) & kIdMask;
-    step.previous = links.previous.load(kRelaxed);
-    step.next = links.next.load(kAcquire);
-    const char* row = ring_.row(slot);
-    step.trajectory = rule_.trajectory.bytes ? rule_.trajectory.read(row) : 0;
-    step.ends = false;
-    for (const Scalar& flag : rule_.ends) step.ends |= flag.read(row) != 0;
-    return ring_.unchanged(step.seen);
+    for (int reads = 0; reads < kRereads; ++reads) {
+      if (!ring_.see(slot, floor_, step.seen) || !(step.seen.stamp & stamp::kLinked)) return false;
+      const Links& links = ring_.links[slot];
+      step.stream = links.stream.load(kRelaxed);
+      step.step = links.step.load(kRelaxed) & kIdMask;
+      step.previous = links.previous.load(kRelaxed);
+      step.next = links.next.load(kAcquire);
+      const char* row = ring_.row(slot);
+      step.trajectory = rule_.trajectory.bytes ? rule_.trajectory.read(row) : 0;
+      step.ends = false;
+      for (const Scalar& flag : rule_.ends) step.ends |= flag.read(row) != 0;
+      if (ring_.unchanged(step.seen)) [[likely]]
+        return true;
+    }
+    return false;
   }
 
   // Moves `at` only if it returns kMoved; likewise `back`.
@@ -93,15 +98,22 @@ class Walker {
     u64 slot = from.seen.slot + distance;
     if (slot >= ring_.capacity) slot = ring_.slot_of(id);
     if (const u64 ahead = slot + kAhead * distance; ahead < ring_.capacity) {
-      ring_.prefetch(ahead);
+      batch_ ? batch_->prefetch(ring_, ahead) : prefetch_marks(ahead);
       __builtin_prefetch(&ring_.links[ahead]);
     }
     return load(slot, to) && to.seen.id == id && to.stream == from.stream &&
            to.step == from.step + direction;
   }
 
+  void prefetch_marks(u64 slot) const {
+    __builtin_prefetch(&ring_.at(slot));
+    __builtin_prefetch(ring_.row(slot) +
+                       (rule_.ends.empty() ? rule_.trajectory : rule_.ends[0]).offset);
+  }
+
   const Ring& ring_;
   const EpisodeRule& rule_;
+  const Batch* batch_;
   i64 floor_;
 };
 

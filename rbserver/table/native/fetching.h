@@ -27,7 +27,8 @@ class PageHints {
 };
 
 // Links and frame ids are followed unchecked: a wrong one only wastes a read.
-inline void read_ahead(const Ring& ring, const WindowSpec& window, std::span<const Draw> draws) {
+inline void read_ahead(const Ring& ring, const WindowSpec& window, const Batch& batch,
+                       std::span<const Draw> draws) {
   PageHints hints;
   std::vector<u64> slots;
   for (const Draw& draw : draws) {
@@ -42,12 +43,19 @@ inline void read_ahead(const Ring& ring, const WindowSpec& window, std::span<con
       slots.push_back(ring.slot_of(next));
     }
   }
-  for (const u64 slot : slots) hints.add(&ring.at(slot), ring.stride);
+  for (const u64 slot : slots) {
+    hints.add(&ring.at(slot), batch.has_every_field() ? ring.stride : sizeof(Slot));
+    for (size_t i = 0; !batch.has_every_field() && i < ring.fields.size(); ++i) {
+      const Field& field = ring.fields[i];
+      if (batch.columns[i]) hints.add(ring.row(slot) + field.offset, field.stored_bytes());
+    }
+  }
   hints.flush();
   for (const u64 slot : slots) {
-    for (const Field& field : ring.fields) {
-      for (size_t i = 0; field.frames && i < field.stack; ++i) {
-        hints.add(frame_of(field, ring.row(slot), i), field.frames->bytes);
+    for (size_t i = 0; i < ring.fields.size(); ++i) {
+      const Field& field = ring.fields[i];
+      for (size_t index = 0; field.frames && batch.columns[i] && index < field.stack; ++index) {
+        hints.add(frame_of(field, ring.row(slot), index), field.frames->bytes);
       }
     }
   }
@@ -69,11 +77,13 @@ class Coldness {
 inline void move_row(const Ring& ring, const Batch& batch, size_t from, size_t to) {
   for (size_t i = 0; i < ring.fields.size(); ++i) {
     const size_t bytes = ring.fields[i].bytes;
-    std::copy_n(batch.columns[i] + from * bytes, bytes, batch.columns[i] + to * bytes);
+    if (batch.columns[i])
+      std::copy_n(batch.columns[i] + from * bytes, bytes, batch.columns[i] + to * bytes);
   }
   if (batch.ids) batch.slots[to] = batch.slots[from], batch.ids[to] = batch.ids[from];
   if (batch.masses) batch.masses[to] = batch.masses[from];
   if (batch.discounts) batch.discounts[to] = batch.discounts[from];
+  if (batch.relabelled) batch.relabelled[to] = batch.relabelled[from];
 }
 
 // As `window.read`, with the same result. Each thread fills the places that its draws would have if
@@ -81,14 +91,14 @@ inline void move_row(const Ring& ring, const Batch& batch, size_t from, size_t t
 template <class Window>
 size_t fetch(const Ring& ring, Window& window, std::span<Draw> draws, size_t place) {
   const Batch& batch = window.batch();
-  if (batch.from_disk) read_ahead(ring, window.spec(), draws);
-  const size_t threads = threads_for(batch, draws.size() * ring.row_bytes);
+  if (batch.from_disk) read_ahead(ring, window.spec(), batch, draws);
+  const size_t threads = threads_for(batch, draws.size());
   if (threads == 1 || window.spec().kind == WindowSpec::kSlice) return window.read(draws, place);
 
   const auto missing = [&](const Draw& draw) { return !window.present(draw); };
   draws = draws.first(std::remove_if(draws.begin(), draws.end(), missing) - draws.begin());
-  const size_t each = std::clamp<size_t>(kTaskBytes / ring.row_bytes / kStreams * kStreams,
-                                         ring.row_bytes > 1 << 20 ? 1 : kStreams, 256);
+  const size_t each = std::clamp<size_t>(kTaskBytes / batch.row_bytes / kStreams * kStreams,
+                                         batch.row_bytes > 1 << 20 ? 1 : kStreams, 256);
   const size_t tasks = (draws.size() + each - 1) / each;
   std::vector<Window> parts(tasks, window);
   for (Window& part : parts) part.forget_counts();

@@ -6,9 +6,11 @@
 
 #include "columns.h"
 #include "gil.h"
+#include "outputs.h"
 #include "queueing.h"
 #include "records.h"
 #include "samplers.h"
+#include "update.h"
 
 namespace rb {
 
@@ -61,6 +63,7 @@ class Kernel {
            std::vector<Column> columns, const std::vector<Camera>& cameras, double alpha,
            double eps) {
     if (ring.slots) return;
+    if (columns.empty()) throw nb::value_error("a row has no fields");
     std::vector<Field> fields;
     for (const Column& column : columns) {
       if (column.bytes() >> 56) throw nb::value_error("a field is too large");
@@ -81,7 +84,7 @@ class Kernel {
     size_t row_bytes = 0, stored_bytes = 0, all_bytes;
     for (Field& field : fields) {
       field.offset = stored_bytes;
-      stored_bytes += field.frames ? field.stack * sizeof(i64) : field.bytes;
+      stored_bytes += field.stored_bytes();
       row_bytes += field.bytes;
       if ((row_bytes | stored_bytes) >> 60) throw nb::value_error("a row is too large");
     }
@@ -105,7 +108,6 @@ class Kernel {
     columns_ = std::move(columns);
     frames_ = std::move(frames);
     for (FrameRing& camera : frames_) camera.follow_join();
-    stored_bytes_ = stored_bytes;
     ring.fields = std::move(fields);
     ring.stride = stride;
     ring.row_bytes = row_bytes;
@@ -180,15 +182,19 @@ class Kernel {
   }
 
   // The fields go into those arrays of `out`, unless that is None, which fit exactly.
-  // Returns the fields, then with `want_info`: slots, row ids, weights (if prioritized), and the
-  // window's own (mask and anchor ids, or discounts). With `one_pass`, the rows filled come
-  // last, or the list is empty if the pass was over.
-  nb::object sample(Reader& reader, i64 count, double beta, bool one_pass, bool paced,
-                    bool want_info, bool as_torch, nb::handle out) {
+  // Returns the fields at `wanted`, then with `want_info`: slots, row ids, weights (if
+  // prioritized), and the window's own (mask and anchor ids, discounts, or which are relabelled).
+  // With `one_pass`, the rows filled come last, or the list is empty if the pass was over.
+  nb::object sample(Reader& reader, nb::handle wanted, i64 count, double beta, bool one_pass,
+                    bool paced, bool want_info, bool as_torch, nb::handle out) {
     if (const Status status = ready()) return fail(status);
     const bool prioritized = reader.kind == Reader::kPrioritized;
-    if (count < 1 || (prioritized && !tree_) || !fits(reader.window)) return fail(kMismatch);
-    if (queue_) return take(reader, count, want_info, as_torch, out);
+    Places places;
+    if (count < 1 || (prioritized && !tree_) || !reader.window.suits(ring) ||
+        !places.read(wanted, columns_.size())) {
+      return fail(kMismatch);
+    }
+    if (queue_) return take(reader, places, count, want_info, as_torch, out);
     if (one_pass && reader.pass_is_over(ring)) return nb::list();
     if (const Status status = flow::admit_sample(ring, paced)) return fail(status);
 
@@ -196,7 +202,7 @@ class Kernel {
     const bool slices = window.kind == WindowSpec::kSlice;
     const i64 dims[] = {count, static_cast<i64>(window.length)};
     const Shape each_row(dims, slices ? 2 : 1), each_draw(dims, 1);
-    Outputs outputs(*this, each_row, want_info, as_torch, out);
+    Outputs outputs = make_outputs(places, each_row, want_info, as_torch, out);
     outputs.batch.threads = reader.threads;
     if (want_info && prioritized) outputs.add(float32_, each_draw, outputs.batch.masses);
     if (want_info && slices) {
@@ -206,12 +212,15 @@ class Kernel {
     if (want_info && window.kind == WindowSpec::kNStep) {
       outputs.add(float32_, each_draw, outputs.batch.discounts);
     }
+    const bool hindsight = window.kind == WindowSpec::kHindsight;  // Episodes have no bound.
+    if (want_info && hindsight) outputs.add(boolean_, each_draw, outputs.batch.relabelled);
 
     Request request{static_cast<size_t>(count), one_pass, {}};
     const size_t rows_each = slices ? window.length : 1;
     Status status;
     {
-      LongWork work(outputs.batch.from_disk ? SIZE_MAX : count * rows_each * row_cost());
+      LongWork work(outputs.batch.from_disk || hindsight ? SIZE_MAX
+                                                         : count * rows_each * outputs.row_cost());
       const i64 disk_reads = on_disk ? os::disk_reads() : 0;
       request.before_long_work = [&work] { work.begin(); };
       status =
@@ -236,7 +245,7 @@ class Kernel {
       draws[i].slot = reinterpret_cast<const i64*>(view.data)[i];
       if (draws[i].slot >= ring.capacity) return fail(kMismatch);
     }
-    Outputs outputs(*this, view.shape(), false, as_torch);
+    Outputs outputs = make_outputs(every_field(), view.shape(), false, as_torch);
     size_t whole;
     {
       const LongWork work(draws.size() * row_cost());
@@ -254,7 +263,7 @@ class Kernel {
     if (const Status status = ready()) return fail(status);
     meter::call(ring);
     if (ring.head() - 1 <= newer_than) return nb::none();
-    Outputs outputs(*this, {}, true, as_torch);
+    Outputs outputs = make_outputs(every_field(), {}, true, as_torch);
     bool found;
     {
       const LongWork work(row_cost());
@@ -269,16 +278,41 @@ class Kernel {
     Priorities priorities;
     if (!view_ids(targets, view)) return kMismatch;
     if (const Status status = read_priorities(priority, view.shape(), priorities)) return status;
-    const i64* first = reinterpret_cast<const i64*>(view.data);
-    const std::vector<i64> copied(first, first + view.elements);
-    const u64 limit = by_slot ? ring.length() : ring.control->cursor.load(kRelaxed) & kIdMask;
-    for (const u64 target : copied) {
-      if (target >= limit) return kNoSuchRow;
-    }
+    std::vector<i64> copied;
+    if (const Status status = read_targets(view, by_slot, false, copied)) return status;
     meter::call(ring);
     const LongWork work(copied.size() * 64);
     update_masses(ring, *tree_, copied, by_slot, priorities.masses.data(),
                   priorities.values.data());
+    return kOk;
+  }
+
+  // The leaves are for the fields at `wanted`, and lead with the shape of `targets`.
+  int update(nb::handle targets, bool by_slot, nb::handle wanted, const nb::list& leaves,
+             bool carriers) {
+    if (const Status status = ready()) return status;
+    View view;
+    Places places;
+    if (queue_ || !view_ids(targets, view) || !places.read(wanted, columns_.size()))
+      return kMismatch;
+    std::vector<Column> columns;
+    std::vector<Field> fields;
+    size_t bytes = sizeof(Slot);
+    for (size_t i = 0; i < places.size(); ++i) {
+      columns.push_back(columns_[places[i]]);
+      if (fields.emplace_back(ring.fields[places[i]]).frames) return kMismatch;
+      bytes += fields.back().bytes;
+    }
+    Inputs inputs;
+    if (!inputs.match(columns, leaves, view.ndim, carriers) ||
+        !std::ranges::equal(inputs.lead(), view.shape())) {
+      return kMismatch;
+    }
+    std::vector<i64> copied;
+    if (const Status status = read_targets(view, by_slot, !by_slot, copied)) return status;
+    meter::call(ring);
+    const LongWork work(copied.size() * bytes);
+    update_rows(ring, {copied, by_slot, fields, inputs.pointers()});
     return kOk;
   }
 
@@ -365,47 +399,43 @@ class Kernel {
     std::vector<float> masses;
   };
 
-  struct Outputs {
-    Outputs(const Kernel& kernel, Shape lead, bool labelled, bool as_torch,
-            nb::handle out = nb::none())
-        : pointers(kernel.columns_.size()), as_torch(as_torch) {
-      batch.from_disk = kernel.on_disk && kernel.coldness_.cold();
-      for (size_t i = 0; i < pointers.size(); ++i) {
-        const Column& column = kernel.columns_[i];
-        if (!out.is_none() && column.holds(nb::object(out[i]), lead, pointers[i])) {
-          arrays.append(out[i]);
-          continue;
-        }
-        arrays.append(make_array(as_torch, column.dtype, lead, column.shape, pointers[i]));
-      }
-      batch.columns = pointers.data();
-      if (!labelled) return;
-      add(kernel.int64_, lead, batch.slots);
-      add(kernel.int64_, lead, batch.ids);
+  // `labelled` outputs have slots and row ids after the fields.
+  Outputs make_outputs(const Places& places, Shape lead, bool labelled, bool as_torch,
+                       nb::handle out = nb::none()) const {
+    Outputs outputs(ring, columns_, places, lead, as_torch, out);
+    outputs.batch.from_disk = on_disk && coldness_.cold();
+    if (labelled) {
+      outputs.add(int64_, lead, outputs.batch.slots);
+      outputs.add(int64_, lead, outputs.batch.ids);
     }
+    return outputs;
+  }
 
-    template <class T>
-    void add(const DType& dtype, Shape shape, T*& data) {
-      arrays.append(make_array(as_torch, dtype, shape, {}, data));
+  Places every_field() const { return Places::all(columns_.size()); }
+
+  // Refuses a slot or a row id that the table has never filled.
+  Status read_targets(const View& view, bool by_slot, bool padded, std::vector<i64>& out) const {
+    const i64* first = reinterpret_cast<const i64*>(view.data);
+    out.assign(first, first + view.elements);
+    const u64 limit = by_slot ? ring.length() : ring.control->cursor.load(kRelaxed) & kIdMask;
+    for (const i64 target : out) {
+      if (static_cast<u64>(target) >= limit && !(padded && target == kNoRow)) return kNoSuchRow;
     }
-
-    nb::list arrays;
-    std::vector<char*> pointers;
-    Batch batch;
-    bool as_torch;
-  };
+    return kOk;
+  }
 
   size_t row_cost() const { return sizeof(Slot) + ring.row_bytes; }
 
   static nb::object fail(Status status) { return nb::int_(static_cast<int>(status)); }
 
-  nb::object take(const Reader& reader, i64 count, bool want_info, bool as_torch, nb::handle out) {
+  nb::object take(const Reader& reader, const Places& places, i64 count, bool want_info,
+                  bool as_torch, nb::handle out) {
     if (count > queue_->limit) return fail(kTooLarge);
-    Outputs outputs(*this, {&count, 1}, want_info, as_torch, out);
+    Outputs outputs = make_outputs(places, {&count, 1}, want_info, as_torch, out);
     outputs.batch.threads = reader.threads;
     Status status;
     {
-      const LongWork work(count * row_cost());
+      const LongWork work(count * outputs.row_cost());
       status = dequeue(ring, *queue_, patience_, outputs.batch, count);
     }
     if (status) return fail(status);
@@ -447,20 +477,6 @@ class Kernel {
     return kOk;
   }
 
-  bool fits(const WindowSpec& window) const {
-    const auto inside = [&](const Scalar& scalar) {
-      return scalar.bytes <= std::min<size_t>(8, stored_bytes_) &&
-             scalar.offset <= stored_bytes_ - scalar.bytes;
-    };
-    if (window.kind == WindowSpec::kRow) return true;
-    const bool fields_known = window.from_last_step.size() == ring.fields.size() &&
-                              window.reward_field < ring.fields.size() &&
-                              !ring.fields[window.reward_field].frames;
-    return window.length >= 1 && std::ranges::all_of(window.episodes.ends, inside) &&
-           inside(window.episodes.trajectory) && inside(window.terminated) &&
-           inside(window.truncated) && (window.kind == WindowSpec::kSlice || fields_known);
-  }
-
   nb::object locks_;
   std::vector<std::unique_ptr<Memory>> memory_;
   std::vector<Column> columns_;
@@ -469,7 +485,6 @@ class Kernel {
   std::optional<Queue> queue_;
   Patience patience_;
   std::list<FrameRing> frames_;
-  size_t stored_bytes_ = 0;
   Coldness coldness_;
   DType int64_, float32_, boolean_;
   u32 inherited_changes_ = 0;

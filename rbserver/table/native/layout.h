@@ -62,6 +62,7 @@ struct Control {
   atomic<i64> stale_updates;
   atomic<u64> aged_rows;
   atomic<double> age_sum;
+  atomic<i64> update_count;  // Calls that rewrote fields.
 
   alignas(128) atomic<double> balance;    // Samples that the learners owe the collectors.
   alignas(128) atomic<u64> max_priority;  // The bits of a double, plus one; 0 before any.
@@ -94,11 +95,13 @@ struct alignas(128) Client {
 static_assert(sizeof(Client) == 128);
 
 // A stamp, from the top: version (32 bits), generation (19), client (10), linked (1), state (2).
+// While the slot is held, the `linked` bit says instead that its row is being updated in place.
 namespace stamp {
 constexpr u64 kHeld = 1, kReady = 2, kStateMask = 3, kLinked = 4;
 constexpr u64 kOwnerMask = 0xfffffff8, kVersionStep = u64{1} << 32;
 
 constexpr bool held(u64 stamp) { return (stamp & kStateMask) == kHeld; }
+constexpr bool updating(u64 stamp) { return (stamp & (kStateMask | kLinked)) == (kHeld | kLinked); }
 constexpr bool ready(u64 stamp) { return (stamp & kStateMask) == kReady; }
 constexpr u64 client(u64 stamp) { return (stamp >> 3) % kMaxClients; }
 constexpr u64 owner(u64 client, u64 generation) {

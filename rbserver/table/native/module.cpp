@@ -119,6 +119,18 @@ void bind_reader(nb::module_& module) {
              window.truncated = scalar(truncated);
              window.from_last_step = std::move(from_last);
            })
+      .def("pad_with",
+           [](Reader& reader, size_t place, const nb::bytes& element) {
+             reader.window.fillers.push_back(
+                 {place, {element.c_str(), element.c_str() + element.size()}});
+           })
+      .def("set_hindsight",
+           [](Reader& reader, double ratio, bool final_step, std::vector<i64> achieved) {
+             reader.window.kind = WindowSpec::kHindsight;
+             reader.window.ratio = ratio;
+             reader.window.final_step = final_step;
+             reader.window.achieved = std::move(achieved);
+           })
       .def("after_fork", [](Reader& reader) { new (&reader.pass_mutex) std::mutex; })
       .def_prop_rw(
           "state",
@@ -156,8 +168,8 @@ void bind_kernel(nb::module_& module) {
       .def("write", &Kernel::write, "leaves"_a, "env_axis"_a, "step_axis"_a, "carriers"_a,
            "streams"_a.none(), "receipt"_a.none(), "env_ids"_a.none(), "priority"_a.none(),
            "paced"_a, "want_ids"_a, "as_torch"_a)
-      .def("sample", &Kernel::sample, "reader"_a, "count"_a, "beta"_a, "one_pass"_a, "paced"_a,
-           "want_info"_a, "as_torch"_a, "out"_a.none())
+      .def("sample", &Kernel::sample, "reader"_a, "places"_a.none(), "count"_a, "beta"_a,
+           "one_pass"_a, "paced"_a, "want_info"_a, "as_torch"_a, "out"_a.none())
       .def("extent", [](const Kernel& self) { return self.ring.length(); })
       .def("short_of_frames",
            [](const Kernel& self) {
@@ -170,6 +182,8 @@ void bind_kernel(nb::module_& module) {
       .def("latest", &Kernel::latest)
       .def("update_priority", &Kernel::update_priority, "targets"_a.none(), "by_slot"_a,
            "priority"_a.none())
+      .def("update", &Kernel::update, "targets"_a.none(), "by_slot"_a, "places"_a, "leaves"_a,
+           "carriers"_a)
       .def("clear", &Kernel::clear)
       .def("export_slots", &Kernel::export_slots)
       .def("restore", &Kernel::restore)
@@ -223,6 +237,7 @@ void bind_kernel(nb::module_& module) {
   bind_word<&Control::write_count>(kernel, "write_count");
   bind_word<&Control::sample_count>(kernel, "sample_count");
   bind_word<&Control::stale_updates>(kernel, "stale_updates");
+  bind_word<&Control::update_count>(kernel, "update_count");
   bind_word<&Control::balance>(kernel, "balance");
   bind_word<&Control::clients_used>(kernel, "clients_used");
   bind_word<&Control::aged_rows>(kernel, "aged_rows");

@@ -16,15 +16,8 @@ struct __attribute__((packed)) Record {
 
 // Waits a moment for the slot's writer. False if one is still there, and so probably stopped.
 inline bool outwait_writer(const Ring& ring, u64 slot) {
-  constexpr i64 kPatienceMs = 200;
   const u64 held = ring.at(slot).stamp.load(kAcquire);
-  if (!stamp::held(held)) return true;
-  const i64 deadline = os::coarse_clock_ms() + kPatienceMs;
-  while (ring.at(slot).stamp.load(kAcquire) == held && !ring.holder_is_dead(held)) {
-    if (os::coarse_clock_ms() >= deadline) return false;
-    os::yield();
-  }
-  return true;
+  return !stamp::held(held) || ring.outwait(slot, held);
 }
 
 inline std::vector<u64> slots_of_stopped_writers(const Ring& ring) {
@@ -40,7 +33,6 @@ inline std::vector<u64> slots_of_stopped_writers(const Ring& ring) {
 // Of a queue, it copies the rows that wait.
 inline size_t export_rows(const Ring& ring, const Tree* tree, const Queue* queue, u64 first,
                           u64 count, char* out) {
-  constexpr int kTries = 8;
   const i64 floor = queue ? Queue::span(ring).tail : ring.oldest();
   const bool framed =
       std::ranges::any_of(ring.fields, [](const Field& field) { return field.frames; });
@@ -48,8 +40,8 @@ inline size_t export_rows(const Ring& ring, const Tree* tree, const Queue* queue
   for (u64 slot = first; slot < first + count; ++slot) {
     Seen seen;
     for (int tries = 0;
-         tries < kTries && (ring.see(slot, floor, seen) ||
-                            (outwait_writer(ring, slot) && ring.see(slot, floor, seen)));
+         tries < kRereads && (ring.see(slot, floor, seen) ||
+                              (outwait_writer(ring, slot) && ring.see(slot, floor, seen)));
          ++tries) {
       if (queue && queue->fate(seen.id, floor) != Queue::kAccepted) break;
       Record record{seen.id, -1, 0, kNoRow, kNoRow, 0};

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <memory>
 #include <vector>
 
 #include "layout.h"
@@ -20,13 +21,24 @@ struct Field {
   // of each frame in turn.
   const FrameRing* frames = nullptr;
   size_t stack = 0, outer = 0;
+
+  size_t stored_bytes() const { return frames ? stack * sizeof(i64) : bytes; }
 };
+
+// How often a reader copies a row that updates keep changing, before it passes the row over.
+constexpr int kRereads = 64;
 
 // A row as a reader found it. What is read from the slot counts only if `unchanged` holds after.
 struct Seen {
   u64 slot;
   u64 stamp;
   i64 id;
+};
+
+// Claims that this attachment has waited for in vain, so that it waits for each only once.
+struct StuckClaims {
+  atomic<u64> keys[64] = {};
+  atomic<size_t> next = 0;
 };
 
 struct Ring {
@@ -44,6 +56,7 @@ struct Ring {
   // This process's client number and generation, as they appear in a stamp.
   u64 owner = 0;
   int probe_fd = -1;  // -1 for a table in private memory, where nobody else can die.
+  std::shared_ptr<StuckClaims> stuck = std::make_shared<StuckClaims>();
 
   Slot& at(u64 slot) const { return *reinterpret_cast<Slot*>(slots + slot * stride); }
   char* row(u64 slot) const { return slots + slot * stride + sizeof(Slot); }
@@ -85,6 +98,21 @@ struct Ring {
     return stamp::held(now) && !holder_is_dead(now);
   }
 
+  // Waits a moment for the claim `held` to end. False if it has not, so that its holder is
+  // probably stopped.
+  bool outwait(u64 slot, u64 held) const {
+    constexpr i64 kPatienceMs = 200;
+    const u64 key = held ^ slot * 0x9e3779b97f4a7c15;
+    if (std::ranges::any_of(stuck->keys, [&](auto& known) { return known == key; })) return false;
+    const i64 deadline = os::coarse_clock_ms() + kPatienceMs;
+    for (bool late = false; at(slot).stamp.load(kAcquire) == held && !holder_is_dead(held);) {
+      if (late) return stuck->keys[stuck->next++ % std::size(stuck->keys)] = key, false;
+      late = os::coarse_clock_ms() >= deadline;
+      os::yield();
+    }
+    return true;
+  }
+
   // Returns the stamp now held, or 0 if a live writer holds the slot or a newer row is in it.
   u64 claim(u64 slot, i64 id) const {
     Slot& target = at(slot);
@@ -103,10 +131,20 @@ struct Ring {
     }
   }
 
+  // Returns the stamp now held, or 0 if the slot has changed since it was seen.
+  u64 hold_to_update(Seen seen) const {
+    RB_STEP("about to hold");
+    const u64 mine = stamp::next_version(seen.stamp) | owner | stamp::kHeld | stamp::kLinked;
+    if (!at(seen.slot).stamp.compare_exchange_strong(seen.stamp, mine)) return 0;
+    std::atomic_thread_fence(kRelease);  // As after a claim.
+    RB_STEP("held");
+    return mine;
+  }
+
   void publish(u64 slot, u64 held, bool linked) const {
     RB_STEP("about to publish");
     const u64 flags = stamp::kReady | (linked ? stamp::kLinked : 0);
-    at(slot).stamp.store((held & ~stamp::kStateMask) | flags, kRelease);
+    at(slot).stamp.store((held & ~(stamp::kStateMask | stamp::kLinked)) | flags, kRelease);
     RB_STEP("published");
   }
 
@@ -114,10 +152,22 @@ struct Ring {
     at(slot).stamp.store(held & ~stamp::kStateMask, kRelease);
   }
 
+  // The slot's stamp once running updates have let go of it.
+  [[gnu::noinline, gnu::cold]] u64 stamp_after_updates(u64 slot, u64 now) const {
+    for (u64 waited = 0; stamp::updating(now) && now != waited;) {
+      outwait(slot, waited = now);
+      now = at(slot).stamp.load(kAcquire);
+    }
+    return now;
+  }
+
+  // A row that is being updated is still the table's, so it is waited for and not passed over.
   bool see(u64 slot, i64 floor, Seen& seen) const {
     const Slot& source = at(slot);
     seen.slot = slot;
     seen.stamp = source.stamp.load(kAcquire);
+    if (stamp::updating(seen.stamp)) [[unlikely]]
+      seen.stamp = stamp_after_updates(slot, seen.stamp);
     seen.id = (source.id_plus_one.load(kRelaxed) & kIdMask) - 1;
     return stamp::ready(seen.stamp) && seen.id >= floor;
   }
@@ -129,6 +179,12 @@ struct Ring {
 
   // Also that the frames which were copied were the row's own.
   bool intact(const Seen& seen) const { return unchanged(seen) && seen.id >= evicted(); }
+
+  // For a row that changed during its copy: true if it was only updated, and may be read again.
+  [[gnu::noinline, gnu::cold]] bool see_again(Seen& seen) const {
+    const i64 id = seen.id;
+    return see(seen.slot, oldest(), seen) && seen.id == id;
+  }
 
   // Longer rows are left to the hardware, which follows a sequential copy by itself.
   template <int kForWriting = 0>

@@ -1,12 +1,14 @@
 // Samplers: which rows a batch is made of. Each is written once, for any window.
 #pragma once
 
+#include <array>
 #include <functional>
 #include <mutex>
 #include <utility>
 
 #include "fetching.h"
 #include "flow.h"
+#include "hindsight.h"
 #include "random.h"
 
 namespace rb {
@@ -193,6 +195,7 @@ Status draw_with(const Ring& ring, const Tree* tree, Reader& reader, const Batch
                  Request& request) {
   Window window(ring, tree, reader.window, batch);
   request.number = reader.calls.fetch_add(1, kRelaxed);
+  window.salt = Random(~reader.seed, request.number).next();
   const Status status = reader.kind == Reader::kPasses
                             ? draw_passes(ring, reader, window, request)
                             : draw_independently(ring, tree, reader, window, request);
@@ -221,10 +224,9 @@ inline Status sample_rows(const Ring& ring, const Tree* tree, Reader& reader, co
   }
   const WindowSpec::Kind kind = reader.window.kind;
   if (kind != WindowSpec::kRow && holds_unlinked_rows(ring)) return kUnlinked;
-  const auto draw = kind == WindowSpec::kRow     ? draw_with<RowWindow>
-                    : kind == WindowSpec::kSlice ? draw_with<SliceWindow>
-                                                 : draw_with<NStepWindow>;
-  if (const Status status = draw(ring, tree, reader, batch, request)) return status;
+  static constexpr std::array kByKind{draw_with<RowWindow>, draw_with<SliceWindow>,
+                                      draw_with<NStepWindow>, draw_with<HindsightWindow>};
+  if (const Status status = kByKind[kind](ring, tree, reader, batch, request)) return status;
   if (!batch.masses) return kOk;
 
   // The tree may lag behind a leaf, so the batch's own masses bound the minimum too.
@@ -241,7 +243,7 @@ inline size_t read_slots(const Ring& ring, std::span<const Draw> draws, const Ba
   constexpr int kTries = 64;
   const WindowSpec spec;
   RowWindow window(ring, nullptr, spec, batch);
-  if (batch.from_disk) read_ahead(ring, spec, draws);
+  if (batch.from_disk) read_ahead(ring, spec, batch, draws);
   if (window.read(draws, 0) == draws.size()) return draws.size();
   for (size_t place = 0; place < draws.size(); ++place) {
     for (int tries = 0; window.read(draws.subspan(place, 1), place) == place; os::yield()) {

@@ -7,6 +7,8 @@
 //                       times
 #pragma once
 
+#include <utility>
+
 #include "copy.h"
 #include "crew.h"
 #include "episodes.h"
@@ -15,33 +17,16 @@
 
 namespace rb {
 
-// The batch being filled. Every pointer but `columns` may be null.
-struct Batch {
-  char* const* columns = nullptr;
-  i64* slots = nullptr;
-  i64* ids = nullptr;
-  float* masses = nullptr;  // Of the drawn rows.
-  bool* mask = nullptr;
-  i64* anchor_ids = nullptr;
-  float* discounts = nullptr;
-
-  size_t threads = 1;      // That may fill it.
-  bool from_disk = false;  // Its rows are probably not in memory.
-};
-
-constexpr size_t kTaskBytes = 128 << 10;
-
-inline size_t threads_for(const Batch& batch, size_t bytes) {
-  return std::clamp<size_t>(bytes / (4 * kTaskBytes), 1, batch.threads);
-}
-
 enum class Pad { kNone, kShort, kTail };
 
 struct WindowSpec {
-  enum Kind { kRow, kSlice, kNStep } kind = kRow;
+  enum Kind { kRow, kSlice, kNStep, kHindsight } kind = kRow;
   size_t length = 1;
   EpisodeRule episodes;
+
+  // For kSlice.
   Pad pad = Pad::kNone;
+  std::vector<std::pair<size_t, std::vector<char>>> fillers;  // Fields not padded with zeros.
 
   // For kNStep.
   double gamma = 1;
@@ -49,6 +34,36 @@ struct WindowSpec {
   bool reward_is_double = false;
   Scalar terminated, truncated;  // With no `terminated`, any end that is no truncation is one.
   std::vector<bool> from_last_step;
+
+  // For kHindsight.
+  double ratio = 0;
+  bool final_step = false;
+  std::vector<i64> achieved;  // For each field: the one that replaces it, or -1 if it is no goal.
+
+  // Whether a window can be read by this without leaving the rows.
+  bool suits(const Ring& ring) const {
+    if (kind == kRow) return true;
+    const std::vector<Field>& fields = ring.fields;
+    const size_t stored = fields.back().offset + fields.back().stored_bytes();
+    const auto inside = [&](const Scalar& scalar) {
+      return scalar.bytes <= std::min<size_t>(8, stored) && scalar.offset <= stored - scalar.bytes;
+    };
+    bool suited = length >= 1 && std::ranges::all_of(episodes.ends, inside) &&
+                  inside(episodes.trajectory) && inside(terminated) && inside(truncated);
+    for (const auto& [i, element] : fillers) {
+      suited &= i < fields.size() && element.size() && fields[i].bytes % element.size() == 0;
+    }
+    if (kind == kNStep) {
+      suited &= from_last_step.size() == fields.size() && reward_field < fields.size() &&
+                !fields[reward_field].frames;
+    }
+    if (kind == kHindsight) suited &= achieved.size() == fields.size() && ratio >= 0 && ratio <= 1;
+    for (size_t i = 0; suited && kind == kHindsight && i < fields.size(); ++i) {
+      suited = achieved[i] < 0 ||
+               (achieved[i] < std::ssize(fields) && fields[achieved[i]].bytes == fields[i].bytes);
+    }
+    return suited;
+  }
 };
 
 class WindowBase {
@@ -62,12 +77,14 @@ class WindowBase {
         floor_(ring.floor()),
         oldest_(ring.oldest()),
         length_(ring.length()),
-        walker_(ring, spec.episodes, oldest_) {}
+        walker_(ring, spec.episodes, spec.kind == WindowSpec::kHindsight ? nullptr : &batch,
+                oldest_) {}
 
   u64 rows_visited() const { return walker_.rows_visited; }
   bool outdated() const { return ring_.floor() != floor_ || ring_.oldest() != oldest_; }
   u64 longest_run = 0;  // Set by a Slice's scan.
   Ages ages;            // Of the rows that were read.
+  u64 salt = 0;         // For the window's own random choices.
 
   const Batch& batch() const { return batch_; }
   const WindowSpec& spec() const { return spec_; }
@@ -77,6 +94,19 @@ class WindowBase {
     const bool found = ring_.see(draw.slot, oldest_, seen);
     if (drawn_fairly(draw, found, seen)) return true;
     return ++walker_.rows_visited, false;
+  }
+
+  // These two suit a window that any linked row can start.
+  bool fits(u64 slot) {
+    Step anchor;
+    return walker_.load(slot, anchor);
+  }
+
+  template <class Found>
+  void scan(u64 length, Found found) {
+    for (u64 slot = 0; slot < length; ++slot) {
+      if (fits(slot)) found(slot);
+    }
   }
 
   // For copies that read on other threads.
@@ -106,9 +136,14 @@ class WindowBase {
     gather_rows(ring_, rows, count, batch_.columns, place);
   }
 
-  bool all_unchanged(const Seen* rows, size_t count) const {
-    return std::all_of(rows, rows + count, [&](const Seen& row) { return ring_.unchanged(row); }) &&
-           ring_.intact(rows[0]);  // The oldest.
+  bool all_unchanged(const Seen* rows, size_t count) {
+    for (const Seen& row : std::span(rows, count)) {
+      if (ring_.unchanged(row)) continue;
+      Seen again = row;
+      updated_ = ring_.see_again(again);
+      return false;
+    }
+    return ring_.intact(rows[0]);  // The oldest.
   }
 
   void label(const Seen* rows, size_t count, size_t place) {
@@ -123,12 +158,17 @@ class WindowBase {
   size_t read_each(std::span<const Draw> draws, size_t place, ReadOne read_one) {
     for (size_t i = 0; i < draws.size(); ++i) {
       if (i + 4 < draws.size()) {
-        ring_.prefetch(draws[i + 4].slot);
+        batch_.prefetch(ring_, draws[i + 4].slot);
         __builtin_prefetch(&ring_.links[draws[i + 4].slot]);
       }
-      Step anchor;
-      const bool found = walker_.load(draws[i].slot, anchor);
-      if (!drawn_fairly(draws[i], found, anchor.seen) || !read_one(anchor, place)) continue;
+      bool whole;
+      int reads = 0;
+      do {
+        Step anchor;
+        const bool found = walker_.load(draws[i].slot, anchor);
+        whole = drawn_fairly(draws[i], found, anchor.seen) && read_one(anchor, place);
+      } while (std::exchange(updated_, false) && ++reads < kRereads);
+      if (!whole) continue;
       if (batch_.masses) batch_.masses[place] = leaf::mass(draws[i].leaf);
       ++place;
     }
@@ -143,6 +183,7 @@ class WindowBase {
   const u64 length_;
   Walker walker_;
   std::vector<Seen> rows_;
+  bool updated_ = false;  // An update spoiled the last copy.
 };
 
 // The drawn row alone.
@@ -153,28 +194,30 @@ class RowWindow : public WindowBase {
   // Rows are copied a field at a time in groups, while the next group is prefetched. The longest
   // go one by one, which gives a writer the least time to overtake them.
   size_t read(std::span<const Draw> draws, size_t place) {
-    const size_t bytes = ring_.row_bytes;
+    const size_t bytes = batch_.row_bytes;
     const size_t group = bytes <= kLongField ? kGroup : bytes <= 1 << 20 ? kStreams : 1;
     walker_.rows_visited += draws.size();
-    for (size_t i = 0; i < std::min(kAhead, draws.size()); ++i) ring_.prefetch(draws[i].slot);
+    for (size_t i = 0; i < std::min(kAhead, draws.size()); ++i)
+      batch_.prefetch(ring_, draws[i].slot);
     for (size_t next = 0; next < draws.size();) {
       Seen rows[kGroup];
       float masses[kGroup];
       size_t count = 0;
       for (; count < group && next < draws.size(); ++next) {
-        if (next + kAhead < draws.size()) ring_.prefetch(draws[next + kAhead].slot);
+        if (next + kAhead < draws.size()) batch_.prefetch(ring_, draws[next + kAhead].slot);
         const bool found = ring_.see(draws[next].slot, oldest_, rows[count]);
         masses[count] = leaf::mass(draws[next].leaf);
         count += drawn_fairly(draws[next], found, rows[count]);
       }
-      for (;;) {
-        gather(rows, count, place);
-        size_t whole = 0;
-        while (whole < count && ring_.intact(rows[whole])) ++whole;
-        if (whole == count) break;
-        std::copy(rows + whole + 1, rows + count, rows + whole);
-        std::copy(masses + whole + 1, masses + count, masses + whole);
-        --count;
+      gather(rows, count, place);
+      for (size_t i = 0; i < count;) {
+        if (ring_.intact(rows[i]) || read_again(rows[i], place + i)) {
+          ++i;
+          continue;
+        }
+        std::copy(rows + i + 1, rows + count, rows + i);
+        std::copy(masses + i + 1, masses + count, masses + i);
+        gather(rows + i, --count - i, place + i);
       }
       label(rows, count, place);
       if (batch_.masses) std::copy_n(masses, count, batch_.masses + place);
@@ -196,6 +239,14 @@ class RowWindow : public WindowBase {
 
  private:
   static constexpr size_t kGroup = 8, kAhead = 48;
+
+  [[gnu::noinline]] bool read_again(Seen& row, size_t place) const {
+    for (int reads = 1; reads < kRereads && ring_.see_again(row); ++reads) {
+      gather(&row, 1, place);
+      if (ring_.intact(row)) return true;
+    }
+    return false;
+  }
 };
 
 // Consecutive steps of one episode. A prioritized anchor may stand anywhere in its window; any
@@ -258,11 +309,24 @@ class SliceWindow : public WindowBase {
     return rows_.size() == spec_.length || (may_be_whole && start == kEdge);
   }
 
+  void pad(size_t place, size_t count) const {
+    for (size_t i = 0; i < ring_.fields.size(); ++i) {
+      const size_t bytes = ring_.fields[i].bytes;
+      if (batch_.columns[i]) std::fill_n(batch_.columns[i] + place * bytes, count * bytes, 0);
+    }
+    for (const auto& [i, element] : spec_.fillers) {
+      const size_t bytes = ring_.fields[i].bytes;
+      for (size_t at = 0; batch_.columns[i] && at < count * bytes; at += element.size()) {
+        std::ranges::copy(element, batch_.columns[i] + place * bytes + at);
+      }
+    }
+  }
+
   bool copy_rows(const Step& anchor, size_t place) {
     const size_t first = place * spec_.length, count = rows_.size();
     const size_t padding = spec_.length - count;
-    if (const size_t threads = threads_for(batch_, count * ring_.row_bytes); threads > 1) {
-      const size_t each = (kTaskBytes / ring_.row_bytes / kStreams + 1) * kStreams;
+    if (const size_t threads = threads_for(batch_, count); threads > 1) {
+      const size_t each = (kTaskBytes / batch_.row_bytes / kStreams + 1) * kStreams;
       Crew::run((count + each - 1) / each, threads, [&](size_t task) {
         const size_t at = task * each;
         gather(rows_.data() + at, std::min(each, count - at), first + at);
@@ -271,10 +335,7 @@ class SliceWindow : public WindowBase {
       gather(rows_.data(), count, first);
     }
     if (!all_unchanged(rows_.data(), count)) return false;
-    for (size_t i = 0; padding && i < ring_.fields.size(); ++i) {
-      const size_t bytes = ring_.fields[i].bytes;
-      std::fill_n(batch_.columns[i] + (first + count) * bytes, padding * bytes, 0);
-    }
+    if (padding) pad(first + count, padding);
     label(rows_.data(), count, first);
     if (!batch_.ids) return true;
     std::fill_n(batch_.slots + first + count, padding, kNoRow);
@@ -292,18 +353,6 @@ class NStepWindow : public WindowBase {
 
   size_t read(std::span<const Draw> draws, size_t place) {
     return read_each(draws, place, [&](const Step& anchor, size_t at) { return fold(anchor, at); });
-  }
-
-  bool fits(u64 slot) {
-    Step anchor;
-    return walker_.load(slot, anchor);
-  }
-
-  template <class Found>
-  void scan(u64 length, Found found) {
-    for (u64 slot = 0; slot < length; ++slot) {
-      if (fits(slot)) found(slot);
-    }
   }
 
  private:
@@ -330,6 +379,7 @@ class NStepWindow : public WindowBase {
   template <class Real>
   void sum_rewards(size_t place) const {
     const Field& field = ring_.fields[spec_.reward_field];
+    if (!batch_.columns[spec_.reward_field]) return;
     char* out = batch_.columns[spec_.reward_field] + place * field.bytes;
     for (size_t at = 0; at + sizeof(Real) <= field.bytes; at += sizeof(Real)) {
       double sum = 0, weight = 1;

@@ -1,0 +1,148 @@
+"""A handle's writing.
+
+Each call first offers its arguments to the table as they are. Only if the table declines are they
+checked and converted here, which is where every refusal is explained.
+"""
+
+import math
+import warnings
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from rbclient import arrays, priorities, varying
+from rbclient.options import DEFAULT, Timeout
+from rbclient.rows import RowList, Rows
+from rbserver import values
+from rbserver.errors import ArgumentError, SchemaError
+from rbserver.table import frames
+from rbserver.table.interface import Arrays
+
+if TYPE_CHECKING:
+    from rbclient.handle import Handle
+
+
+def no_info_in_pipeline() -> ArgumentError:
+    return ArgumentError(
+        "A pipelined write returns before its rows have slots or ids. Leave out return_info, or "
+        "connect without pipeline=True."
+    )
+
+
+def describe(handle: "Handle", tree: Any, batched: bool) -> Rows | RowList:
+    axes, form = sum(handle.axes[batched]), handle.form
+    kind = RowList if batched and isinstance(tree, list) else Rows
+    return kind(tree, axes, form.schema if form else None)
+
+
+class Recorder:
+    def __init__(self, handle: "Handle") -> None:
+        self._may_run_short = bool(handle.table.header.frames)
+        # For `add` and for `extend`, once a write has passed its checks.
+        self._flatten: list[Callable[[object, type | None], Arrays | None]] = []
+
+    def write(
+        self,
+        handle: "Handle",
+        rows: Any,
+        batched: bool,
+        streams: Any,
+        priority: Any,
+        return_info: bool,
+        timeout: Timeout,
+    ) -> Arrays:
+        """Returns [slots] or [slots, row ids]; or [None], if the handle is pipelined."""
+        if return_info and handle.pipelined:
+            raise no_info_in_pipeline()
+        wait = handle.write_timeout if timeout is DEFAULT else values.seconds(timeout)
+        if streams is not None and not handle.linked:
+            raise ArgumentError('streams= needs a layout. Give the handle layout="env" or another.')
+        if handle.guard:
+            handle.guard()
+        result = None
+        if self._flatten and not (batched and isinstance(rows, list)):
+            leaves = self._flatten[batched](rows, handle.tensordict)
+            if leaves is not None:
+                result = handle.table.write(
+                    leaves,
+                    handle.axes[batched],
+                    False,
+                    handle.linked,
+                    streams,
+                    priority,
+                    not handle.lifts,
+                    return_info,
+                    handle.as_torch,
+                    wait,
+                )
+        if result is None:
+            result = self._write_checked(
+                handle, rows, batched, streams, priority, return_info, wait
+            )
+        if self._may_run_short and (held := handle.table.shortage()) is not None:
+            self._may_run_short = False
+            warnings.warn(frames.shortage(held, handle.table.header.capacity), stacklevel=3)
+        if handle.pipelined:
+            return [None]
+        return result if handle.as_torch or handle.numpy else list(map(arrays.to_tensor, result))
+
+    def _write_checked(
+        self,
+        handle: "Handle",
+        tree: Any,
+        batched: bool,
+        streams: Any,
+        priority: Any,
+        return_info: bool,
+        wait: float,
+    ) -> Arrays:
+        handle.load_libraries()
+        if handle.guard:
+            handle.guard()
+        axes, table = handle.axes[batched], handle.table
+        if batched and isinstance(tree, list) and not tree:
+            table.counter("length")  # Raises if closed.
+            nothing = [np.zeros((0,) * sum(axes), np.int64) for _ in range(1 + return_info)]
+            return list(map(arrays.to_tensor, nothing)) if handle.as_torch else nothing
+        form = handle.find_form()
+        rows = describe(handle, tree, batched)
+        if streams is not None:
+            streams = _env_ids(streams, rows.lead[0] if axes[0] else 1)
+        if priority is not None:
+            kept = priorities.required(table.header)
+            priority = priorities.fit(priority, rows.lead)
+            priorities.check(priority, kept)
+        leaves = rows.conform(form.schema if form else rows.schema)
+        if form is None:  # Only a write that has passed its checks may fix the schema.
+            table.check_write(rows.schema, math.prod(rows.lead))
+            form = handle.fix_form(rows.schema)
+            if form.schema is not rows.schema:
+                leaves = describe(handle, tree, batched).conform(form.schema)
+        if not self._flatten:
+            self._flatten = [varying.flattener(form.schema, sum(own)) for own in handle.axes]
+        result = table.write(
+            leaves,
+            axes,
+            True,
+            handle.linked,
+            streams,
+            priority,
+            not handle.lifts,
+            return_info,
+            handle.as_torch,
+            wait,
+        )
+        if result is None:
+            raise SchemaError("The rows changed while they were being written. Write a copy.")
+        return result
+
+
+def _env_ids(streams: object, envs: int) -> Any:
+    ids = arrays.integers("streams", streams).reshape(-1)
+    if len(ids) != envs or len(np.unique(ids)) != envs:
+        raise ArgumentError(
+            f"streams must name each of this write's {envs} envs once, "
+            f"unlike {values.show(ids.tolist())}."
+        )
+    return ids

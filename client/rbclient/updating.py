@@ -1,0 +1,113 @@
+"""Changing rows that are in the table: their priorities, or some of their fields.
+
+As with writes, arguments are checked and converted only if the table declines them as they are.
+"""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from rbclient import arrays, priorities, varying
+from rbclient.rows import Rows
+from rbserver import values
+from rbserver.errors import ArgumentError, NoSuchRow, SchemaError
+from rbserver.table import reasons
+from rbserver.table.interface import Arrays, Places
+
+if TYPE_CHECKING:
+    from rbclient.handle import Handle
+
+_SHAPES_KEPT = 8
+
+
+def rows_of(info: Any) -> tuple[Any, bool]:
+    """The rows that an info is about (None if it does not say), and whether those are slots."""
+    if not hasattr(info, "keys"):
+        return info, True
+    return (info["row_id"] if "row_id" in list(info.keys()) else None), False
+
+
+def anchors_of(info: Any) -> tuple[Any, bool, Any]:
+    """As `rows_of`, for the rows that were drawn; and any mask."""
+    if hasattr(info, "keys") and "anchor_id" in list(info.keys()):
+        return info["anchor_id"], False, info.get("mask")
+    return *rows_of(info), None
+
+
+def _checked(targets: Any, by_slot: bool) -> Any:
+    if targets is None:
+        raise ArgumentError(
+            "The info has no 'row_id'. Pass the info that sample(return_info=True) returned, "
+            "or an array of slots."
+        )
+    return arrays.integers("The slots" if by_slot else "The row ids", targets)
+
+
+class _Shape(NamedTuple):
+    """Of an update that has passed its checks."""
+
+    axes: int
+    places: Places
+    flatten: Callable[[object, type | None], Arrays | None]
+
+
+class Updater:
+    def __init__(self) -> None:
+        self._shapes: list[_Shape] = []
+
+    def update_priority(
+        self, handle: "Handle", targets: Any, by_slot: bool, mask: Any, priority: Any, reduce: str
+    ) -> None:
+        if handle.guard:
+            handle.guard()
+        if reduce != "max":
+            values.choice("reduce", reduce, ("max", "mean"))
+        table = handle.table
+        if table.update_priority(targets, by_slot, priority):
+            return
+        priorities.required(table.header)
+        targets = _checked(targets, by_slot)
+        priority = priorities.fit(priority, targets.shape, mask, reduce).reshape(-1)
+        if targets.size and not (
+            handle.find_form() and table.update_priority(targets.reshape(-1), by_slot, priority)
+        ):
+            raise NoSuchRow("The table is empty, so there is no priority to update.")
+
+    def update(self, handle: "Handle", targets: Any, by_slot: bool, fields: Any) -> None:
+        if handle.guard:
+            handle.guard()
+        for axes, places, flatten in self._shapes:
+            if axes == getattr(targets, "ndim", None) and (
+                leaves := flatten(fields, handle.tensordict)
+            ):
+                if handle.table.update(targets, by_slot, places, leaves, False):
+                    return
+                break
+        self._update_checked(handle, targets, by_slot, fields)
+
+    def _update_checked(self, handle: "Handle", targets: Any, by_slot: bool, fields: Any) -> None:
+        handle.load_libraries()
+        if handle.guard:
+            handle.guard()
+        reasons.check_update(handle.table.header, ())
+        targets = _checked(targets, by_slot)
+        if targets.ndim > 2:
+            raise ArgumentError(
+                f"The rows have {targets.ndim} axes, and 2 is the most. Flatten them."
+            )
+        if (form := handle.find_form()) is None:
+            raise NoSuchRow("The table is empty, so there is no row to update.")
+        rows = Rows(fields, targets.ndim, form.schema)
+        rows.check_keys(form.schema)
+        if rows.lead != targets.shape:
+            raise SchemaError(
+                f"The info names {list(targets.shape)} rows, but the fields lead with "
+                f"{list(rows.lead)}. Give a value for each row, or slice info['row_id'] alike."
+            )
+        part = form.schema.only(rows.schema.entries)
+        reasons.check_update(handle.table.header, part.paths)
+        places, leaves = form.schema.places_of(part.paths), rows.conform(part)
+        if not handle.table.update(targets, by_slot, places, leaves, True):
+            raise SchemaError("The fields changed while they were being written. Write a copy.")
+        if all(shape[:2] != (targets.ndim, places) for shape in self._shapes):
+            shape = _Shape(targets.ndim, places, varying.flattener(part, targets.ndim))
+            self._shapes = [shape, *self._shapes[: _SHAPES_KEPT - 1]]

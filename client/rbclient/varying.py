@@ -1,0 +1,165 @@
+"""Bringing text and ragged values to the padded arrays that hold them."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rbclient import arrays, casts
+from rbclient.trees import is_non_tensor, is_tensordict
+from rbserver.errors import ReplayError, SchemaError
+from rbserver.table import _native, text
+from rbserver.table.dtypes import DTYPES, dtype_name
+from rbserver.table.fields import Ragged, Text, pad_bits
+from rbserver.table.interface import Arrays
+from rbserver.table.schema import Path, Schema, label
+from rbserver.values import show
+
+#: The keys of a dict that stands for a nested tensor, which no op can be given.
+JAGGED = ("jagged values", "jagged starts", "jagged lengths")
+
+Parts = tuple[NDArray[Any], NDArray[np.int64]]
+
+
+def is_text(node: Any, axes: int) -> bool:
+    """Whether this is a string for each of `axes` batch axes, or one string."""
+    if is_non_tensor(node):
+        node = node.tolist()
+    if isinstance(node, np.ndarray):
+        return node.dtype.kind in "UT" or (node.size > 0 and isinstance(node.flat[0], str))
+    while axes and isinstance(node, list | tuple) and node:
+        node, axes = node[0], axes - 1
+    return isinstance(node, str)
+
+
+def pack(entry: Text | Ragged, path: Path, node: Any, axes: int) -> Parts:
+    """The padded values, in their carrier type, and the lengths."""
+    try:
+        if isinstance(entry, Text):
+            return _pack_text(entry, node, axes)
+        return _pack_ragged(entry, node, axes)
+    except casts.Lossy as lossy:
+        problem = f"Its dtype cannot keep {show(lossy.value)}. Declare a wider one."
+    except ReplayError as error:
+        problem = str(error)
+    raise SchemaError(f"Nothing was written: {label(path)} does not fit {entry}. {problem}")
+
+
+def flattener(schema: Schema, axes: int) -> Callable[[object, type | None], Arrays | None]:
+    """As `Structure.flatten`, for a schema that may have entries of varying length."""
+    flatten = _native.Structure(schema.row_outline).flatten
+    if not schema.varying:
+        return flatten
+    last_first = [
+        (place, path, schema.varying[path])
+        for place, path in enumerate(schema.entries)
+        if path in schema.varying
+    ][::-1]
+
+    def flatten_and_pack(tree: object, tensordict: type | None) -> Arrays | None:
+        leaves = flatten(tree, tensordict)
+        if leaves is not None:
+            for place, path, entry in last_first:
+                leaves[place : place + 1] = pack(entry, path, leaves[place], axes)
+        return leaves
+
+    return flatten_and_pack
+
+
+def _keys(node: Any) -> set[Any] | None:
+    is_dict = is_tensordict(node) or (isinstance(node, Mapping) and not is_non_tensor(node))
+    return set(node.keys()) if is_dict else None
+
+
+def _pack_text(entry: Text, node: Any, axes: int) -> Parts:
+    if (keys := _keys(node)) is None:
+        return text.encode(node.tolist() if is_non_tensor(node) else node, entry.max_bytes, axes)
+    if keys != {"bytes", "length"}:
+        raise SchemaError('Give strings, or a dict of "bytes" and "length".')
+    _dtype_of(node["bytes"])
+    return text.encode(text.decode(*text.arrays_of(node)), entry.max_bytes, axes)
+
+
+def _dtype_of(leaf: Any) -> str:
+    if arrays.is_tensor(leaf) and (problem := arrays.tensor_problem(leaf)):
+        raise SchemaError(f"It is {problem}.")
+    return dtype_name(leaf.dtype) if hasattr(leaf, "dtype") else ""
+
+
+def _cast(leaf: Any, entry: Ragged, axes: int) -> NDArray[Any]:
+    """An array of items, with `axes` batch axes and then its own length."""
+    if not arrays.is_tensor(leaf):
+        try:
+            masked, leaf = isinstance(leaf, np.ma.MaskedArray), np.asarray(leaf)
+        except (TypeError, ValueError, RuntimeError):
+            masked = True
+        if masked or leaf.dtype.kind not in "biufc":
+            raise SchemaError(f"Expected a tensor or a list of numbers, not {show(leaf)}.")
+        if leaf.ndim == axes + 1 and leaf.shape[-1] == 0:  # An empty list has no item shape.
+            leaf = leaf.reshape(*leaf.shape, *entry.shape)
+    _dtype_of(leaf)
+    if len(leaf.shape) <= axes or tuple(leaf.shape[axes + 1 :]) != entry.shape:
+        wanted = ", ".join(map(str, ["rows"] * axes + ["length", *entry.shape]))
+        raise SchemaError(f"Expected the shape [{wanted}], not {list(leaf.shape)}.")
+    return casts.cast(leaf, entry.dtype)
+
+
+def _blank(entry: Ragged, lengths: NDArray[np.int64]) -> NDArray[Any]:
+    if (longest := lengths.max(initial=0)) > entry.max_len:
+        raise SchemaError(
+            f"It has {longest:,} items, and the bound is {entry.max_len:,}. Shorten it, or declare "
+            "a larger max_len in schema=."
+        )
+    pad = np.frombuffer(pad_bits(entry), DTYPES[entry.dtype].carrier)[0]
+    return np.full((*lengths.shape, entry.max_len, *entry.shape), pad)
+
+
+def _unbind(node: Any, axes: int) -> Any:
+    """Lists in place of the batch axes of whatever else has them."""
+    if axes == 0:
+        return node
+    if is_non_tensor(node):
+        node = node.tolist()
+    elif _keys(node) == set(JAGGED):
+        values, starts, lengths = (node[key] for key in JAGGED)
+        node = [values[a : a + n] for a, n in zip(starts.tolist(), lengths.tolist(), strict=True)]
+    elif arrays.is_tensor(node) and node.is_nested:
+        node = node.unbind()
+    elif (arrays.is_tensor(node) or isinstance(node, np.ndarray)) and node.ndim:
+        node = list(node)
+    return [_unbind(item, axes - 1) for item in node] if isinstance(node, list | tuple) else node
+
+
+def _pack_ragged(entry: Ragged, node: Any, axes: int) -> Parts:
+    keys = _keys(node)
+    if keys == {"values", "length"}:
+        return _repad(entry, _cast(node["values"], entry, axes), node["length"], axes)
+    if keys is not None and keys != set(JAGGED):
+        raise SchemaError('Give a list of tensors, or a dict of "values" and "length".')
+    is_array = isinstance(node, np.ndarray) and node.dtype.kind != "O"
+    if is_array or (arrays.is_tensor(node) and not node.is_nested):
+        values = _cast(node, entry, axes)
+        return _repad(entry, values, np.full(values.shape[:axes], values.shape[axes]), axes)
+    lead, items = text.unnest(_unbind(node, axes), axes)
+    items = [_cast(item, entry, 0) for item in items]
+    lengths = np.array(list(map(len, items)), np.int64)
+    padded = _blank(entry, lengths)
+    for row, item in zip(padded, items, strict=True):
+        row[: len(item)] = item
+    return padded.reshape(lead + padded.shape[1:]), lengths.reshape(lead)
+
+
+def _repad(entry: Ragged, values: NDArray[Any], given: Any, axes: int) -> Parts:
+    """Whatever lies beyond a row's length gives way to the pad."""
+    lengths, width = arrays.integers('"length"', given), values.shape[axes]
+    if lengths.shape != values.shape[:axes] or ((lengths < 0) | (lengths > width)).any():
+        raise SchemaError(
+            f'"length" must have the shape {list(values.shape[:axes])}, and lie from 0 to the '
+            f'{width:,} items of "values".'
+        )
+    padded = _blank(entry, lengths)
+    kept = (*[slice(None)] * axes, slice(min(width, entry.max_len)))
+    real = np.arange(kept[-1].stop) < lengths[..., None]
+    np.copyto(padded[kept], values[kept], where=real.reshape(real.shape + (1,) * len(entry.shape)))
+    return padded, lengths
