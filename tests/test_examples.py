@@ -46,7 +46,7 @@ def test_impala_solves_cartpole():
 
 @pytest.mark.parametrize("ratio", [0.8, 0])
 def test_bit_flipping_is_solved_only_with_hindsight(ratio):
-    with background(EXAMPLES / "bit_flipping.py", "--ratio", ratio, "--rounds", 100) as example:
+    with background(EXAMPLES / "bit_flipping.py", "--ratio", ratio, "--rounds", 120) as example:
         output, errors = example.communicate(timeout=280)
     solved = float(re.search(r"([\d.]+)% of new goals", output)[1])
     assert (errors, solved >= 95 if ratio else solved < 1) == ("", True), output

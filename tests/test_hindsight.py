@@ -74,6 +74,35 @@ def test_final_goals_are_the_episodes_last(output):
     assert set(check(batch, info).tolist()) == {1000 * t + end for t, end in END.items()}
 
 
+@pytest.mark.parametrize("strategy", ["future", "final"])
+def test_long_episodes_stay_right_as_they_grow_wrap_and_are_cut_by_updates(strategy):
+    """A reader remembers the stretches that it has walked."""
+    random, written, ends = np.random.default_rng(0), [0, 0, 0], set()
+    window = Hindsight("goal", "t", distance, 1, strategy)
+    rb = ReplayBuffer(1500, layout="env_time", window=window, output="numpy", seed=0)
+
+    def end_of(t):
+        return min(n for n in (*ends, t // 10**6 * 10**6 + written[t // 10**6] - 1) if n >= t)
+
+    for turn in range(40):
+        env, count = random.integers(3), random.integers(1, 200)
+        t = 10**6 * env + written[env] + np.arange(count)[None]
+        rb.extend({"t": t, "goal": t * 0, "reward": t * 0, "done": t % 400 == 399}, streams=[env])
+        written[env] += count
+        ends |= set(t[t % 400 == 399].tolist())
+        if turn % 8 == 7:
+            batch, info = rb.sample(1, return_info=True)
+            rb.update(info, {"done": np.ones(1, bool)})
+            ends.add(batch["t"][0])
+        batch = rb.sample(200 if turn < 39 else 5000)
+        t, goal = batch["t"], batch["goal"]
+        last = np.array(list(map(end_of, t)))
+        assert ((goal >= (t if strategy == "future" else last)) & (goal <= last)).all()
+    if strategy == "future":
+        shares = (goal - t + random.random(len(t))) / (last - t + 1)
+        assert stats.kstest(shares, "uniform").pvalue > 1e-3
+
+
 def test_the_share_holds_for_batches_of_one_and_at_the_limits():
     rb = filled(ReplayBuffer, her(ratio=0.3))
     marks = [rb.sample(1, return_info=True)[1]["hindsight"].item() for _ in range(2000)]

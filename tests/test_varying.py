@@ -265,8 +265,8 @@ def test_text_stays_on_the_host_and_goes_into_out_as_bytes():
 
 
 @pytest.mark.parametrize("form", ["list", "jagged", "padded"])
-def test_compiled_calls_take_and_give_them_without_recompiling(compiler, serve, form, monkeypatch):
-    monkeypatch.setattr("torch.fx.experimental._config.use_duck_shape", False)
+def test_compiled_calls_take_and_give_them_without_recompiling(compiler, serve, form, cleanup):
+    cleanup.enter_context(torch.fx.experimental._config.patch(use_duck_shape=False))
     tcp = form == "padded"
     rb = (
         connect(serve(capacity=8, **OPEN_PORT).tcp_address, schema=SCHEMA)

@@ -259,7 +259,7 @@ class MappedTable:
             and stored.fields[window.reward] != schema.fields[window.reward]
         ):
             raise ArgumentError("NStep cannot sum a reward that frames= names. Leave it out there.")
-        return native_reader(reading, schema, stored)
+        return native_reader(reading, schema, stored, self.header.capacity)
 
     def sample(
         self,

@@ -54,7 +54,9 @@ class Reading(NamedTuple):
     window: Plan | None = None
 
 
-def native_reader(reading: Reading, schema: Schema, stored: Schema) -> _native.Reader:
+def native_reader(
+    reading: Reading, schema: Schema, stored: Schema, capacity: int
+) -> _native.Reader:
     """`stored` is the schema as the slots hold it."""
 
     def scalar(place: int | None, flag: bool = True) -> tuple[int, int, int]:
@@ -83,7 +85,7 @@ def native_reader(reading: Reading, schema: Schema, stored: Schema) -> _native.R
     elif isinstance(window, HindsightPlan):
         goals = dict(window.goals)
         achieved = [goals.get(place, -1) for place in range(len(schema.fields))]
-        reader.set_hindsight(window.ratio, window.final, achieved)
+        reader.set_hindsight(window.ratio, window.final, achieved, capacity)
     elif window:
         reader.set_n_step(
             window.steps,

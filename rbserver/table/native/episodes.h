@@ -86,26 +86,33 @@ class Walker {
     return kMoved;
   }
 
-  u64 rows_visited = 0;
-
- private:
-  static constexpr i64 kAhead = 8;
-
-  [[gnu::always_inline]] bool neighbour(const Step& from, i64 id, i64 direction, Step& to) {
+  // Loads the row `id`, if it is `steps` along the stream of `from`.
+  [[gnu::always_inline]] bool neighbour(const Step& from, i64 id, i64 steps, Step& to) {
     if (id < 0 || id > kIdMask) return false;
     // Neighbours are usually near and evenly spaced, which saves a division and guides a prefetch.
     const u64 distance = id - from.seen.id;
     u64 slot = from.seen.slot + distance;
     if (slot >= ring_.capacity) slot = ring_.slot_of(id);
-    if (const u64 ahead = slot + kAhead * distance; ahead < ring_.capacity) {
-      batch_ ? batch_->prefetch(ring_, ahead) : prefetch_marks(ahead);
-      __builtin_prefetch(&ring_.links[ahead]);
-    }
+    if (steps == 1 || steps == -1) prefetch(slot + kAhead * distance);
     return load(slot, to) && to.seen.id == id && to.stream == from.stream &&
-           to.step == from.step + direction;
+           to.step == from.step + steps;
   }
 
-  void prefetch_marks(u64 slot) const {
+  // Before a long walk from `at`: the rows that its first hops would find unprefetched.
+  void prefetch_from(const Step& at) const {
+    for (i64 i = 1; at.next >= 0 && i <= kAhead; ++i)
+      prefetch(at.seen.slot + i * u64(at.next - at.seen.id));
+  }
+
+  u64 rows_visited = 0;
+
+ private:
+  static constexpr i64 kAhead = 8;
+
+  [[gnu::always_inline]] void prefetch(u64 slot) const {
+    if (slot >= ring_.capacity) return;
+    __builtin_prefetch(&ring_.links[slot]);
+    if (batch_) return batch_->prefetch(ring_, slot);
     __builtin_prefetch(&ring_.at(slot));
     __builtin_prefetch(ring_.row(slot) +
                        (rule_.ends.empty() ? rule_.trajectory : rule_.ends[0]).offset);

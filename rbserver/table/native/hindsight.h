@@ -16,6 +16,10 @@ class HindsightWindow : public WindowBase {
   }
 
  private:
+  struct Mark {
+    i64 step, id;
+  };
+
   // The places are evenly spread from a random start, so any run of them has its fair share.
   bool is_relabelled(size_t place) const {
     const double before = Random(salt, 0).fraction() + place * spec_.ratio;
@@ -23,15 +27,53 @@ class HindsightWindow : public WindowBase {
     return spec_.ratio >= 1 || static_cast<u64>(after) > static_cast<u64>(before);
   }
 
-  bool copy(Step at, size_t place) {
-    const bool relabelled = is_relabelled(place);
-    rows_.assign(1, at.seen);
-    if (relabelled) {
-      while (rows_.size() < ring_.capacity && walker_.forward(at) == kMoved) remember(at);
+  // Walks to the episode's last known step, leaving a trail of rows at most kSteps apart.
+  void walk_to_end(Step at) {
+    constexpr i64 kSteps = Shortcuts::kSteps;
+    const Shortcuts& shortcuts = *spec_.shortcuts;
+    const i64 era = ring_.control->update_count.load();
+    walker_.prefetch_from(at);
+    trail_.assign(1, {at.step, at.seen.id});
+    for (i64 from = kNoRow; trail_.size() <= ring_.capacity;) {
+      if (at.step % kSteps == 0) {
+        if (from != kNoRow) shortcuts.learn(from, era, at.seen.id - from);
+        const size_t walked = trail_.size();
+        while (const i64 distance = shortcuts.distance(trail_.back().id, era)) {
+          trail_.push_back({trail_.back().step + kSteps, trail_.back().id + distance});
+        }
+        if (trail_.size() > walked && !jump(at, trail_.back())) trail_.resize(walked);
+        from = at.seen.id;
+      }
+      if (walker_.forward(at) != kMoved) return;
+      trail_.push_back({at.step, at.seen.id});
     }
-    const size_t later =
-        spec_.final_step ? rows_.size() - 1 : Random(salt, place + 1).below(rows_.size());
-    const Seen both[] = {rows_[0], rows_[later]};
+  }
+
+  bool jump(Step& at, const Mark& mark) {
+    Step to;
+    if (!walker_.neighbour(at, mark.id, mark.step - at.step, to)) return false;
+    walker_.prefetch_from(at = to);
+    return true;
+  }
+
+  // Moves `at` to the step whose achieved goal it gets.
+  bool choose_later(Step& at, size_t place) {
+    walk_to_end(at);
+    const i64 last = trail_.back().step;
+    const i64 step =
+        spec_.final_step ? last : at.step + Random(salt, place + 1).below(last - at.step + 1);
+    if (!jump(at, *(std::ranges::upper_bound(trail_, step, {}, &Mark::step) - 1))) return false;
+    while (at.step < step) {
+      if (walker_.forward(at) != kMoved) return false;
+    }
+    return true;
+  }
+
+  bool copy(const Step& anchor, size_t place) {
+    const bool relabelled = is_relabelled(place);
+    Step later = anchor;
+    if (relabelled && !choose_later(later, place)) return false;
+    const Seen both[] = {anchor.seen, later.seen};
     for (size_t i = 0; i < ring_.fields.size(); ++i) {
       const bool is_goal = relabelled && spec_.achieved[i] >= 0;
       gather_field(ring_, ring_.fields[is_goal ? spec_.achieved[i] : i], &both[is_goal], 1,
@@ -42,6 +84,8 @@ class HindsightWindow : public WindowBase {
     if (batch_.relabelled) batch_.relabelled[place] = relabelled;
     return true;
   }
+
+  std::vector<Mark> trail_;
 };
 
 }  // namespace rb

@@ -62,7 +62,7 @@ struct Control {
   atomic<i64> stale_updates;
   atomic<u64> aged_rows;
   atomic<double> age_sum;
-  atomic<i64> update_count;  // Calls that rewrote fields.
+  atomic<i64> update_count;  // Rises as each rewrite of fields begins, and as it ends.
 
   alignas(128) atomic<double> balance;    // Samples that the learners owe the collectors.
   alignas(128) atomic<u64> max_priority;  // The bits of a double, plus one; 0 before any.

@@ -125,7 +125,9 @@ void bind_reader(nb::module_& module) {
                  {place, {element.c_str(), element.c_str() + element.size()}});
            })
       .def("set_hindsight",
-           [](Reader& reader, double ratio, bool final_step, std::vector<i64> achieved) {
+           [](Reader& reader, double ratio, bool final_step, std::vector<i64> achieved,
+              u64 capacity) {
+             reader.window.shortcuts = std::make_shared<Shortcuts>(capacity);
              reader.window.kind = WindowSpec::kHindsight;
              reader.window.ratio = ratio;
              reader.window.final_step = final_step;

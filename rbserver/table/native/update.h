@@ -20,6 +20,7 @@ inline void update_rows(const Ring& ring, const Update& update) {
   const i64 oldest = ring.oldest();
   const size_t count = update.targets.size();
   i64 stale = 0;
+  ring.control->update_count.fetch_add(1);
   for (size_t i = 0; i < count; ++i) {
     if (i + kAhead < count) {
       const u64 soon = ring.slot_of(update.targets[i + kAhead]);
@@ -44,7 +45,7 @@ inline void update_rows(const Ring& ring, const Update& update) {
     }
     ring.publish(slot, held, seen.stamp & stamp::kLinked);
   }
-  ring.control->update_count.fetch_add(1, kRelaxed);
+  ring.control->update_count.fetch_add(1);
   if (stale) ring.control->stale_updates.fetch_add(stale);
 }
 

@@ -13,6 +13,7 @@
 #include "crew.h"
 #include "episodes.h"
 #include "meters.h"
+#include "shortcuts.h"
 #include "tree.h"
 
 namespace rb {
@@ -38,6 +39,7 @@ struct WindowSpec {
   // For kHindsight.
   double ratio = 0;
   bool final_step = false;
+  std::shared_ptr<Shortcuts> shortcuts;
   std::vector<i64> achieved;  // For each field: the one that replaces it, or -1 if it is no goal.
 
   // Whether a window can be read by this without leaving the rows.
