@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from helpers import python
+from helpers import in_thread, python
 from rbclient import (
     ArgumentError,
     Frames,
@@ -100,6 +100,16 @@ def test_passes_queues_tensordicts_and_out(make):
     out = {"t": torch.zeros(3, dtype=torch.int64)}
     assert queue.sample(3, keys=["t"], out=out) is out
     assert (out["t"].tolist(), queue.sample(1)["t"].tolist()) == ([0, 1, 2], [3])
+
+
+def test_threads_that_share_a_prefetching_handle_each_get_their_own_keys():
+    rb = ReplayBuffer(4, prefetch=2, output="numpy")
+    rb.add({"a": 1, "b": 2})
+
+    def values(key):
+        return {rb.sample(8, keys=[key])[key][0] for _ in range(2000)}
+
+    assert [done.result() for done in [in_thread(values, key) for key in "ab"]] == [{1}, {2}]
 
 
 def test_a_tuple_that_loses_items_becomes_a_dict_by_position():

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tensordict import TensorDict
 
-from helpers import assert_distribution, eventually
+from helpers import assert_distribution, eventually, script
 from rbclient import (
     ArgumentError,
     Frames,
@@ -113,7 +113,7 @@ def test_a_refused_update_changes_nothing(make):
         (info, {**good, "t": torch.ones(4, 2)}, SchemaError, r"\(2,\)"),
         (info, {"reward": torch.ones(3)}, SchemaError, r"\[4\] rows.*\[3\]"),
         (info, {"state": torch.ones(4)}, SchemaError, "'state'"),
-        (info, {}, SchemaError, "from 1"),
+        (info, {}, SchemaError, "no field"),
         (info, None, SchemaError, "NoneType"),
         ({"index": info["index"]}, good, ArgumentError, "row_id"),
         ({"row_id": torch.tensor([0, 1, 2, 4])}, good, NoSuchRow, "never filled"),
@@ -205,6 +205,27 @@ def test_racing_updaters_lose_nothing_and_hide_nothing_from_readers(serve, tmp_p
         for thread in threads:
             thread.join()
     assert (lost, rb.stale_updates) == ([0, 0], 0)
+
+
+def test_an_updater_that_never_rests_outruns_no_reader_and_diverts_no_writer(serve, tmp_path):
+    address, wide = serve(capacity=4).address, np.zeros((4, 1 << 20), np.uint8)
+    rb = connect(address, sampler=WithoutReplacement(), output="numpy")
+    rb.extend({"x": wide})
+    code = """
+        import sys, numpy as np, rbclient
+        rb, x = rbclient.connect(sys.argv[1], output="numpy"), np.ones((200, 1 << 20), np.uint8)
+        print()
+        while True:
+            rb.update(np.full(200, 3), {"x": x})
+    """
+    with script(code, address) as updater:
+        updater.stdout.readline()
+        for _ in range(30):
+            assert rb.extend({"x": wide}).tolist() == [0, 1, 2, 3]
+            assert len(next(rb.batches(4))["x"]) == 4
+            assert rb.latest(return_info=True)[1]["index"] == 3
+            (copy := ReplayBuffer(4)).load_state_dict(rb.state_dict())
+            assert len(copy) == 4
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])

@@ -9,7 +9,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tensordict import TensorDict
+from tensordict import TensorDict, lazy_stack
 
 from helpers import OPEN_PORT, ROOT, cli
 from rbclient import (
@@ -162,6 +162,22 @@ def test_ragged_values_come_in_any_form(make_value, dtype):
     assert rb[:]["x"]["length"].tolist() == [2, 0, 3] * 2
 
 
+def test_a_lazy_stack_of_rows_is_ragged_and_an_undeclared_one_is_told_so():
+    stack = lazy_stack([TensorDict(next={"x": torch.ones(n)}, task=str(n)) for n in (1, 3)])
+    rb = ReplayBuffer(4, schema={"next": {"x": Ragged(3)}, "task": Text()})
+    rb.extend(stack)
+    assert (rb[:]["next"]["x"]["length"].tolist(), rb[:]["task"]) == ([1, 3], ["1", "3"])
+    for writes in ([stack], [{"x": ITEMS}], [{"x": torch.ones(2, n)} for n in (3, 4)]):
+        with pytest.raises(SchemaError, match="Ragged"):
+            list(map(ReplayBuffer(4).extend, writes))
+
+
+@pytest.mark.parametrize("key", ["task", ("task", "length")])
+def test_text_cannot_mark_episodes(key):
+    with pytest.raises(ArgumentError, match="traj_key"):
+        ReplayBuffer(4, schema=SCHEMA, window=Slice(2, traj_key=key))
+
+
 def test_two_batch_axes_and_dense_tensors():
     schema = {"x": Ragged(3, "uint8"), "task": Text(4)}
     rb = ReplayBuffer(8, layout="env_time", schema=schema, output="numpy")
@@ -294,6 +310,17 @@ def test_compiled_calls_take_and_give_them_without_recompiling(compiler, serve, 
         assert (batch["task"]["bytes"].shape, batch["task"]["length"].shape) == ((5, 12), (5,))
         assert_rows({**batch, "task": Text.decode(batch["task"])})
     assert (compiler.graphs, compiler.breaks) == (1, 0)
+
+
+def test_a_compiled_write_knows_its_size_from_a_ragged_field_alone(compiler):
+    rb = ReplayBuffer(8, schema={"x": Ragged(4)})
+    write = compiler(lambda x: torch.ones(rb.extend({"x": x}).shape))
+    for x in (
+        {"values": torch.ones(2, 4), "length": [1, 2]},
+        [torch.ones(1), torch.ones(3)],
+        [[], [1.0]],
+    ):
+        assert write(x).tolist() == [1, 1]
 
 
 @pytest.mark.parametrize("tensordict", [False, True])

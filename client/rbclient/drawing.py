@@ -3,6 +3,7 @@
 import contextlib
 import secrets
 import sys
+import threading
 import time
 import weakref
 from collections.abc import Iterator
@@ -45,11 +46,13 @@ class Drawer:
         self._plain = not (options.prefetch or self._conveyor)
         self._ahead: Prefetcher[_Drawn] | None = None
         self._ahead_of = "", 0  # Its form and batch size.
+        self._switching = threading.Lock()
         self._loops_ahead: list[Prefetcher[_Drawn]] = []
         self._rewarder: Rewarder | None = None
         self._forks = system.forks
 
     def after_fork(self, handle: "Handle") -> None:
+        self._switching = threading.Lock()
         for ahead in filter(None, (self._ahead, *self._loops_ahead)):
             ahead.after_fork()
         if not is_ranked(handle.options.sampler):
@@ -160,12 +163,11 @@ class Drawer:
         if out is not None:
             leaves = targets.checked(out, form.schema.paths, form.specs(count))
         if handle.options.prefetch:
-            if (form.key, count) != self._ahead_of:
-                self._give_back()
-                self._ahead_of = form.key, count
-            ahead = self._ahead = self._ahead or self._prefetcher(
-                handle, reader, form, count, False
-            )
+            with self._switching:
+                if (ahead := self._ahead) is None or (form.key, count) != self._ahead_of:
+                    self._give_back()
+                    self._ahead_of = form.key, count
+                    ahead = self._ahead = self._prefetcher(handle, reader, form, count, False)
             results = self._take(handle, ahead, reader, form, count, False, wait)
             results = results if return_info else results[: form.field_count]
         else:

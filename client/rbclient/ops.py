@@ -92,7 +92,14 @@ def _write(
     results = handle.recorder.write(
         handle, rows, batched, streams, priority, return_info, timeout_of(timeout)
     )
-    return [token.new_empty(0)] if handle.pipelined else _tensors(results)
+    if handle.pipelined:
+        return [token.new_empty(0)]
+    if list(results[0].shape) != lead:  # The graph would misread the memory.
+        raise SchemaError(
+            "The rows were stored, but their number is unclear to compiled code. Give each field "
+            "as tensors."
+        )
+    return _tensors(results)
 
 
 def _fake_write(

@@ -15,6 +15,7 @@ from rbserver.table.schema import Path, Schema, label, paths_of
 from rbserver.values import show
 
 _LONGEST_SCHEMA_SHOWN = 2000
+_RAGGED = " If its length varies from row to row, declare it as Ragged."
 
 
 class Rows:
@@ -44,7 +45,7 @@ class Rows:
                 raise SchemaError(
                     f"The batch sizes differ: {label(next(iter(self._leaves)))} leads with "
                     f"{self.lead} and {label(path)} with {lead}. Give each field as many "
-                    "rows, or use add() for a single step."
+                    f"rows, or use add() for a single step.{_RAGGED * _is_listed(path)}"
                 )
             self.lead = lead
             entries.append(entry)
@@ -52,7 +53,11 @@ class Rows:
 
     def conform(self, schema: Schema) -> list[NDArray[Any]]:
         """One array for each of the schema's fields, in that field's carrier type."""
-        self.check_keys(schema)
+        for path in self.schema.entries:
+            if path not in schema.entries:
+                known = schema.known()
+                problem = f"This write has {label(path)}, which the table lacks (it has {known})."
+                raise _refusal(problem if path else _bare(known), self.schema, path)
         columns = []
         for path, entry in schema.entries.items():
             own, leaf = self.schema.entries.get(path), self._leaves.get(path)
@@ -69,19 +74,16 @@ class Rows:
                     f"The table holds {label(path)} with shape {entry.shape}, but each row of "
                     f"this write has shape {own.shape}."
                 )
+                only_length = (
+                    len(own.shape) == len(entry.shape) and own.shape[1:] == entry.shape[1:]
+                )
+                problem += _RAGGED * only_length
                 raise _refusal(problem, self.schema, path)
             try:
                 columns.append(casts.cast(leaf, entry.dtype))
             except casts.Lossy as lossy:
                 raise self._lossy(schema, path, lossy.value) from None
         return columns
-
-    def check_keys(self, schema: Schema) -> None:
-        for path in self.schema.entries:
-            if path not in schema.entries:
-                known = schema.known()
-                problem = f"This write has {label(path)}, which the table lacks (it has {known})."
-                raise _refusal(problem if path else _bare(known), self.schema, path)
 
     def _lossy(self, schema: Schema, path: Path, value: object) -> SchemaError:
         field = schema.by_path[path]
@@ -128,10 +130,14 @@ def _split(path: Path, leaf: Any, axes: int) -> tuple[tuple[int, ...], Field]:
     if len(shape) < axes:
         raise SchemaError(
             f"This write needs {axes} leading batch {'axis' if axes == 1 else 'axes'}, but "
-            f"{label(path)} has shape {shape}. Use add() for a single step, and make "
-            "lists of numbers into arrays."
+            f"{label(path)} has shape {shape}. Give a value for each row, make lists of numbers "
+            "into arrays, and write a single step with add()."
         )
     return shape[:axes], Field(shape[axes:], dtype)
+
+
+def _is_listed(path: Path) -> bool:
+    return len(path) > 1 and type(path[-1]) is int
 
 
 def _bare(known: str) -> str:
@@ -139,6 +145,7 @@ def _bare(known: str) -> str:
 
 
 def _refusal(problem: str, fitting: Schema, path: Path) -> SchemaError:
+    problem += _RAGGED * (_is_listed(path) and _RAGGED not in problem)
     declaration = f"schema={fitting.tree()!r}"
     if len(declaration) > _LONGEST_SCHEMA_SHOWN:
         declaration = f"a schema= that has {label(path)} as {fitting.entries.get(path, 'absent')}"

@@ -104,7 +104,7 @@ def _lead(node: Any, axes: int, varying: tuple[Path, ...], path: Path = ()) -> l
     if isinstance(node, torch.Tensor):
         return [*node.shape, 0, 0][:axes]
     if isinstance(node, dict) and path in varying:
-        return _lead(node.get("length", node.get(JAGGED[2])), axes, ())
+        return _lead(node.get("values", node.get("bytes", node.get(JAGGED[2]))), axes, ())
     children = list(enumerate(node)) if isinstance(node, list | tuple) else []
     for key, child in list(node.items()) if isinstance(node, dict) else children:
         leaves: list[Any] = []

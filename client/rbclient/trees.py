@@ -26,8 +26,7 @@ def take_apart(
         leaves.append(node)
         return None
     if is_tensordict(node):
-        _check_stack(node)
-        kind, items = "dict", list(node.items())
+        kind, items = "dict", _items(node, whole, path)
     elif isinstance(node, Mapping) and not is_non_tensor(node):
         kind, items = "dict", list(node.items())
     elif isinstance(node, list | tuple):
@@ -44,13 +43,34 @@ def is_non_tensor(node: object) -> bool:
     return library is not None and isinstance(node, library.NonTensorData | library.NonTensorStack)
 
 
-def _check_stack(node: Any) -> None:
+def _is_plain(node: object) -> bool:
+    return not (is_tensordict(node) or is_non_tensor(node))
+
+
+def _items(node: Any, whole: Callable[[Path, Any], bool] | None, path: Path) -> list[Any]:
+    """Of a TensorDict. Where a lazy stack's members may differ in length, each gives its own."""
+    if not isinstance(node, sys.modules["tensordict"].LazyStackedTensorDict):
+        return list(node.items())
+    apart = [
+        key
+        for key in list(node.keys())
+        if whole is not None and node.stack_dim == 0 and whole((*path, key), None)
+    ]
+    apart = [key for key in apart if _is_plain(node.tensordicts[0].get(key))]
+    _check_stack(node, apart)
+    return [
+        (key, [member.get(key) for member in node.tensordicts] if key in apart else node.get(key))
+        for key in list(node.keys())
+    ]
+
+
+def _check_stack(node: Any, apart: list[Any]) -> None:
     """A lazy stack hides the keys that only some of its members have."""
     if not isinstance(node, sys.modules["tensordict"].LazyStackedTensorDict):
         return
     shared = list(node.keys())
     for member in node.tensordicts:
-        _check_stack(member)
+        _check_stack(member, [])
         for key in list(member.keys()):
             if key not in shared:
                 raise SchemaError(
@@ -58,8 +78,8 @@ def _check_stack(node: Any) -> None:
                     "the same keys."
                 )
             first, own = node.tensordicts[0].get(key), member.get(key)
-            if not (is_tensordict(own) or is_non_tensor(own)) and first.shape != own.shape:
+            if key not in apart and _is_plain(own) and first.shape != own.shape:
                 raise SchemaError(
                     f"The members of this lazy stack differ in the shape of {key!r}: "
-                    f"{tuple(first.shape)} and {tuple(own.shape)}. Pad them to one shape."
+                    f"{tuple(first.shape)} and {tuple(own.shape)}. Declare it as Ragged in schema=."
                 )

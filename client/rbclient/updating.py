@@ -12,6 +12,7 @@ from rbserver import values
 from rbserver.errors import ArgumentError, NoSuchRow, SchemaError
 from rbserver.table import reasons
 from rbserver.table.interface import Arrays, Places
+from rbserver.table.schema import label
 
 if TYPE_CHECKING:
     from rbclient.handle import Handle
@@ -96,8 +97,13 @@ class Updater:
             )
         if (form := handle.find_form()) is None:
             raise NoSuchRow("The table is empty, so there is no row to update.")
+        if isinstance(fields, dict) and not fields:
+            raise SchemaError('update() was given no field. Name one, as in {"latent": z}.')
         rows = Rows(fields, targets.ndim, form.schema)
-        rows.check_keys(form.schema)
+        for path in rows.schema.entries.keys() - form.schema.entries.keys():
+            raise SchemaError(
+                f"The update has {label(path)}, but the table has {form.schema.known()}."
+            )
         if rows.lead != targets.shape:
             raise SchemaError(
                 f"The info names {list(targets.shape)} rows, but the fields lead with "

@@ -132,12 +132,16 @@ class _Fields:
         """The field of that key, or every field nested under it."""
         prefix = key if isinstance(key, tuple) else (key,)
         found = [place for path, place in self.places.items() if path[: len(prefix)] == prefix]
-        if not found:
+        if not found or any(prefix[:-1] == path for path in self.schema.varying):
             raise self.missing(f"{argument}={values.show(key)} names no field. Correct it.")
         return found
 
     def named(self, argument: str, key: object) -> int:
         found = self.under(argument, key)
+        if self.schema.paths[found[0]][:-1] in self.schema.varying:
+            raise ArgumentError(
+                f"{argument}={values.show(key)} is text or ragged. Name a field of plain numbers."
+            )
         if len(found) > 1:
             raise self.missing(f"{argument}={values.show(key)} names several fields. Name one.")
         return found[0]
@@ -254,6 +258,7 @@ def reward_place(window: NStep | Hindsight, schema: Schema) -> int:
     reward = fields.places.get(("next", "reward"), fields.places.get(("reward",)))
     if reward is None:
         raise fields.missing(
-            f"{type(window).__name__} finds no 'reward' field. Give it reward_key=."
+            f"{type(window).__name__} finds no 'reward' field of plain numbers. Give it "
+            "reward_key=."
         )
     return reward

@@ -1,5 +1,6 @@
 """What the server does for one remote writer: each call is checked, and made on a mapped table."""
 
+import functools
 import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from rbserver.table.fields import Field, field_bytes
 from rbserver.table.interface import Counter, Places
 from rbserver.table.loading import Load
 from rbserver.table.mapped import AT_ONCE, MappedTable, Writer
-from rbserver.table.reading import HindsightPlan
+from rbserver.table.reading import HindsightPlan, Reading
 from rbserver.table.records import record_bytes
 from rbserver.table.schema import Schema
 from rbserver.table.stores import FileStore
@@ -29,7 +30,7 @@ _READERS_KEPT = 8
 _RIGHTS = {"clear": "clear", "finish": "finish"} | dict.fromkeys(
     ("begin_load", "load", "end_load"), "load"
 )
-_QUICK = ("write", "sample", "update_priority", "update", "latest", "counter")
+_QUICK = ("write", "sample", "sample_fields", "update_priority", "update", "latest", "counter")
 
 
 class Answer(NamedTuple):
@@ -39,10 +40,8 @@ class Answer(NamedTuple):
 
 class _Reader(NamedTuple):
     native: _native.Reader
-    places: Places | None
-    steps: int  # The rows that a draw copies from.
-    sizes: list[int]  # A draw's bytes, without and with the info.
-    unbounded: bool  # A draw may follow any number of links.
+    reading: Reading
+    draw_bytes: Callable[[Places | None, bool], int]  # Of those fields, without or with the info.
 
 
 class Later(Exception):
@@ -95,7 +94,7 @@ class Session:
         self._sequence = 0  # Of the last call that succeeded.
         self._answer = Answer({})  # To that call.
         self._failure: ReplayError | None = None  # Of a pipelined write; no later one may pass it.
-        self._readers: dict[tuple[bytes, Places | None], _Reader] = {}
+        self._readers: dict[bytes, _Reader] = {}
         self._load: Load | None = None
         self._rows: Framing | None = None
 
@@ -208,12 +207,11 @@ class Session:
         table.cut_streams(_array(call.parts(1)[0], "int64") if call.frames else None)
         return Answer({})
 
-    def _reader(self, table: MappedTable, packed: object, wanted: object) -> _Reader:
+    def _reader(self, table: MappedTable, packed: object) -> _Reader:
         if not isinstance(packed, bytes):
             raise malformed("sampler")
-        schema = self._schema_of(table)
-        places = None if wanted is None else payloads.places_of(wanted, schema)
-        if (packed, places) not in self._readers:
+        if packed not in self._readers:
+            schema = self._schema_of(table)
             reading = payloads.reading_of(packed, schema)
             if reading.prioritized and (reading.passes or not table.header.priorities):
                 raise malformed("sampler")
@@ -221,25 +219,24 @@ class Session:
                 raise reasons.not_for_queues("sampler or window")
             if len(self._readers) >= _READERS_KEPT:
                 self._readers.clear()
-            fields = payloads.fields_at(places, schema)
-            self._readers[packed, places] = _Reader(
-                table.reader(reading, schema),
-                places,
-                payloads.steps_of(reading),
-                [
-                    sum(map(field_bytes, payloads.sample_fields(reading, fields, info)))
-                    for info in (False, True)
-                ],
-                isinstance(reading.window, HindsightPlan),
-            )
-        return self._readers[packed, places]
+
+            @functools.lru_cache(_READERS_KEPT)
+            def draw_bytes(places: Places | None, info: bool) -> int:
+                wanted = payloads.fields_at(places, schema)
+                return sum(map(field_bytes, payloads.sample_fields(reading, wanted, info)))
+
+            self._readers[packed] = _Reader(table.reader(reading, schema), reading, draw_bytes)
+        return self._readers[packed]
 
     def _sample(self, table: MappedTable, call: Call) -> Answer:
-        found = self._reader(table, call.message.get("reading"), call.message.get("fields"))
-        reader, places, steps, sizes, unbounded = found
+        reader, reading, draw_bytes = self._reader(table, call.message.get("reading"))
+        wanted = call.message.get("fields")
+        places = None if wanted is None else payloads.places_of(wanted, self._schema_of(table))
         count, one_pass, info = call.number("count", 1), call.flag("one_pass"), call.flag("info")
-        size = self._weigh(call, count * steps, count * sizes[info])
-        if unbounded and call.at_once:
+        size = self._weigh(
+            call, count * payloads.steps_of(reading), count * draw_bytes(places, info)
+        )
+        if call.at_once and isinstance(reading.window, HindsightPlan):  # Episodes have no bound.
             raise Later
         try:
             reader.state = tuple(call.message["state"])
@@ -366,6 +363,7 @@ _HANDLERS: dict[str, Callable[[Session, MappedTable, Call], Answer]] = {
     "write": Session._write,
     "cut": Session._cut,
     "sample": Session._sample,
+    "sample_fields": Session._sample,
     "read": Session._read,
     "latest": Session._latest,
     "update_priority": Session._update_priority,

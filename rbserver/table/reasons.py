@@ -68,7 +68,7 @@ def refusal(status: int, header: Header) -> ReplayError | None:
         case _native.NO_SUCH_ROW:
             return NoSuchRow(
                 "An update is for a slot or row id that this table has never filled. Nothing was "
-                "changed; pass the info that sample() returned."
+                "changed; pass the info that sample() returned. With bare slots, leave out padding."
             )
     return None
 

@@ -328,7 +328,7 @@ class RemoteTable:
         results = reader.results(places, want_info)
         size = self._check_size(count * reader.steps, count * results.row_bytes)
         fields = {
-            "op": "sample",
+            "op": "sample" if places is None else "sample_fields",
             "reading": reader.packed,
             "count": count,
             "beta": beta,

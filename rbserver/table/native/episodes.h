@@ -50,7 +50,7 @@ class Walker {
 
   [[gnu::always_inline]] bool load(u64 slot, Step& step) {
     ++rows_visited;
-    for (int reads = 0; reads < kRereads; ++reads) {
+    for (int reads = 0; reads < 1000; ++reads) {  // These few words are soon read between updates.
       if (!ring_.see(slot, floor_, step.seen) || !(step.seen.stamp & stamp::kLinked)) return false;
       const Links& links = ring_.links[slot];
       step.stream = links.stream.load(kRelaxed);

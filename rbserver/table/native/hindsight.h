@@ -31,7 +31,7 @@ class HindsightWindow : public WindowBase {
   void walk_to_end(Step at) {
     constexpr i64 kSteps = Shortcuts::kSteps;
     const Shortcuts& shortcuts = *spec_.shortcuts;
-    const i64 era = ring_.control->update_count.load();
+    const i64 era = ring_.control->mark_updates.load();
     walker_.prefetch_from(at);
     trail_.assign(1, {at.step, at.seen.id});
     for (i64 from = kNoRow; trail_.size() <= ring_.capacity;) {

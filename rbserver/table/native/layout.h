@@ -49,6 +49,7 @@ struct Control {
   atomic<u64> opened;        // Boot tag << 32 | times opened; 0 once synced and closed.
   atomic<i64> load_end;  // The end of an unfinished load's ids. A loader that dies leaves it set.
   atomic<u64> snapshot_number;  // The newest of the server's snapshots that this table knows of.
+  atomic<u64> updates_paused;   // 1 for a reader that updates outrun. Updaters clear a dead one's.
 
   // Written by every write. Death between any two of them leaves ids that name no row.
   alignas(128) atomic<i64> cursor;  // The next row id.
@@ -62,7 +63,8 @@ struct Control {
   atomic<i64> stale_updates;
   atomic<u64> aged_rows;
   atomic<double> age_sum;
-  atomic<i64> update_count;  // Rises as each rewrite of fields begins, and as it ends.
+  atomic<i64> update_count;  // Calls that rewrote fields.
+  atomic<i64> mark_updates;  // Rows rewritten in a field that is short enough to mark episodes.
 
   alignas(128) atomic<double> balance;    // Samples that the learners owe the collectors.
   alignas(128) atomic<u64> max_priority;  // The bits of a double, plus one; 0 before any.

@@ -39,10 +39,9 @@ inline size_t export_rows(const Ring& ring, const Tree* tree, const Queue* queue
   size_t saved = 0;
   for (u64 slot = first; slot < first + count; ++slot) {
     Seen seen;
-    for (int tries = 0;
-         tries < kRereads && (ring.see(slot, floor, seen) ||
-                              (outwait_writer(ring, slot) && ring.see(slot, floor, seen)));
-         ++tries) {
+    Rereading rereading(ring.control);
+    while (ring.see(slot, floor, seen) ||
+           (outwait_writer(ring, slot) && ring.see(slot, floor, seen))) {
       if (queue && queue->fate(seen.id, floor) != Queue::kAccepted) break;
       Record record{seen.id, -1, 0, kNoRow, kNoRow, 0};
       if (seen.stamp & stamp::kLinked) {
@@ -61,7 +60,10 @@ inline size_t export_rows(const Ring& ring, const Tree* tree, const Queue* queue
       for (size_t i = 0; framed && i < ring.fields.size(); to += ring.fields[i++].bytes) {
         gather_field(ring, ring.fields[i], &seen, 1, to, 0);
       }
-      if (!ring.intact(seen)) continue;
+      if (!ring.intact(seen)) {
+        if (seen.id >= ring.evicted() && rereading.go_on()) continue;
+        break;
+      }
       out += sizeof record + ring.row_bytes;
       ++saved;
       break;

@@ -3,11 +3,12 @@
 #pragma once
 
 #include <algorithm>
-#include <memory>
+#include <cstring>
 #include <vector>
 
 #include "layout.h"
 #include "os.h"
+#include "random.h"
 
 namespace rb {
 
@@ -25,8 +26,30 @@ struct Field {
   size_t stored_bytes() const { return frames ? stack * sizeof(i64) : bytes; }
 };
 
-// How often a reader copies a row that updates keep changing, before it passes the row over.
-constexpr int kRereads = 64;
+constexpr i64 kPatienceMs = 200;  // Then whoever is awaited is taken to be stopped.
+
+// A reader whose copy an update spoils tries again. From its second retry on it asks updaters to
+// pause, which they do for a moment at most, so that a reader that dies or stops blocks nobody.
+class Rereading {
+ public:
+  explicit Rereading(Control* control) : paused_(control->updates_paused) {}
+  Rereading(const Rereading&) = delete;
+  ~Rereading() {
+    if (pausing_) paused_.store(0);
+  }
+
+  // Call before each retry. False once there have been too many.
+  bool go_on() {
+    if (++retries_ > 1 && !paused_.exchange(1)) pausing_ = true;
+    return retries_ < kMost;
+  }
+
+ private:
+  static constexpr int kMost = 1000;
+  atomic<u64>& paused_;
+  int retries_ = 0;
+  bool pausing_ = false;
+};
 
 // A row as a reader found it. What is read from the slot counts only if `unchanged` holds after.
 struct Seen {
@@ -35,11 +58,9 @@ struct Seen {
   i64 id;
 };
 
-// Claims that this attachment has waited for in vain, so that it waits for each only once.
-struct StuckClaims {
-  atomic<u64> keys[64] = {};
-  atomic<size_t> next = 0;
-};
+// Claims that this process has waited for in vain, so that it waits for each only once.
+inline atomic<u64> stuck_claims[64];
+inline atomic<size_t> stuck_claim_count;
 
 struct Ring {
   Control* control = nullptr;
@@ -56,7 +77,6 @@ struct Ring {
   // This process's client number and generation, as they appear in a stamp.
   u64 owner = 0;
   int probe_fd = -1;  // -1 for a table in private memory, where nobody else can die.
-  std::shared_ptr<StuckClaims> stuck = std::make_shared<StuckClaims>();
 
   Slot& at(u64 slot) const { return *reinterpret_cast<Slot*>(slots + slot * stride); }
   char* row(u64 slot) const { return slots + slot * stride + sizeof(Slot); }
@@ -101,12 +121,13 @@ struct Ring {
   // Waits a moment for the claim `held` to end. False if it has not, so that its holder is
   // probably stopped.
   bool outwait(u64 slot, u64 held) const {
-    constexpr i64 kPatienceMs = 200;
-    const u64 key = held ^ slot * 0x9e3779b97f4a7c15;
-    if (std::ranges::any_of(stuck->keys, [&](auto& known) { return known == key; })) return false;
+    u64 joined_ms;  // Tells apart the clients of different tables.
+    std::memcpy(&joined_ms, clients[stamp::client(held)].identity, sizeof joined_ms);
+    const u64 key = mix(mix(mix(held) + slot) + joined_ms);
+    if (std::ranges::any_of(stuck_claims, [&](auto& known) { return known == key; })) return false;
     const i64 deadline = os::coarse_clock_ms() + kPatienceMs;
     for (bool late = false; at(slot).stamp.load(kAcquire) == held && !holder_is_dead(held);) {
-      if (late) return stuck->keys[stuck->next++ % std::size(stuck->keys)] = key, false;
+      if (late) return stuck_claims[stuck_claim_count++ % std::size(stuck_claims)] = key, false;
       late = os::coarse_clock_ms() >= deadline;
       os::yield();
     }
@@ -118,6 +139,8 @@ struct Ring {
     Slot& target = at(slot);
     u64 before = target.stamp.load(kAcquire);
     for (;;) {
+      if (stamp::updating(before)) [[unlikely]]
+        before = stamp_after_updates(slot, before);
       if (stamp::held(before) && !holder_is_dead(before)) return 0;
       if (target.id_plus_one.load(kRelaxed) > static_cast<u64>(id)) return 0;
       RB_STEP("about to claim");
@@ -154,7 +177,8 @@ struct Ring {
 
   // The slot's stamp once running updates have let go of it.
   [[gnu::noinline, gnu::cold]] u64 stamp_after_updates(u64 slot, u64 now) const {
-    for (u64 waited = 0; stamp::updating(now) && now != waited;) {
+    Rereading rereading(control);
+    for (u64 waited = 0; stamp::updating(now) && now != waited && rereading.go_on();) {
       outwait(slot, waited = now);
       now = at(slot).stamp.load(kAcquire);
     }

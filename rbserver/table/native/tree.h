@@ -264,7 +264,8 @@ class Tree {
     bool dead = laps_ago > (cursor - floor) / ring_.capacity;
     if (!dead && probe_holder) {
       const u64 now = ring_.at(slot).stamp.load(kAcquire);
-      dead = stamp::held(now) && ring_.holder_is_dead(now);
+      dead = stamp::held(now) && ring_.holder_is_dead(now) &&
+             ring_.at(slot).stamp.load() == now;  // Or else it published, and then left.
       const i64 id = (ring_.at(slot).id_plus_one.load(kRelaxed) & kIdMask) - 1;
       dead |= id >= 0 && id < ring_.evicted() && leaf::tag(seen) == tag_of(id);
     }

@@ -14,13 +14,21 @@ struct Update {
   const char* const* columns;     // One for each of `fields`.
 };
 
+inline void let_readers_finish(const Ring& ring) {
+  const i64 deadline = os::coarse_clock_ms() + kPatienceMs;
+  while (ring.control->updates_paused.load()) {
+    if (os::coarse_clock_ms() >= deadline) return ring.control->updates_paused.store(0);
+    os::yield();
+  }
+}
+
 // Holds one row at a time, so that a death costs one row at most. Rows that are gone are counted.
 inline void update_rows(const Ring& ring, const Update& update) {
   constexpr size_t kAhead = 8;
-  const i64 oldest = ring.oldest();
+  const bool marks =
+      std::ranges::any_of(update.fields, [](auto& field) { return field.bytes <= 8; });
   const size_t count = update.targets.size();
   i64 stale = 0;
-  ring.control->update_count.fetch_add(1);
   for (size_t i = 0; i < count; ++i) {
     if (i + kAhead < count) {
       const u64 soon = ring.slot_of(update.targets[i + kAhead]);
@@ -30,9 +38,11 @@ inline void update_rows(const Ring& ring, const Update& update) {
     const i64 target = update.targets[i];
     if (target == kNoRow) continue;
     const u64 slot = ring.slot_of(target);
+    if (ring.control->updates_paused.load(kRelaxed)) [[unlikely]]
+      let_readers_finish(ring);
     Seen seen;
     u64 held = 0;
-    while (!held && ring.see(slot, oldest, seen) && (update.by_slot || seen.id == target)) {
+    while (!held && ring.see(slot, ring.oldest(), seen) && (update.by_slot || seen.id == target)) {
       held = ring.hold_to_update(seen);
     }
     if (!held) {
@@ -43,6 +53,7 @@ inline void update_rows(const Ring& ring, const Update& update) {
       const Field& field = update.fields[column];
       store_field(ring, field, ring.row(slot), update.columns[column] + i * field.bytes);
     }
+    if (marks) ring.control->mark_updates.fetch_add(1);  // Before any reader can see the change.
     ring.publish(slot, held, seen.stamp & stamp::kLinked);
   }
   ring.control->update_count.fetch_add(1);

@@ -164,12 +164,12 @@ class WindowBase {
         __builtin_prefetch(&ring_.links[draws[i + 4].slot]);
       }
       bool whole;
-      int reads = 0;
+      Rereading rereading(ring_.control);
       do {
         Step anchor;
         const bool found = walker_.load(draws[i].slot, anchor);
         whole = drawn_fairly(draws[i], found, anchor.seen) && read_one(anchor, place);
-      } while (std::exchange(updated_, false) && ++reads < kRereads);
+      } while (std::exchange(updated_, false) && rereading.go_on());
       if (!whole) continue;
       if (batch_.masses) batch_.masses[place] = leaf::mass(draws[i].leaf);
       ++place;
@@ -243,7 +243,7 @@ class RowWindow : public WindowBase {
   static constexpr size_t kGroup = 8, kAhead = 48;
 
   [[gnu::noinline]] bool read_again(Seen& row, size_t place) const {
-    for (int reads = 1; reads < kRereads && ring_.see_again(row); ++reads) {
+    for (Rereading rereading(ring_.control); rereading.go_on() && ring_.see_again(row);) {
       gather(&row, 1, place);
       if (ring_.intact(row)) return true;
     }

@@ -88,7 +88,7 @@ inline i64 resume_write(const Ring& ring, const Write& write) {
       const Links& links = ring.links[seen.slot];
       const i64 stream_id = links.stream.load(kRelaxed), step = links.step.load(kRelaxed);
       const i64 previous = links.previous.load(kRelaxed);
-      if (ring.unchanged(seen)) {
+      if (ring.unchanged(seen) || ring.see_again(seen)) {  // An update leaves the links alone.
         link_forward(ring, previous, id);
         stream.id = stream_id, stream.next_step = step + 1, stream.last_row = id;
         continue;
