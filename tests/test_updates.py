@@ -210,18 +210,19 @@ def test_racing_updaters_lose_nothing_and_hide_nothing_from_readers(serve, tmp_p
 def test_an_updater_that_never_rests_outruns_no_reader_and_diverts_no_writer(serve, tmp_path):
     address, wide = serve(capacity=4).address, np.zeros((4, 1 << 20), np.uint8)
     rb = connect(address, sampler=WithoutReplacement(), output="numpy")
-    rb.extend({"x": wide})
+    rows = {"x": wide, "z": np.arange(4)}
+    rb.extend(rows)
     code = """
         import sys, numpy as np, rbclient
-        rb, x = rbclient.connect(sys.argv[1], output="numpy"), np.ones((200, 1 << 20), np.uint8)
+        rb, slots = rbclient.connect(sys.argv[1], output="numpy"), np.full(3_000_000, 3)
         print()
         while True:
-            rb.update(np.full(200, 3), {"x": x})
+            rb.update(slots, {"z": slots})
     """
     with script(code, address) as updater:
         updater.stdout.readline()
         for _ in range(30):
-            assert rb.extend({"x": wide}).tolist() == [0, 1, 2, 3]
+            assert rb.extend(rows).tolist() == [0, 1, 2, 3]
             assert len(next(rb.batches(4))["x"]) == 4
             assert rb.latest(return_info=True)[1]["index"] == 3
             (copy := ReplayBuffer(4)).load_state_dict(rb.state_dict())

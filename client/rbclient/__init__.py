@@ -1,6 +1,7 @@
 """A replay buffer that is shared, fast, and traced whole by torch.compile."""
 
 from rbclient.buffer import ReplayBuffer, connect
+from rbclient.mix import Mix
 from rbclient.samplers import Prioritized, Uniform, WithoutReplacement
 from rbclient.windows import Hindsight, NStep, Slice
 from rbserver.errors import (
@@ -30,6 +31,7 @@ __all__ = [
     "FormatError",
     "Frames",
     "Hindsight",
+    "Mix",
     "NStep",
     "NoSuchRow",
     "NoSuchTable",

@@ -15,6 +15,7 @@ from rbclient.windows import NestedKey, Window
 from rbserver.errors import ArgumentError
 from rbserver.table.frames import Frames
 from rbserver.table.interface import Counter
+from rbserver.values import show
 
 Layout = Literal["time", "env", "env_time"]
 Output = Literal["torch", "tensordict", "numpy"]
@@ -373,6 +374,26 @@ def _traced() -> Any:
 
 def _with_info(results: list[Any]) -> tuple[Any, dict[str, Any]]:
     return results[0], {"index": results[0], "row_id": results[1]}
+
+
+def sibling(buffer: ReplayBuffer, **changes: Any) -> ReplayBuffer:
+    """Another handle on the same attachment, with other `Options`. Closing either closes both."""
+    handle, other = buffer._handle, ReplayBuffer.__new__(ReplayBuffer)
+    options = replace(handle.options, schema=None, **changes)
+    options.check_capacity(buffer.capacity)
+    other._start(
+        Handle(handle.table, options, served=handle.served, shares_table=True), buffer._served_at
+    )
+    return other
+
+
+def require_buffer(name: str, given: object) -> ReplayBuffer:
+    if not isinstance(given, ReplayBuffer):
+        raise ArgumentError(
+            f"{name} must be an rbclient.ReplayBuffer, not {show(given)}. Make one, call "
+            "connect(), or take a TorchRL adapter's `buffer`."
+        )
+    return given
 
 
 def _connect(address: object, table: str | None, options: Options) -> ReplayBuffer:

@@ -26,11 +26,11 @@ def dumps(handle: Handle, path: object, metadata: object) -> None:
 
 def loads(handle: Handle, path: object) -> Any:
     with folders.opened(as_path("A snapshot's path", path)) as reader:
-        _read(handle, reader)
+        read(handle, reader)
         return reader.metadata
 
 
-def _read(handle: Handle, reader: Reader) -> _native.Translation:
+def read(handle: Handle, reader: Reader) -> _native.Translation:
     if reader.schema and handle.options.window:
         windows.plan(handle.options.window, reader.schema)
     handle.drawer.pause()
@@ -102,7 +102,7 @@ def load_state_dict(handle: Handle, state: Mapping[str, Any]) -> None:
         ) from None
 
     reader = Reader(stream, "The state_dict's table")
-    translation = _read(handle, reader)
+    translation = read(handle, reader)
     # A pass is tied to the floor that it began at, and loading may have moved that.
     same_rows = pass_floor == reader.counters.floor and size <= handle.table.counter("extent")
     floor = handle.table.counters().floor if same_rows else -1

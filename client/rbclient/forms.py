@@ -94,7 +94,7 @@ class Form:
     def check_readable(self) -> None:
         if self.readable:
             return
-        if self.output == "tensordict" and not _only_dicts(self.schema.outline, root=True):
+        if self.output == "tensordict" and not fits_tensordict(self.schema.outline):
             raise ArgumentError(
                 'output="tensordict" needs rows that are dicts with str keys, all the way down. '
                 'Use output="torch".'
@@ -166,8 +166,7 @@ def _non_tensor(strings: Any, shape: Any) -> Any:
     return library.NonTensorStack(*[_non_tensor(item, shape[1:]) for item in strings])
 
 
-def _only_dicts(outline: Outline, root: bool = False) -> bool:
-    if outline is None:
-        return not root
-    kind, keys, children = outline
-    return kind == "dict" and all(type(k) is str for k in keys) and all(map(_only_dicts, children))
+def fits_tensordict(outline: Outline) -> bool:
+    if outline is None or outline[0] != "dict" or any(type(key) is not str for key in outline[1]):
+        return False
+    return all(child is None or fits_tensordict(child) for child in outline[2])

@@ -16,7 +16,7 @@ from rbserver import values
 from rbserver.errors import ArgumentError, NoSuchRow
 from rbserver.table import meters, reasons, system
 from rbserver.table.interface import Arrays, Counter, Places, Table
-from rbserver.table.schema import Path, Schema
+from rbserver.table.schema import BatchShapes, Path, Schema
 
 
 class Handle:
@@ -26,17 +26,22 @@ class Handle:
     handle, so that they form no cycle with it.
     """
 
-    def __init__(self, table: Table, options: Options, *, served: bool) -> None:
+    def __init__(
+        self, table: Table, options: Options, *, served: bool, shares_table: bool = False
+    ) -> None:
         options.check_kind(table.header)
         samplers.check_table(options.sampler, table.header.priorities)
         self.table = table
         self.options = options
+        self.served = served
+        self.shares_table = shares_table  # With an earlier handle, which has the table's token.
         self.lifts: list[object] = []  # One for each `unthrottled` block that is open.
         self.form: Form | None = None
 
         # The plain attributes that traced code reads.
         self.key = ""  # The form's, once the schema is known.
         self.varying: tuple[Path, ...] = ()  # Its text and ragged entries.
+        self.batch_shapes: BatchShapes = ()
         self.token: Any = None  # The control words as a tensor, once torch is loaded.
         self.batch_size = options.batch_size
         self.numpy = options.output == "numpy"
@@ -83,6 +88,7 @@ class Handle:
             schema, options.output, options.window_shape, options.info_keys, self.device
         )
         self.key, self.varying = self.form.key, tuple(schema.varying)
+        self.batch_shapes = schema.batch_shapes
         return self.form
 
     def fix_form(self, schema: Schema) -> Form:

@@ -11,11 +11,11 @@ from typing import Any, ParamSpec, TypeAlias, TypeVar
 import numpy as np
 import torch
 
-from rbclient import ops, recording, tracing
+from rbclient import mix, ops, recording, tracing
 from rbclient.forms import FORMS
 from rbserver.errors import ArgumentError, ReplayError, SchemaError
 from rbserver.table import _native
-from rbserver.table.schema import Outline, Path, Schema, label, paths_of
+from rbserver.table.schema import BatchShapes, Outline, Path, Schema, label, paths_of
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -30,7 +30,7 @@ def _passing_through(kind: type[ReplayError]) -> type[ReplayError]:
     return type(kind.__name__, (kind, AssertionError), {"__module__": kind.__module__})
 
 
-def _at_trace_time(function: Callable[P, T]) -> Callable[P, T]:
+def at_trace_time(function: Callable[P, T]) -> Callable[P, T]:
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
         try:
             return function(*args, **kwargs)
@@ -41,26 +41,31 @@ def _at_trace_time(function: Callable[P, T]) -> Callable[P, T]:
     return torch.compiler.assume_constant_result(call)  # type: ignore[no-any-return,no-untyped-call]
 
 
-@_at_trace_time
+@at_trace_time
 def has_varying(token: torch.Tensor) -> bool:
     form = tracing.handle_of(token).find_form()
     return bool(form and form.schema.varying)
 
 
-@_at_trace_time
+@at_trace_time
 def prepare_write(
-    token: torch.Tensor, outline: Outline, leaves: Kinds, batched: bool, tensordict: bool
+    token: torch.Tensor,
+    outline: Outline,
+    leaves: Kinds,
+    batched: bool,
+    tensordict: bool,
+    shapes: BatchShapes,
 ) -> bool:
     """Check a write from its leaves' kinds and shapes, and fix the schema."""
     handle = tracing.handle_of(token)
     tree = _native.Structure(outline).build([_stand_in(*leaf) for leaf in leaves], None, None)
     schema = recording.describe(handle, tree, batched).schema
     if handle.find_form() is None:
-        handle.fix_form(Schema(schema.row_outline, schema.entries.values(), tensordict))
+        handle.fix_form(Schema(schema.row_outline, schema.entries.values(), tensordict, shapes))
     return True
 
 
-@_at_trace_time
+@at_trace_time
 def ship(outline: Outline, leaves: Kinds) -> str:
     """Name the way in which an op puts a tree together again."""
     for path, (kind, _) in zip(paths_of(outline), leaves, strict=True):
@@ -82,14 +87,14 @@ def _stand_in(kind: torch.dtype | str, detail: Any) -> object:
     return one.reshape(()).expand(detail)
 
 
-@_at_trace_time
+@at_trace_time
 def prepare_sample(token: torch.Tensor, timeout: float) -> bool:
     """Wait for the schema, so that the handle's key is set before dynamo reads and guards it."""
     tracing.handle_of(token).wait_for_form(ops.timeout_of(timeout))
     return True
 
 
-@_at_trace_time
+@at_trace_time
 def select(key: str, keys: Any, listed: bool) -> str:
     """The key of the form that has only `keys`, which are a tuple if the caller's were a list."""
     form = FORMS[key] if keys is None else FORMS[key].select(list(keys) if listed else keys)
@@ -97,7 +102,7 @@ def select(key: str, keys: Any, listed: bool) -> str:
     return form.key
 
 
-@_at_trace_time
+@at_trace_time
 def refuse_jagged() -> bool:
     raise SchemaError(
         "Compiled code takes a nested tensor only with layout=torch.jagged, and ragged in its "
@@ -105,27 +110,33 @@ def refuse_jagged() -> bool:
     )
 
 
-@_at_trace_time
+@at_trace_time
+def check_mixable(form_keys: tuple[str, ...], keys: Any) -> bool:
+    mix.check_forms([FORMS[key] for key in form_keys], None if keys is None else list(keys))
+    return True
+
+
+@at_trace_time
 def refuse_info() -> bool:
     raise recording.no_info_in_pipeline()
 
 
-@_at_trace_time
+@at_trace_time
 def refuse_out(path: Path) -> bool:
     raise ArgumentError(f"out= and the batch differ in {label(path)}. Give it a batch's form.")
 
 
-@_at_trace_time
+@at_trace_time
 def describe(key: str) -> tuple[Outline, str, tuple[int, ...], tuple[str, ...]]:
     form = FORMS[key]
     return form.schema.outline, form.output, form.window_shape, form.info_keys
 
 
-@_at_trace_time
+@at_trace_time
 def result_count(key: str, return_info: bool) -> int:
     return FORMS[key].field_count + len(FORMS[key].info_keys) * return_info
 
 
-@_at_trace_time
+@at_trace_time
 def checked_batch_size(token: torch.Tensor, count: object) -> int:
     return tracing.handle_of(token).checked_batch_size(count)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rbclient import arrays, casts, varying
-from rbclient.trees import is_tensordict, take_apart
+from rbclient.trees import batch_shapes, is_tensordict, take_apart
 from rbserver.errors import SchemaError
 from rbserver.table.dtypes import PYTHON_NUMBERS, dtype_name
 from rbserver.table.fields import Entry, Field, Text
@@ -49,7 +49,9 @@ class Rows:
                 )
             self.lead = lead
             entries.append(entry)
-        self.schema = Schema(outline, entries, is_tensordict(tree))
+        self.schema = Schema(
+            outline, entries, is_tensordict(tree), () if known else batch_shapes(tree, axes)
+        )
 
     def conform(self, schema: Schema) -> list[NDArray[Any]]:
         """One array for each of the schema's fields, in that field's carrier type."""
@@ -117,7 +119,12 @@ class RowList:
                 if isinstance(own, Field) and isinstance(field, Field) and own.dtype != field.dtype:
                     entries[path] = Field(field.shape, casts.wider(field.dtype, own.dtype))
         self.lead = (len(trees), *first.lead)
-        self.schema = Schema(first.schema.row_outline, entries.values(), first.schema.tensordict)
+        self.schema = Schema(
+            first.schema.row_outline,
+            entries.values(),
+            first.schema.tensordict,
+            first.schema.batch_shapes,
+        )
 
     def conform(self, schema: Schema) -> list[NDArray[Any]]:
         rows = [row.conform(schema) for row in self._rows]

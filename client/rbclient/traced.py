@@ -15,7 +15,7 @@ import torch
 from rbclient import interning, ops
 from rbclient.handle import Handle
 from rbclient.options import DEFAULT, Timeout
-from rbclient.trees import is_non_tensor, is_tensordict, take_apart
+from rbclient.trees import batch_shapes, is_non_tensor, is_tensordict, take_apart
 from rbclient.varying import JAGGED
 from rbserver.table.schema import Outline, Path
 
@@ -141,8 +141,15 @@ def write(
         # A refusal needs the sizes, and so do lists of strings.
         even = len(leads) == len(leaves) and all(lead == leads[0] for lead in leads)
         kinds = [_kind(leaves[i], tensors[i], axes if even else 0) for i in range(len(leaves))]
-        tensordict = is_tensordict(rows[0] if listed else rows)
-        interning.prepare_write(handle.token, outline, tuple(kinds), batched, tensordict)
+        first = rows[0] if listed else rows
+        interning.prepare_write(
+            handle.token,
+            outline,
+            tuple(kinds),
+            batched,
+            is_tensordict(first),
+            batch_shapes(first, axes),
+        )
     varying = handle.varying
     tree = _build(outline, list(tensors), None)
     lead = [len(rows), *_lead(tree[0], axes, varying)] if listed else _lead(tree, axes, varying)

@@ -47,7 +47,8 @@ def register(handle: "Handle") -> None:
         return
     _hide_from_dynamo()
     with torch.inference_mode(False):  # Every token must pass the same guards.
-        handle.token = torch.frombuffer(handle.table.control_memory(), dtype=torch.int64)
+        token = torch.frombuffer(handle.table.control_memory(), dtype=torch.int64)
+        handle.token = token.clone() if handle.shares_table else token
     _by_address[handle.token.data_ptr()] = handle
 
 

@@ -1,11 +1,12 @@
 """Taking rows apart. torch.compile traces this too, so it stays plain."""
 
+import operator
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from rbserver.errors import SchemaError
-from rbserver.table.schema import MAX_DEPTH, Outline, Path, too_deep
+from rbserver.table.schema import MAX_DEPTH, BatchShapes, Outline, Path, too_deep
 
 
 def is_tensordict(node: object) -> bool:
@@ -36,6 +37,18 @@ def take_apart(
         return None
     children = [take_apart(child, leaves, whole, (*path, key)) for key, child in items]
     return kind, tuple([key for key, _ in items]), tuple(children)
+
+
+def batch_shapes(node: Any, axes: int, path: Path = ()) -> BatchShapes:
+    if not is_tensordict(node):
+        return ()
+    found: BatchShapes = ()
+    lazy = isinstance(node, sys.modules["tensordict"].LazyStackedTensorDict)
+    for key in list(node.keys()):
+        if not lazy or is_tensordict(node.tensordicts[0].get(key)):  # Others may not stack.
+            found += batch_shapes(node.get(key), axes, (*path, key))
+    shape = tuple([operator.index(size) for size in node.batch_size[axes:]])
+    return (*found, (path, shape)) if shape else found
 
 
 def is_non_tensor(node: object) -> bool:

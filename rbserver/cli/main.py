@@ -98,15 +98,25 @@ def _parser() -> argparse.ArgumentParser:
     for name, text in (
         ("save", "save a served table as a snapshot, while it is in use"),
         ("load", "replace a served table's rows by a snapshot's"),
+        ("import", "fill a served table from a TorchRL checkpoint, Minari, HDF5 or .npz"),
+        ("export", "write a served table as a TorchRL checkpoint, HDF5 or .npz"),
     ):
         command = commands.add_parser(name, allow_abbrev=False, help=text, description=text)
-        command.set_defaults(run=_stored, action=name)
+        is_snapshot = name in ("save", "load")
+        command.set_defaults(run=_stored if is_snapshot else _converted, action=name)
         command.add_argument("address", metavar="ADDRESS", help=_ADDRESS_HELP)
-        command.add_argument("path", metavar="PATH", help="the snapshot's folder")
+        command.add_argument(
+            "path",
+            metavar="PATH",
+            help="the snapshot's folder" if is_snapshot else "the file or folder",
+        )
         command.add_argument("--table", help="needed if the server has several")
         command.add_argument("--key", metavar="FILE", help=_KEY_HELP)
         if name == "save":
             command.add_argument("--metadata", default="null", metavar="JSON")
+        if name == "export":
+            formats = "npz, hdf5, torchrl, torchrl-flat, torchrl-nested or torchrl-h5"
+            command.add_argument("--format", help=f"{formats} (default: by the suffix, or torchrl)")
 
     text = "describe a snapshot, a table or a server's directory"
     command = commands.add_parser("inspect", allow_abbrev=False, help=text, description=text)
@@ -171,6 +181,16 @@ def _stored(arguments: argparse.Namespace) -> None:
     from rbserver.cli import stored  # It imports NumPy, which a server does without.
 
     getattr(stored, arguments.action)(arguments)
+
+
+def _converted(arguments: argparse.Namespace) -> None:
+    from importlib import metadata
+
+    # The converters are the client's, which this package does not import.
+    for entry in metadata.entry_points(group="rbserver.commands", name="convert"):
+        entry.load()(arguments)
+        return
+    raise ArgumentError("This copy of rbserver is not installed. Install it with pip.")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -24,6 +24,7 @@ MAX_METADATA_BYTES = 1 << 20
 _MAX_MANIFEST_BYTES = 64 << 20
 _PREFIX = struct.Struct("<8sQ")  # Magic and version.
 _TRAILER = struct.Struct("<QQ8s")  # The manifest's length and checksum, and the magic again.
+RECORDS_OFFSET = _PREFIX.size
 _MASS_OFFSET = 40
 
 

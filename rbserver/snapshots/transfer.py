@@ -17,14 +17,14 @@ _TRIES = 3
 
 
 @contextlib.contextmanager
-def _progress(action: str, total_bytes: int) -> Iterator[Callable[[int], object]]:
+def progress_bar(action: str, total: int, unit: str = "B") -> Iterator[Callable[[int], object]]:
     """A bar on a terminal, once the work has taken a moment."""
     if sys.stderr is None or not sys.stderr.isatty():
         yield lambda _: None
         return
     from tqdm import tqdm
 
-    with tqdm(desc=action, total=total_bytes, unit="B", unit_scale=True, delay=0.2) as bar:
+    with tqdm(desc=action, total=total, unit=unit, unit_scale=True, delay=0.2) as bar:
         yield bar.update
 
 
@@ -42,7 +42,7 @@ def write(table: Table, stream: BinaryIO, metadata: object) -> None:
         step = max(CHUNK_BYTES // size, 1)
         buffer = memoryview(bytearray(min(step, length) * size))
         writer = Writer(stream)
-        with _progress("Saving", length * size) as progress:
+        with progress_bar("Saving", length * size) as progress:
             for first in range(0, length, step):
                 count = min(step, length - first)
                 writer.add(buffer[: table.export_slots(first, count, buffer) * size])
@@ -57,13 +57,13 @@ def write(table: Table, stream: BinaryIO, metadata: object) -> None:
 
 
 def verify(reader: Reader) -> Saved:
-    with _progress("Checking", reader.records_size) as progress:
+    with progress_bar("Checking", reader.records_size) as progress:
         return reader.verify(progress)
 
 
 def read(table: Table, reader: Reader) -> _native.Translation:
     saved = verify(reader)
-    with _progress("Loading", reader.records_size) as progress:
+    with progress_bar("Loading", reader.records_size) as progress:
         return table.restore(saved, reader.chunks(progress))
 
 

@@ -29,6 +29,8 @@ Key: TypeAlias = str | int
 Path: TypeAlias = tuple[Key, ...]
 # A row's containers: None for a leaf, or ("dict" | "list" | "tuple", keys, children).
 Outline: TypeAlias = "tuple[str, tuple[Key, ...], tuple[Outline, ...]] | None"
+# TensorDicts of the first write that had batch axes beyond the write's own, deepest first.
+BatchShapes: TypeAlias = tuple[tuple[Path, tuple[int, ...]], ...]
 
 
 def label(path: Path) -> str:
@@ -82,10 +84,15 @@ class Schema:
     """
 
     def __init__(
-        self, outline: Outline, entries: Iterable[Entry], tensordict: bool = False
+        self,
+        outline: Outline,
+        entries: Iterable[Entry],
+        tensordict: bool = False,
+        batch_shapes: BatchShapes = (),
     ) -> None:
         self.row_outline = outline
         self.tensordict = tensordict
+        self.batch_shapes = batch_shapes
         self.entries = dict(zip(paths_of(outline), entries, strict=True))
         if any(len(path) > MAX_DEPTH for path in self.entries):
             raise too_deep()
@@ -205,6 +212,8 @@ class Schema:
 
         row = describe(self.row_outline)
         document = {"version": VERSION, "tensordict": self.tensordict, "row": row}
+        if self.batch_shapes:
+            document["batch_shapes"] = self.batch_shapes
         encoded = json.dumps(document, separators=(",", ":")).encode()
         if len(encoded) > MAX_FILE_BYTES:
             raise SchemaError(f"The schema takes over {MAX_FILE_BYTES:,} bytes. Shorten its keys.")
@@ -234,7 +243,11 @@ class Schema:
             if document["version"] != VERSION:
                 raise newer(f"schema version {show(document['version'])}")
             outline = walk(document["row"], 0)
-            return cls(outline, fields, document["tensordict"] is True)
+            shapes = tuple(
+                (tuple(path), Field(shape).shape)
+                for path, shape in document.get("batch_shapes", ())
+            )
+            return cls(outline, fields, document["tensordict"] is True, shapes)
         except FormatError:
             raise
         except (ArgumentError, ValueError, LookupError, TypeError, RecursionError) as error:

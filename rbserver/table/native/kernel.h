@@ -279,7 +279,7 @@ class Kernel {
     if (!view_ids(targets, view)) return kMismatch;
     if (const Status status = read_priorities(priority, view.shape(), priorities)) return status;
     std::vector<i64> copied;
-    if (const Status status = read_targets(view, by_slot, false, copied)) return status;
+    if (const Status status = read_targets(view, by_slot, copied)) return status;
     meter::call(ring);
     const LongWork work(copied.size() * 64);
     update_masses(ring, *tree_, copied, by_slot, priorities.masses.data(),
@@ -309,7 +309,7 @@ class Kernel {
       return kMismatch;
     }
     std::vector<i64> copied;
-    if (const Status status = read_targets(view, by_slot, !by_slot, copied)) return status;
+    if (const Status status = read_targets(view, by_slot, copied)) return status;
     meter::call(ring);
     const LongWork work(copied.size() * bytes);
     update_rows(ring, {copied, by_slot, fields, inputs.pointers()});
@@ -413,13 +413,13 @@ class Kernel {
 
   Places every_field() const { return Places::all(columns_.size()); }
 
-  // Refuses a slot or a row id that the table has never filled.
-  Status read_targets(const View& view, bool by_slot, bool padded, std::vector<i64>& out) const {
+  // Refuses a slot or a row id that the table has never filled. Among ids, kNoRow is padding.
+  Status read_targets(const View& view, bool by_slot, std::vector<i64>& out) const {
     const i64* first = reinterpret_cast<const i64*>(view.data);
     out.assign(first, first + view.elements);
     const u64 limit = by_slot ? ring.length() : ring.control->cursor.load(kRelaxed) & kIdMask;
     for (const i64 target : out) {
-      if (static_cast<u64>(target) >= limit && !(padded && target == kNoRow)) return kNoSuchRow;
+      if (static_cast<u64>(target) >= limit && (by_slot || target != kNoRow)) return kNoSuchRow;
     }
     return kOk;
   }

@@ -45,7 +45,7 @@ class Rereading {
   }
 
  private:
-  static constexpr int kMost = 1000;
+  static constexpr int kMost = 100;
   atomic<u64>& paused_;
   int retries_ = 0;
   bool pausing_ = false;

@@ -191,8 +191,12 @@ inline void update_masses(const Ring& ring, const Tree& tree, std::span<const i6
   const i64 floor = ring.oldest();
   const Tree::Change change(tree);
   double largest = -1;
-  size_t applied = 0;
+  size_t applied = 0, padding = 0;
   for (size_t i = 0; i < targets.size(); ++i) {
+    if (targets[i] == kNoRow) {
+      ++padding;
+      continue;
+    }
     Seen seen{slots[i], 0, targets[i]};
     if (by_slot) {
       if (!ring.see(slots[i], floor, seen)) continue;
@@ -202,7 +206,8 @@ inline void update_masses(const Ring& ring, const Tree& tree, std::span<const i6
     slots[applied++] = slots[i];
     largest = std::max(largest, priorities[i]);
   }
-  if (applied < targets.size()) ring.control->stale_updates.fetch_add(targets.size() - applied);
+  if (const size_t stale = targets.size() - applied - padding)
+    ring.control->stale_updates.fetch_add(stale);
   if (applied == 0) return;
   tree.note_priority(largest);
   slots.resize(applied);

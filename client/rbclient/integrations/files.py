@@ -1,0 +1,166 @@
+"""Moving rows between a table and other programs' files."""
+
+import argparse
+import contextlib
+import importlib
+import os
+import secrets
+import zipfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+from rbclient import arrays, varying
+from rbclient.buffer import ReplayBuffer, connect, require_buffer, sibling
+from rbclient.integrations import _arrays, _datasets, _records
+from rbclient.trees import take_apart
+from rbserver import values
+from rbserver.errors import ArgumentError, Empty, FormatError, ReplayError
+from rbserver.snapshots import transfer
+from rbserver.table import system
+from rbserver.wire.address import as_path
+
+__all__ = ["export_rows", "import_rows"]
+
+Format = Literal["npz", "hdf5", "torchrl", "torchrl-flat", "torchrl-nested", "torchrl-h5"]
+_SUFFIXES: dict[str, Format] = {".npz": "npz", ".h5": "hdf5", ".hdf5": "hdf5"}
+_STREAM = [-(2**62)]  # An env id that the caller's own writes do not use.
+
+
+def _torchrl(module: str) -> Any:
+    arrays.require("torchrl", 'install rbserver with its "torchrl" extra')
+    return importlib.import_module(f"rbclient.integrations.torchrl.{module}")
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        with system.explained(f"read {str(path)!r}"):
+            yield
+    except ReplayError:
+        raise
+    except (
+        ValueError,
+        LookupError,
+        TypeError,
+        EOFError,
+        AssertionError,
+        zipfile.BadZipFile,
+        zlib.error,
+    ) as error:
+        raise FormatError(
+            f"{str(path)!r} is damaged, or is no .npz, HDF5, Minari dataset or TorchRL checkpoint "
+            f"({values.show(error)}). Check the path."
+        ) from None
+
+
+def import_rows(buffer: ReplayBuffer, path: str | os.PathLike[str]) -> int:
+    """Add the rows of a Minari dataset's folder, an HDF5 file or an .npz; return their number.
+
+    The folder of a TorchRL checkpoint replaces the table's rows instead, as `loads` does.
+
+    >>> import_rows(rb, "hopper-medium-v2.hdf5")
+    """
+    require_buffer("buffer", buffer)
+    source = as_path("path", path)
+    with _reading(source):
+        if (source / "buffer_metadata.json").exists():
+            _torchrl("_loading").Checkpoint(source).load_into(buffer)
+            return len(buffer)
+        if not source.is_dir():
+            with _arrays.opened(source) as columns:
+                return _append(buffer, _datasets.of_arrays(columns), source)
+        for folder in (source / "data", source):
+            if (folder / "metadata.json").exists():
+                return _append(buffer, _datasets.minari(folder), source)
+    raise FormatError(
+        f"The folder {str(source)!r} is no Minari dataset or TorchRL checkpoint. For a snapshot, "
+        "use loads() or `rbserver load`."
+    )
+
+
+def _append(buffer: ReplayBuffer, dataset: _datasets.Dataset, source: Path) -> int:
+    if dataset.rows > buffer.capacity:
+        raise ArgumentError(
+            f"The dataset has {dataset.rows:,} rows, and the table's capacity is "
+            f"{buffer.capacity:,}. Raise the capacity."
+        )
+    layout = "time" if dataset.linked else None
+    writer = sibling(buffer, layout=layout, output="numpy", window=None, device=None)
+    if dataset.schema:
+        buffer._handle.fix_form(dataset.schema)
+    done = 0
+    with (
+        writer.unthrottled(),
+        transfer.progress_bar("Importing", dataset.rows, " rows") as progress,
+    ):
+        try:
+            with _reading(source):
+                for steps, ends in dataset.chunks:
+                    writer.extend(steps, streams=_STREAM if layout else None)
+                    leaves: list[Any] = []
+                    take_apart(
+                        steps,
+                        leaves,
+                        lambda _, node: isinstance(node, list) and varying.is_text(node, 1),
+                    )
+                    done += len(leaves[0])
+                    progress(len(leaves[0]))
+                    if ends and layout:
+                        writer.new_stream(_STREAM)
+                writer.flush()
+        except ReplayError as error:
+            raise (
+                type(error)(f"{error} The first {done:,} rows were imported.") if done else error
+            ) from None
+        finally:
+            with contextlib.suppress(ReplayError):  # Which an unlinked writer's always is.
+                writer.new_stream(_STREAM)
+    return done
+
+
+def export_rows(
+    buffer: ReplayBuffer, path: str | os.PathLike[str], format: Format | None = None
+) -> int:
+    """Write the table's rows as they are at this moment, and return their number.
+
+    By default, the suffix .npz, .h5 or .hdf5 chooses the format, and any other path is the folder
+    of a TorchRL checkpoint.
+
+    >>> export_rows(rb, "run/replay.npz")
+    """
+    require_buffer("buffer", buffer)
+    target = as_path("path", path)
+    values.choice("format", format, (None, *get_args(Format)))
+    format = format or _SUFFIXES.get(target.suffix.lower(), "torchrl")
+    if format.startswith("torchrl"):
+        return int(_torchrl("_saving").save(buffer, target, _torchrl("_loading").LAYOUTS[format]()))
+    partial = target.with_name(f".partial-{secrets.token_hex(8)}")
+    with system.explained(f"write {str(target)!r}"):
+        system.make_folder(target.parent)
+        with _records.frozen(buffer, target.parent) as table:
+            if table is None:
+                raise Empty("The table is empty, so there is nothing to export.")
+            write = _arrays.write_npz if format == "npz" else _arrays.write_hdf5
+            size = len(table.records) * table.schema.row_bytes
+            try:
+                with transfer.progress_bar("Exporting", size) as progress:
+                    write(partial, _datasets.columns_of(table, progress))
+                partial.replace(target)
+            finally:
+                partial.unlink(missing_ok=True)
+            return len(table.records)
+
+
+def _command(arguments: argparse.Namespace) -> None:
+    """`rbserver import` and `export`, which find this through an entry point."""
+    with connect(
+        arguments.address, arguments.table, key=arguments.key, output="numpy", timeout=10
+    ) as buffer:
+        if arguments.action == "import":
+            count = import_rows(buffer, arguments.path)
+            print(f"Imported {count:,} rows. The table holds {len(buffer):,}.")
+        else:
+            count = export_rows(buffer, arguments.path, arguments.format)
+            print(f"Exported {count:,} rows to {arguments.path!r}.")

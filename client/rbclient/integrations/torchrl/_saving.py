@@ -1,0 +1,225 @@
+"""Writing TorchRL's checkpoints. Its own checkpointers write the rows."""
+
+import json
+import shutil
+import tempfile
+import warnings
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from tensordict import TensorDict
+from torchrl.data import replay_buffers as theirs
+from torchrl.data.replay_buffers import checkpointers
+
+from rbclient.buffer import ReplayBuffer
+from rbclient.forms import Form, fits_tensordict
+from rbclient.integrations import _records
+from rbclient.integrations.torchrl._loading import METADATA, VERSION, regular
+from rbclient.trees import is_tensordict
+from rbserver.errors import ArgumentError, FormatError
+from rbserver.table import system
+
+_PARTS = ("storage", "sampler", "writer", "transform.t", METADATA)
+
+
+class Original(NamedTuple):
+    """The TorchRL buffer that a checkpoint should load into."""
+
+    ndim: int
+    envs: int | None
+    marks_rows: bool
+    batch_size: int | None
+    write_count: int
+    sampler: Any
+    transform_state: dict[str, Any]
+
+
+def save(
+    buffer: ReplayBuffer, folder: Path, checkpointer: Any, like: Original | None = None
+) -> int:
+    """An earlier checkpoint in `folder` stays until this one is complete."""
+    if not isinstance(checkpointer, checkpointers.TensorStorageCheckpointer):  # A ListStorage's.
+        checkpointer = checkpointers.TensorStorageCheckpointer()
+    with system.explained(f"write a TorchRL checkpoint in {str(folder)!r}"):
+        made = system.make_folder(folder)
+        if not (folder / METADATA).exists() and any(
+            not file.name.startswith(".partial-") for file in folder.iterdir()
+        ):
+            raise FormatError(
+                f"{str(folder)!r} is no TorchRL checkpoint, and is not empty. Choose another path."
+            )
+        work = Path(tempfile.mkdtemp(prefix=".partial-", dir=folder))
+        try:
+            with _records.frozen(buffer, work) as table:
+                rows = _write(table, work, checkpointer, like or _original_for(buffer, table))
+            for name in _PARTS:
+                for source, target in (
+                    (folder / name, work / f"old-{name}"),
+                    (work / name, folder / name),
+                ):
+                    if source.exists():
+                        source.rename(target)
+        finally:
+            shutil.rmtree(work, ignore_errors=True)
+            system.remove_if_empty(made)
+    return rows
+
+
+def _original_for(buffer: ReplayBuffer, table: _records.Frozen | None) -> Original:
+    """A table whose envs always take turns becomes a storage with ndim=2."""
+    envs, marks_rows = 1, False
+    if table:
+        followers = table.followers(np.argsort(table.records["id"]))
+        gaps = np.unique((followers - np.arange(len(followers)))[followers >= 0])
+        envs = int(gaps[0]) if len(gaps) == 1 and len(followers) % gaps[0] == 0 else 1
+        marks_rows = (
+            fits_tensordict(table.schema.outline) and ("index",) not in table.schema.entries
+        )
+    handle = buffer._handle
+    return Original(
+        1 + (envs > 1),
+        envs,
+        marks_rows,
+        handle.batch_size,
+        buffer.write_count // envs,
+        handle.options.sampler,
+        {},
+    )
+
+
+def _write(table: _records.Frozen | None, work: Path, checkpointer: Any, like: Original) -> int:
+    (work / METADATA).write_text(json.dumps({"batch_size": like.batch_size}))
+    if like.transform_state:
+        torch.save(like.transform_state, work / "transform.t")
+    if isinstance(like.sampler, theirs.SamplerWithoutReplacement):
+        like.sampler.dumps(work / "sampler")
+    writer: dict[str, Any] = {"cursor": 0, "write_count": like.write_count}
+    order: NDArray[Any] = np.zeros(0, np.int64)
+    if table is None:
+        empty = theirs.LazyTensorStorage(1)
+        empty._storage, empty.initialized = TensorDict(batch_size=[1]), True
+        checkpointer.dumps(empty, work / "storage")
+    else:
+        if like.envs is None:
+            raise ArgumentError("This buffer does not know its number of envs. Pass envs=.")
+        envs, order = like.envs, _whole_steps(table, like.envs)
+        capacity = -(-max(table.header.capacity, len(order)) // envs) * envs
+        oldest = int(table.records["id"][order[0]]) % table.header.slots
+        first = oldest if len(order) == capacity and oldest % envs == 0 else 0
+        first %= capacity
+        storage = _storage_of(table, order, first, capacity, like, work / "scratch")
+        _dump_storage(storage, first // envs, checkpointer, work / "storage")
+        if table.header.priorities:
+            _write_sampler(table, np.roll(order, first), capacity, like.sampler, work / "sampler")
+        followers = table.followers(order)
+        jumps = np.flatnonzero(followers != regular(len(order), envs))
+        writer["cursor"] = (first + len(order)) % capacity // envs
+        if (table.records["stream"] >= 0).all():
+            writer["rbserver"] = {
+                "version": VERSION,
+                "jumps": np.stack([jumps, followers[jumps]], 1).tolist(),
+            }
+        else:
+            writer["rbserver"] = {"version": VERSION, "jumps": [], "linked": False}
+    (work / "writer").mkdir()
+    (work / "writer/metadata.json").write_text(json.dumps(writer))
+    return len(order)
+
+
+def _whole_steps(table: _records.Frozen, envs: int) -> Any:
+    """The rows by id, less those of any step that lacks one of its envs."""
+    order = np.argsort(table.records["id"])
+    ids = table.records["id"][order]
+    _, step, sizes = np.unique((ids[-1] - ids) // envs, return_inverse=True, return_counts=True)
+    if not len(kept := order[sizes[step] == envs]):
+        raise ArgumentError(f"The table holds no whole step of {envs} envs. Write more.")
+    if len(kept) < len(order):
+        warnings.warn(
+            f"{len(order) - len(kept):,} rows were left out, since TorchRL needs every env's row "
+            "of a step.",
+            stacklevel=5,
+        )
+    return kept
+
+
+def _storage_of(
+    table: _records.Frozen,
+    order: NDArray[Any],
+    first: int,
+    capacity: int,
+    like: Original,
+    scratch: Path,
+) -> Any:
+    schema, envs = table.schema, like.envs or 1
+    storage = theirs.LazyMemmapStorage(capacity, ndim=like.ndim, scratch_dir=scratch)
+    form, time = Form(schema, "tensordict" if like.marks_rows else None), first // envs
+    for rows in table.chunks(order, envs):
+        lead = (len(rows) // envs, envs)[: like.ndim]
+        leaves = [
+            table.column(n, rows).reshape(lead + field.shape)
+            for n, field in enumerate(schema.fields)
+        ]
+        data = form.build(form.to_tensors(leaves), like.ndim)
+        times = (time + torch.arange(lead[0])) % (capacity // envs)
+        for path, shape in schema.batch_shapes:
+            (data.get(path) if path else data).batch_size = (*lead, *shape)
+        if like.marks_rows:
+            data.set("index", times.reshape(-1, *[1] * (data.ndim - 1)).expand(data.shape))
+        storage.set(times, data)
+        time += lead[0]
+    return storage
+
+
+def _dump_storage(storage: Any, first: int, checkpointer: Any, folder: Path) -> None:
+    """The compact layouts keep only one of two observations that should be equal."""
+    data, steps = storage._storage, storage._len_along_dim0
+    for hook in checkpointer._save_hooks[:1]:
+        if not isinstance(hook, theirs.utils.TED2Flat):
+            continue
+        if not is_tensordict(data) or data.get(hook.done_key, None) is None:
+            raise ArgumentError(
+                f"{type(checkpointer).__name__} needs TorchRL's keys, such as {hook.done_key}. Use "
+                "the default layout."
+            )
+        times = (first + torch.arange(steps)) % data.shape[0]
+        running = ~data.get(hook.done_key)[times[:-1]].reshape(steps - 1, *data.shape[1:])
+        for key in set(data["next"].keys(True, True)) - hook.done_keys - hook.reward_keys:
+            later, following = data.get(("next", key)), data.get(key, None)
+            if following is None or not torch.allclose(
+                later[times[:-1]][running], following[times[1:]][running], 0, 0, equal_nan=True
+            ):
+                raise ArgumentError(
+                    f"{type(checkpointer).__name__} would lose data: within an episode, "
+                    f"('next', {key!r}) is not always the following row's {key!r}. Use the default "
+                    "layout."
+                )
+    checkpointer.dumps(storage, folder)
+
+
+def _write_sampler(
+    table: _records.Frozen, by_slot: NDArray[Any], capacity: int, sampler: Any, folder: Path
+) -> None:
+    """Written here, since TorchRL's sampler cannot exist without its C++ extension."""
+    assert table.header.priorities
+    stated = getattr(sampler, "_max_capacity", 0) or capacity  # TorchRL loads only its own size.
+    masses = table.records["mass"][by_slot].astype(np.float64)
+    folder.mkdir(exist_ok=True)
+    for name, unused in (("sumtree", 0.0), ("mintree", np.inf)):
+        padding = (0, max(stated, capacity) - len(masses))
+        np.pad(masses, padding, constant_values=unused).tofile(folder / f"{name}.memmap")
+    word = table.counters.max_priority
+    metadata = {
+        "_alpha": table.header.priorities.alpha,
+        "_beta": float(getattr(sampler, "beta", 0.4)),
+        "_eps": table.header.priorities.eps,
+        "_max_priority": [
+            float(np.int64(word - 1).view(np.float64)) if word else 1.0,
+            float(masses.argmax()),
+        ],
+        "_max_capacity": float(stated),
+        "_schema_version": 1,
+    }
+    (folder / "sampler_metadata.json").write_text(json.dumps(metadata))
