@@ -36,6 +36,7 @@ bench: .venv-bench/.has-bench .venv-bench/.built .venv-reverb/.has-reverb
 	.venv-bench/bin/python benchmarks/server.py
 	.venv-bench/bin/python benchmarks/snapshots.py
 	.venv-bench/bin/python benchmarks/network.py .venv-reverb/bin/python
+	.venv-bench/bin/python benchmarks/shards.py
 	.venv-bench/bin/python benchmarks/counters.py
 	.venv-bench/bin/python benchmarks/feeding.py
 	.venv-bench/bin/python benchmarks/fields.py

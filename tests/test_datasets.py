@@ -98,6 +98,14 @@ def test_d4rl_files_become_transitions(tmp_path, suffix):
 
 
 @pytest.mark.parametrize("suffix", [".npz", ".h5"])
+def test_without_timeouts_a_jump_ends_an_episode(tmp_path, suffix):
+    arrays = {name: D4RL[name] for name in ("observations", "actions", "rewards", "terminals")}
+    arrays["next_observations"] = D4RL["observations"] + [1, -1] + np.isin(T, (2, 6))[:, None]
+    import_rows(rb := table(), write(tmp_path / f"rows{suffix}", arrays))
+    assert np.flatnonzero(rb[:]["truncated"]).tolist() == [6]
+
+
+@pytest.mark.parametrize("suffix", [".npz", ".h5"])
 def test_other_arrays_keep_their_names_and_two_files_stay_apart(tmp_path, suffix):
     words = np.array(list("abcdefghié"), object if suffix == ".h5" else None)
     wide = np.asfortranarray(np.arange(60).reshape(10, 2, 3))
@@ -229,3 +237,13 @@ def test_bad_files_are_refused_and_change_nothing(tmp_path):
     assert rb.schema is None
     with pytest.raises(Empty):
         export_rows(rb, tmp_path / "empty.npz")
+    rb.add(1)
+    for name, words in (
+        ("whole.hdf5", "no earlier export"),
+        ("text.npz", "no earlier export"),
+        ("a.hdf", "format="),
+    ):
+        with pytest.raises(ValueError, match=words):
+            export_rows(rb, tmp_path / name)
+    assert (tmp_path / "whole.hdf5").read_bytes() == whole
+    assert [export_rows(rb, tmp_path / "again.npz") for _ in range(2)] == [1, 1]

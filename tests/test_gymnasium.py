@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
-from helpers import in_thread
+from helpers import in_fork, in_thread
 from rbclient import ArgumentError, ReplayBuffer, Slice, WaitTimeout, WithoutReplacement, connect
 from rbclient.integrations.gymnasium import record
 
@@ -134,6 +134,25 @@ def test_a_write_that_times_out_loses_no_row(serve):
     env.step(0)
     env.close()
     assert taken + queue.sample(4)["obs"]["pair"][0].tolist() == [step[0] for step in log]
+
+
+def test_a_resumed_run_a_fork_and_a_prefill(serve):
+    rb = connect(
+        serve(capacity=99, samples_per_insert=1, tolerance=1).address,
+        timeout=0,
+        window=Slice(2),
+        output="numpy",
+    )
+    with rb.unthrottled():
+        for number in (20, 30):
+            env = record(Counting(number, []), rb, steps_per_write=3)
+            env.reset()
+            for _ in range(5):
+                env.step(0)
+            in_fork(env.close)
+            env.close()
+            rb.load_state_dict(rb.state_dict())
+        assert (len(rb), np.unique(np.diff(rb.sample(200)["obs"]["pair"][0])).tolist()) == (10, [1])
 
 
 def test_bad_arguments_are_named():

@@ -60,6 +60,18 @@ def test_updates_go_back_to_their_own_member_in_any_order(make, window):
         assert (rb[:]["z"]["x"].tolist(), rb.stale_updates) == ((-rb[:]["t"]).tolist(), 0)
 
 
+def test_transforms_lose_nothing_and_a_member_with_no_share_may_be_empty():
+    halved = filled(
+        ReplayBuffer, 1, sampler=Prioritized(), transform=lambda batch: {"t": batch["t"] * 0 + 0.5}
+    )
+    mix = Mix({filled(ReplayBuffer, 0): 1, halved: 1, ReplayBuffer(1, sampler=Prioritized()): 0})
+    batch, info = mix.sample(2, keys=["t"], return_info=True)
+    assert batch["t"][1] == 0.5
+    mix.update_priority(info, 1)
+    with pytest.raises(SchemaError, match="transforms"):
+        mix.sample(2)
+
+
 def test_it_waits_for_an_empty_member(serve):
     address = serve(capacity=8).address
     mix = Mix({filled(ReplayBuffer, 0): 0.5, connect(address): 0.5})

@@ -10,7 +10,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecNormalize
 
-from rbclient import ArgumentError, connect
+from rbclient import ArgumentError, Slice, connect
 from rbclient.integrations.gymnasium import record
 from rbclient.integrations.sb3 import ReplayBuffer
 
@@ -107,6 +107,18 @@ def test_models_and_buffers_are_saved_and_loaded(serve, tmp_path, served):
     env.reset()
     env.step(0)  # The wrapper's rows are of the same kind.
     assert loaded.learn(20).replay_buffer.size() == 61
+
+
+def test_no_window_spans_the_reset_of_a_new_learn_and_shapes_must_agree(serve):
+    options = {"address": serve(capacity=100).address}
+    model = TD3(
+        "MlpPolicy", "Pendulum-v1", replay_buffer_class=ReplayBuffer, replay_buffer_kwargs=options
+    )
+    model.learn(5).learn(5)
+    batch = connect(**options, window=Slice(2)).sample(200)
+    assert torch.equal(batch["obs"][:, 1], batch["next_obs"][:, 0])
+    with pytest.raises(ArgumentError, match=r"\(3,\).*\(1, 3\)"):
+        ReplayBuffer(9, gym.spaces.Box(0, 1, (1, 3)), model.action_space, **options).sample(1)
 
 
 def test_what_it_lacks_is_refused_by_name():

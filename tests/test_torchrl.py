@@ -166,6 +166,34 @@ def test_slices_are_flat_and_marked(options, envs):
     assert_same(*(by_row(batch.reshape(400, 4)) for batch in batches))
 
 
+def test_the_recipe_of_cat_frames_gives_whole_batches():
+    def make(side):
+        frames = transforms.CatFrames(
+            N=3, dim=-1, in_keys=["obs"], out_keys=["stack"], reset_key="_reset"
+        )
+        transform, sampler = frames.make_rb_transform_and_sampler(32, end_key=("next", "done"))
+        rb = side.ReplayBuffer(storage=LAZY[0](50), sampler=sampler, transform=transform)
+        rb.extend(steps(0, 21).set(("collector", "traj_ids"), torch.arange(21) // 7))
+        return rb.sample(500)
+
+    assert_same(*(by_row(make(side)) for side in (ours, theirs)))
+
+
+def test_what_would_silently_differ_is_refused():
+    rb = ours.TensorDictPrioritizedReplayBuffer(
+        alpha=1, beta=1, storage=(storage := LAZY[0](12, ndim=2))
+    )
+    rb.extend(steps(0, 3, 2))
+    for call, words in [
+        (lambda: ours.ReplayBuffer(storage=storage), "another buffer"),
+        (lambda: setattr(rb.sampler, "alpha", 0.5), "alpha"),
+        (lambda: rb.update_tensordict_priority(rb[:].set("td_error", torch.ones(2, 3))), "pairs"),
+    ]:
+        with pytest.raises(ArgumentError, match=words):
+            call()
+    assert rb.storage[:]["t"].tolist() == rb["t"].T.tolist()
+
+
 def test_short_episodes_come_whole_if_lengths_are_not_strict():
     buffers = pair(sampler=lambda: theirs.SliceSampler(num_slices=3, strict_length=False))
     write(buffers, 0, 7)
@@ -184,6 +212,10 @@ def test_passes_end_as_torchrls_do(drop_last, prefetch):
     ):
         assert [len(batch) for batch in batches[0]] == [len(batch) for batch in batches[1]]
         assert len(torch.cat(batches[0])["t"].unique()) == (8 if drop_last else 10)
+    if not prefetch:
+        assert (
+            len({tuple((b.sample(), b.sampler.ran_out)[1] for _ in range(4)) for b in buffers}) == 1
+        )
 
 
 def test_transforms_go_both_ways():

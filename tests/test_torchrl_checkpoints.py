@@ -1,6 +1,7 @@
 """Checkpoints that TorchRL itself writes and reads."""
 
 import functools
+import pathlib
 import pickle
 
 import pytest
@@ -9,7 +10,7 @@ from tensordict import TensorDict
 from torchrl import data as theirs
 from torchrl.collectors import Collector
 from torchrl.data.replay_buffers import checkpointers
-from torchrl.envs import GymEnv, SerialEnv
+from torchrl.envs import GymEnv, ObservationNorm, SerialEnv
 
 import rbclient
 from helpers import cli
@@ -165,11 +166,66 @@ def test_pytrees(tmp_path, rows):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_an_empty_buffer(tmp_path, layout):
-    make(ours, layout=layout).dumps(tmp_path)
+    make(ours, layout=layout, sampler=ours.PrioritizedSampler(100, 1, 1)).dumps(tmp_path)
     for side in (ours, theirs):
-        (rb := make(side, layout=layout)).extend(steps(0, 3))
+        (rb := make(side, layout=layout, sampler=theirs.PrioritizedSampler(100, 1, 1))).extend(
+            steps(0, 3)
+        )
         rb.loads(tmp_path)
         assert len(rb) == 0
+
+
+def test_odd_rows_come_back_or_are_refused(tmp_path):
+    rows = {"index": torch.arange(3), "task": list("abc"), "small": torch.ones(3).to(torch.uint16)}
+    rb, copy = (rbclient.ReplayBuffer(5, output="torch") for _ in range(2))
+    rb.extend(rows)
+    export_rows(rb, tmp_path / "odd")
+    import_rows(copy, tmp_path / "odd")
+    assert {
+        key: torch.utils._pytree.tree_map(str, value) for key, value in copy[:].items()
+    } == torch.utils._pytree.tree_map(str, rows)
+
+    rb, copy = rbclient.ReplayBuffer(8, layout="env_time"), rbclient.ReplayBuffer(8)
+    for count in (4, 2):  # Then it has as many rows as the storage has steps.
+        rb.clear()
+        rb.extend({"t": torch.arange(2 * count).view(2, count)})
+    export_rows(rb, tmp_path / "envs")
+    import_rows(copy, tmp_path / "envs")
+    assert copy[:]["t"].tolist() == [0, 2, 1, 3]
+    (rb := rbclient.ReplayBuffer(1)).add({"shape": 1})
+    with pytest.raises(ArgumentError, match="lose field 'shape'"):
+        export_rows(rb, tmp_path / "envs")
+    with pytest.raises(rbclient.Empty):
+        export_rows(rbclient.ReplayBuffer(1), tmp_path / "envs")
+
+
+@pytest.mark.parametrize("renames", range(6))
+def test_an_interrupted_save_leaves_the_last_checkpoint(tmp_path, monkeypatch, renames):
+    rb, rename, left = make(ours), pathlib.Path.rename, iter(range(renames, -99, -1))
+    rb.extend(steps(0, 3))
+    (tmp_path / "model.pt").touch()
+    rb.dumps(tmp_path)
+    rb.extend(steps(3, 3))
+    monkeypatch.setattr(
+        pathlib.Path, "rename", lambda *paths: rename(*paths) if next(left) else 1 / 0
+    )
+    with pytest.raises(ZeroDivisionError):
+        rb.dumps(tmp_path)
+    rb.loads(tmp_path)
+    assert (len(rb), (tmp_path / "model.pt").exists()) == (3, True)
+
+
+def test_a_transforms_tensors_are_kept(tmp_path):
+    buffers = [
+        ours.TensorDictReplayBuffer(
+            transform=ObservationNorm(loc, 2.0, in_keys=["obs"], in_keys_inv=[])
+        )
+        for loc in (1.0, 0.0)
+    ]
+    buffers[0].extend(steps(0, 3))
+    buffers[0].dumps(tmp_path)
+    buffers[1].loads(tmp_path)
+    assert buffers[1]["obs"].flatten().tolist() == [1, 3, 5]
 
 
 class Opaque:
@@ -190,10 +246,13 @@ def test_no_pickle_is_read_and_damage_changes_nothing(tmp_path):
     TensorDict({"thing": Opaque()}, [100]).memmap(tmp_path / "pickled/storage")
     source.dumps(tmp_path / "cut")
     (tmp_path / "cut/storage/t.memmap").write_bytes(bytes(8))
-    for name in ("pickled", "cut"):
+    source.dumps(tmp_path / "lacking")
+    (tmp_path / "lacking/storage/next/obs.memmap").unlink()
+    for name in ("pickled", "cut", "lacking"):
         with pytest.raises(FormatError, match="damaged, or needs pickle"):
             rb.loads(tmp_path / name)
     assert (tmp_path / "cut/storage/t.memmap").read_bytes() == bytes(8)
-    with pytest.raises(FormatError, match="not empty"):
+    (tmp_path / "storage").mkdir()
+    with pytest.raises(FormatError, match="would replace"):
         rb.dumps(tmp_path)
     assert_same(rb[:], source[:])

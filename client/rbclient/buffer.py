@@ -76,7 +76,7 @@ class ReplayBuffer:
         }
         self._start(opening.open_own(settings, path, if_exists, recover, options), None)
 
-    def _start(self, handle: Handle, served_at: tuple[str, str] | None) -> None:
+    def _start(self, handle: Handle, served_at: tuple[Any, str] | None) -> None:
         self._handle = handle
         self._served_at = served_at
         self._copies = 0
@@ -403,7 +403,7 @@ def _connect(address: object, table: str | None, options: Options) -> ReplayBuff
 
 
 def connect(
-    address: str | os.PathLike[str],
+    address: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
     table: str | None = None,
     *,
     sampler: Sampler | None = None,
@@ -419,6 +419,7 @@ def connect(
     transform: Callable[[Any], Any] | None = None,
     key: str | os.PathLike[str] | None = None,
     pipeline: bool = False,
+    local: bool = False,
 ) -> ReplayBuffer:
     """Attach to a served table, waiting for a server that is still starting.
 
@@ -426,6 +427,8 @@ def connect(
     tcp://host:port. `table` may be left out if the server has only one. Over TCP, `key` is a file
     from `rbserver keygen` (by default $RBSERVER_KEY), and with `pipeline` a write returns None
     without waiting for the server: it is known to be stored only after `flush()`.
+
+    A list of addresses is one table in shards, of which `local` reads only this machine's.
 
     >>> rb = connect("cartpole", table="replay")
     """
@@ -443,5 +446,6 @@ def connect(
         transform,
         key,
         pipeline,
+        local,
     )
     return _connect(address, table, options)

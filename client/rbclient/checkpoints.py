@@ -1,7 +1,8 @@
 """Saving a buffer: its table as a snapshot, or its table and the handle's state as a state_dict."""
 
+import contextlib
 import io
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from rbclient.handle import Handle
 from rbclient.samplers import Prioritized
 from rbserver import values
 from rbserver.errors import FormatError
-from rbserver.snapshots import folders, transfer
+from rbserver.snapshots import sharded, transfer
 from rbserver.snapshots.format import Reader
 from rbserver.table import _native
 from rbserver.wire.address import as_path
@@ -21,23 +22,32 @@ _WORD = 2**64 - 1
 
 
 def dumps(handle: Handle, path: object, metadata: object) -> None:
-    transfer.save(handle.table, as_path("A snapshot's path", path), metadata)
+    sharded.save(handle.table, as_path("A snapshot's path", path), metadata)
 
 
 def loads(handle: Handle, path: object) -> Any:
-    with folders.opened(as_path("A snapshot's path", path)) as reader:
-        read(handle, reader)
-        return reader.metadata
+    with _loading(handle) as approve:
+        return sharded.load(handle.table, as_path("A snapshot's path", path), approve)
 
 
 def read(handle: Handle, reader: Reader) -> _native.Translation:
-    if reader.schema and handle.options.window:
-        windows.plan(handle.options.window, reader.schema)
+    with _loading(handle) as approve:
+        approve(reader)
+        return transfer.read(sharded.whole(handle.table, "A TorchRL checkpoint"), reader)
+
+
+@contextlib.contextmanager
+def _loading(handle: Handle) -> Iterator[Callable[[Reader], None]]:
+    """Yields the check that the handle's window can read a snapshot's rows."""
+
+    def approve(reader: Reader) -> None:
+        if reader.schema and handle.options.window:
+            windows.plan(handle.options.window, reader.schema)
+
     handle.drawer.pause()
-    translation = transfer.read(handle.table, reader)
+    yield approve
     handle.drawer.drop_prefetched()
     handle.find_form()
-    return translation
 
 
 class _InPlace(io.RawIOBase):
@@ -60,10 +70,11 @@ class _InPlace(io.RawIOBase):
 
 def state_dict(handle: Handle) -> dict[str, Any]:
     """Only one array and plain values, so that `torch.load(weights_only=True)` takes it."""
+    whole = sharded.whole(handle.table, "state_dict()")
     position, stream = handle.drawer.position(), io.BytesIO()
-    transfer.write(handle.table, stream, None)
+    transfer.write(whole, stream, None)
     table = np.frombuffer(stream.getbuffer(), np.uint8)
-    sampler, streams = handle.options.sampler, handle.table.streams()
+    sampler, streams = handle.options.sampler, whole.streams()
     return {
         "version": VERSION,
         "table": table if handle.numpy else arrays.to_tensor(table),
@@ -77,6 +88,7 @@ def state_dict(handle: Handle) -> dict[str, Any]:
 
 
 def load_state_dict(handle: Handle, state: Mapping[str, Any]) -> None:
+    whole = sharded.whole(handle.table, "load_state_dict()")
     try:
         if state["version"] != VERSION:
             raise ValueError(f"its version is {values.show(state['version'])}; upgrade rbserver")
@@ -105,7 +117,7 @@ def load_state_dict(handle: Handle, state: Mapping[str, Any]) -> None:
     translation = read(handle, reader)
     # A pass is tied to the floor that it began at, and loading may have moved that.
     same_rows = pass_floor == reader.counters.floor and size <= handle.table.counter("extent")
-    floor = handle.table.counters().floor if same_rows else -1
+    floor = whole.counters().floor if same_rows else -1
     handle.drawer.restart(seed, (calls, number, size, position, floor))
     handle.drawer.loops = loops
     if beta is not None and isinstance(handle.options.sampler, Prioritized):
@@ -113,4 +125,4 @@ def load_state_dict(handle: Handle, state: Mapping[str, Any]) -> None:
     streams = _native.Streams()
     streams.unnamed_envs = envs
     streams.tails = [[env, id_, step, translation.new_id(row)] for env, id_, step, row in tails]
-    handle.table.replace_streams(streams)
+    whole.replace_streams(streams)

@@ -238,7 +238,7 @@ class Drawer:
 
         def draw_now() -> _Drawn:
             state, alive = reader.state, owner()
-            _, number, size, position, _ = state
+            _, number, size, position = state[:4]
             # The next pass is of the rows that there will be by then.
             if alive is None or (not one_pass and size and position + count > size):
                 raise StopIteration

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rbclient import arrays, devices, samplers, tracing, windows
+from rbclient import arrays, devices, indexing, samplers, tracing, windows
 from rbclient.drawing import Drawer
 from rbclient.forms import Form
 from rbclient.options import DEFAULT, WAIT_S, Options, Timeout
@@ -75,7 +75,7 @@ class Handle:
 
     def after_fork(self) -> None:
         self.drawer.after_fork(self)
-        self.lifts = []  # The child may never leave the block that it was forked in.
+        self.lifts.clear()  # The child may never leave the block that it was forked in.
 
     def find_form(self) -> Form | None:
         if self.form is None and (schema := self.table.schema()):
@@ -149,31 +149,11 @@ class Handle:
     def read(self, index: object) -> Any:
         if self.table.header.on_full:
             raise reasons.not_for_queues("index")
-        length = self.table.counter("extent")
-        if isinstance(index, slice):
-            try:
-                index = self._live_slots(np.arange(*index.indices(length)))
-            except (TypeError, ValueError) as error:
-                raise ArgumentError(f"Cannot index with {index}: {error}.") from None
-        elif isinstance(index, tuple):
-            raise ArgumentError("A buffer has one axis. Index it with one slot, or a list of them.")
-        slots = arrays.integers("The index", index)
-        if slots.ndim > 2:
-            raise ArgumentError(f"The index has {slots.ndim} axes, and 2 is the most. Flatten it.")
-        outside = (slots < -length) | (slots >= length)
-        if outside.any() or self.find_form() is None:
-            named = f"Slot {slots[outside].flat[0]:,}" if outside.any() else "The index"
-            raise NoSuchRow(f"{named} is out of range: the table holds {length:,} rows.")
+        slots = indexing.slots_of(self.table, index)
+        if self.find_form() is None:
+            raise NoSuchRow("The index is out of range: the table holds 0 rows.")
         form = self._reading_form()
-        slots[slots < 0] += length
         return form.build(self._delivered(form, self.table.read(slots, self.as_torch)), slots.ndim)
-
-    def _live_slots(self, slots: Any) -> Any:
-        """Leaves out those whose rows have lost their frames."""
-        if not self.table.header.frames:
-            return slots
-        cursor, rows = self.table.counter("cursor"), self.table.counter("length")
-        return slots[(cursor - 1 - slots) % self.table.header.capacity < rows]
 
     def latest(self, newer_than: object, return_info: bool) -> Any:
         seen = -1 if newer_than is None else values.whole("newer_than", newer_than, -1)

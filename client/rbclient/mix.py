@@ -12,7 +12,7 @@ from rbclient.buffer import ReplayBuffer, require_buffer
 from rbclient.forms import FORMS, Form
 from rbclient.options import DEFAULT, Timeout
 from rbclient.tracing import is_tracing
-from rbclient.trees import is_tensordict
+from rbclient.trees import is_non_tensor, is_tensordict
 from rbclient.windows import NestedKey
 from rbserver import values
 from rbserver.errors import ArgumentError, SchemaError
@@ -52,7 +52,11 @@ class Mix:
                 "A queue's rows would be lost whenever another member timed out. Mix replay tables."
             )
         self._ends = tuple(round(total / totals[-1] * _WHOLE) for total in totals)
-        self._prioritized = tuple(header.priorities is not None for header in headers)
+        self._drawn = tuple(end > start for start, end in itertools.pairwise((0, *self._ends)))
+        self._prioritized = tuple(
+            drawn and header.priorities is not None
+            for drawn, header in zip(self._drawn, headers, strict=True)
+        )
         self._batch_size = None if batch_size is None else values.whole("batch_size", batch_size, 1)
         self._checked: set[tuple[Any, ...]] = set()
 
@@ -118,7 +122,8 @@ class Mix:
     def update(self, info: Any, fields: Any) -> None:
         """Rewrite fields of each member's own rows."""
         for source, member in enumerate(self._members):
-            member.update(_share_of(info, source), fields)
+            if self._drawn[source]:
+                member.update(_share_of(info, source), fields)
 
 
 def check_forms(forms: list[Form], keys: Any) -> None:
@@ -158,27 +163,31 @@ def _filled(like: Any, value: int, dtype: str) -> Any:
 def _join(parts: list[Any], texts: tuple[Path, ...] = (), path: Path = ()) -> Any:
     """`texts` says which lists hold strings, one for each row, and are no containers."""
     first = parts[0]
+    if isinstance(first, np.ndarray) and is_tracing():  # Where an array has no dtype to ask for.
+        return _join([sys.modules["torch"].from_numpy(part) for part in parts]).numpy()
     if isinstance(first, np.ndarray):
-        if is_tracing():  # Where an array has no dtype to ask for.
-            return _join([sys.modules["torch"].from_numpy(part) for part in parts]).numpy()
-        return np.concatenate(parts, dtype=first.dtype)
-    if arrays.is_tensor(first):
-        return sys.modules["torch"].cat([part.to(first.dtype) for part in parts])
-    if is_tensordict(first):
-        rows = sum([part.shape[0] for part in parts])
-        joined = {key: _join([part.get(key) for part in parts]) for key in list(first.keys())}
-        return type(first)(joined, (rows, *first.shape[1:]))
-    if isinstance(first, dict):
-        return {key: _join([part[key] for part in parts], texts, (*path, key)) for key in first}
-    if not isinstance(first, list | tuple):  # A TensorDict's text.
-        return sys.modules["tensordict"].NonTensorStack(
-            *[row for part in parts for row in part.unbind(0)]
-        )
-    if path in texts:
+        return np.concatenate(parts, dtype=first.dtype if first.dtype.kind == "f" else None)
+    if arrays.is_tensor(first):  # A transform may have changed any member's dtype.
+        same = [part.to(first.dtype) for part in parts] if first.is_floating_point() else parts
+        return sys.modules["torch"].cat(same)
+    if is_non_tensor(first):
+        rows = [row for part in parts for row in part.unbind(0)]
+        return sys.modules["tensordict"].NonTensorStack(*rows)
+    if isinstance(first, list) and path in texts:
         return [row for part in parts for row in part]
-    return type(first)(
-        [_join([part[n] for part in parts], texts, (*path, n)) for n in range(len(first))]
-    )
+    listed = isinstance(first, list | tuple)
+    keys, *others = [list(range(len(part)) if listed else part.keys()) for part in parts]
+    if any(set(other) != set(keys) for other in others):
+        raise SchemaError("The members' transforms give different keys. Give them the same one.")
+    joined = {
+        key: _join([part[key] if listed else part.get(key) for part in parts], texts, (*path, key))
+        for key in keys
+    }
+    if is_tensordict(first):
+        return type(first)(joined, (sum([part.shape[0] for part in parts]), *first.shape[1:]))
+    if isinstance(first, tuple) and type(first) is not tuple:
+        return type(first)(*joined.values())
+    return type(first)(joined.values()) if listed else joined
 
 
 def _share_of(info: Any, source: int) -> dict[str, Any]:

@@ -1,12 +1,15 @@
 """Making a table of one's own, or finding a served one."""
 
 import dataclasses
+from typing import Any
 
 from rbclient import samplers
 from rbclient.handle import Handle
 from rbclient.options import CONNECT_S, DEFAULT, WAIT_S, Options
 from rbserver import values
+from rbserver.errors import ArgumentError
 from rbserver.table.header import Header
+from rbserver.table.interface import Table
 from rbserver.table.mapped import MappedTable
 from rbserver.table.owner import Owner
 from rbserver.table.settings import Settings
@@ -43,21 +46,56 @@ def open_own(
 
 def open_served(
     where: object, table: str | None, options: Options
-) -> tuple[Handle, tuple[str, str]]:
+) -> tuple[Handle, tuple[Any, str]]:
     """The handle, and the address and table name that would find it again."""
-    from rbserver.wire import (  # Only served tables need ZeroMQ, which is slow to import.
-        attach,
-        keys,
+    timeouts = (CONNECT_S, WAIT_S) if options.timeout is DEFAULT else (options.timeout,) * 2
+    is_sharded = isinstance(where, list | tuple) or options.local
+    found, place, options = (_reach_shards if is_sharded else _reach_one)(
+        where, table, options, timeouts
     )
+    try:
+        options.check_capacity(found.header.capacity)
+        return Handle(found, options, served=True), place
+    except BaseException:
+        found.close()
+        raise
+
+
+def _reach_one(
+    where: object, table: str | None, options: Options, timeouts: tuple[float, ...]
+) -> tuple[Table, tuple[Any, str], Options]:
+    from rbserver.wire import attach, keys  # Only served tables need ZeroMQ, which is slow to load.
 
     address = parse(where)
     if isinstance(address, Endpoint):
         options = dataclasses.replace(options, key=keys.client_key_path(options.key))
-    timeouts = (CONNECT_S, WAIT_S) if options.timeout is DEFAULT else (options.timeout,) * 2
     found, name = attach.attach(address, table, options.key, options.pipeline, *timeouts)
-    try:
-        options.check_capacity(found.header.capacity)
-        return Handle(found, options, served=True), (str(address), name)
-    except BaseException:
-        found.close()
-        raise
+    return found, (str(address), name), options
+
+
+def _reach_shards(
+    where: Any, table: str | None, options: Options, timeouts: tuple[float, ...]
+) -> tuple[Table, tuple[Any, str], Options]:
+    from rbserver.shards import members
+    from rbserver.shards.table import ShardedTable
+    from rbserver.wire import keys
+
+    given = where if isinstance(where, list | tuple) else [where]
+    if not 0 < len(given) <= members.MAX_SHARDS:
+        raise ArgumentError(
+            f"A table has from 1 to {members.MAX_SHARDS} shards, not {len(given):,}. List each "
+            "once."
+        )
+    key = keys.client_key_path(options.key)
+    locators = [
+        one if isinstance(one, members.Locator) else members.At(parse(one), key) for one in given
+    ]
+    found = ShardedTable(
+        locators,
+        table,
+        local=options.local,
+        pipeline=options.pipeline,
+        connect_s=timeouts[0],
+        timeout=timeouts[1],
+    )
+    return found, (locators, found.name), options

@@ -51,6 +51,7 @@ class Options:
     device: Any = None
     prefetch: int = 0
     transform: Callable[[Any], Any] | None = None
+    local: bool = False
 
     @classmethod
     def checked(
@@ -67,10 +68,12 @@ class Options:
         prefetch: object,
         transform: Any,
         key: object = None,
-        pipeline: object = False,
+        pipeline: Any = False,
+        local: Any = False,
     ) -> "Options":
-        if not isinstance(pipeline, bool):
-            raise ArgumentError(f"pipeline must be True or False, not {values.show(pipeline)}.")
+        for name, flag in (("pipeline", pipeline), ("local", local)):
+            if not isinstance(flag, bool):
+                raise ArgumentError(f"{name} must be True or False, not {values.show(flag)}.")
         if transform is not None and not callable(transform):
             raise ArgumentError(
                 f"transform must be a function of a batch, not {values.show(transform)}."
@@ -115,6 +118,7 @@ class Options:
             device,
             0 if prefetch is None else values.whole("prefetch", prefetch, 0, 1024),
             transform,
+            local,
         )
 
     def check_kind(self, header: Header) -> None:

@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from rbclient import arrays, samplers
 from rbserver.errors import ArgumentError
 from rbserver.table.header import Header
-from rbserver.table.reasons import bad_priority, not_for_queues
+from rbserver.table.reasons import not_for_queues
 from rbserver.table.settings import Priorities
 
 
@@ -40,11 +40,3 @@ def _reduce(steps: NDArray[np.float64], real: NDArray[np.bool_], how: str) -> ND
     with np.errstate(all="ignore"):
         reduced = steps.max(-1, initial=0) if how == "max" else steps.sum(-1) / real.sum(-1)
     return np.where((steps < 0).any(-1), np.nan, reduced)  # The kernel refuses NaN.
-
-
-def check(priority: NDArray[np.float64], table: Priorities) -> None:
-    """The kernel's own check, for a first write, which must pass it before it fixes the schema."""
-    with np.errstate(all="ignore"):
-        fits = (priority + table.eps) ** table.alpha <= np.finfo(np.float32).max
-    if not (np.isfinite(priority) & (priority >= 0) & fits).all():
-        raise bad_priority()

@@ -16,7 +16,7 @@ from rbclient.options import DEFAULT, Timeout
 from rbclient.rows import RowList, Rows
 from rbserver import values
 from rbserver.errors import ArgumentError, SchemaError
-from rbserver.table import frames
+from rbserver.table import frames, masses
 from rbserver.table.interface import Arrays
 
 if TYPE_CHECKING:
@@ -112,7 +112,7 @@ class Recorder:
         if priority is not None:
             kept = priorities.required(table.header)
             priority = priorities.fit(priority, rows.lead)
-            priorities.check(priority, kept)
+            masses.check(priority, kept)
         leaves = rows.conform(form.schema if form else rows.schema)
         if form is None:  # Only a write that has passed its checks may fix the schema.
             table.check_write(rows.schema, math.prod(rows.lead))

@@ -64,6 +64,7 @@ def _hide_from_dynamo() -> None:
     """Where dynamo gives up on a frame, it still compiles the frames that it calls. That would
     trace the eager code piecemeal, NumPy calls and all."""
     from rbclient.drawing import Drawer
+    from rbclient.forms import Form
     from rbclient.handle import Handle
     from rbclient.recording import Recorder
     from rbclient.updating import Updater
@@ -71,7 +72,7 @@ def _hide_from_dynamo() -> None:
     with contextlib.suppress(AttributeError):  # Older torch.
         frames = sys.modules["torch"]._C._dynamo.eval_frame
         never = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
-        for kind in (Handle, Drawer, Recorder, Updater):
+        for kind in (Handle, Drawer, Form, Recorder, Updater):
             for method in filter(inspect.isfunction, vars(kind).values()):
                 frames.set_code_exec_strategy(method.__code__, never)
 

@@ -11,7 +11,7 @@ from rbserver.snapshots import folders, transfer
 from rbserver.snapshots.numbering import FILE
 from rbserver.table import system
 from rbserver.table.fields import Field
-from rbserver.table.interface import Table
+from rbserver.table.interface import WholeTable
 from rbserver.table.schema import Schema
 from rbserver.table.settings import Priorities
 from rbserver.table.stores import FileStore
@@ -23,7 +23,7 @@ from rbserver.wire.attach import attach
 _CONNECT_S, _WAIT_S = 5, 60
 
 
-def _attach(arguments: argparse.Namespace) -> "contextlib.closing[Table]":
+def _attach(arguments: argparse.Namespace) -> "contextlib.closing[WholeTable]":
     key = keys.client_key_path(arguments.key)
     return contextlib.closing(
         attach(parse(arguments.address), arguments.table, key, False, _CONNECT_S, _WAIT_S)[0]

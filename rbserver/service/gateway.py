@@ -198,6 +198,8 @@ class Gateway:
             {
                 "table": name,
                 "identity": self._receipts[name].identity,
+                "machine": system.machine(),
+                "folder": os.fsencode(self._hosted.stores[name].path),
                 "max_message": self._max_message,
                 **payloads.describe_header(self._hosted.stores[name].header),
             }

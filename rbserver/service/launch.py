@@ -54,7 +54,7 @@ class Server:
         requests, replies = self._process.stdin, self._process.stdout
         assert requests and replies
         with system.explained("start a server"), open(requests.fileno(), "wb", closefd=False) as to:
-            to.write(_encode(config))
+            to.write(encode(config))
         poller = select.poll()
         poller.register(replies, select.POLLIN)
         if not poller.poll(min(timeout * 1000, 2**31 - 1)):
@@ -64,6 +64,9 @@ class Server:
             raise errors.StorageError("The server exited as it started. See its error output.")
         _raise_failure(line)
         self.tcp_address = json.loads(line)["tcp"]
+
+    def _exit_status(self) -> int | None:
+        return self._process.poll()
 
     def after_fork(self) -> None:
         if self._process.stdin:  # A child's copy would keep the server alive.
@@ -139,7 +142,7 @@ def start(
     return Server(loaded, values.seconds(timeout), own_name=loaded.address.name == own_name)
 
 
-def _encode(config: configs.Config) -> bytes:
+def encode(config: configs.Config) -> bytes:
     tables = {
         name: {
             **vars(table),

@@ -30,7 +30,16 @@ _READERS_KEPT = 8
 _RIGHTS = {"clear": "clear", "finish": "finish"} | dict.fromkeys(
     ("begin_load", "load", "end_load"), "load"
 )
-_QUICK = ("write", "sample", "sample_fields", "update_priority", "update", "latest", "counter")
+_QUICK = (
+    "write",
+    "sample",
+    "sample_fields",
+    "update_priority",
+    "update",
+    "latest",
+    "counter",
+    "weigh",
+)
 
 
 class Answer(NamedTuple):
@@ -243,6 +252,7 @@ class Session:
         except (LookupError, TypeError):
             raise malformed("sampler state") from None
         reader.hasty = call.at_once
+        reader.least_mass = values.real("least_mass", call.message.get("least_mass", 0))
         beta = values.real("beta", call.message.get("beta"))
         one_pass &= not table.header.on_full
         arrays = table.sample(
@@ -309,6 +319,9 @@ class Session:
         values.choice("counter", name, get_args(Counter))
         return Answer({"value": table.counter(name)})
 
+    def _weight(self, table: MappedTable, _: Call) -> Answer:
+        return Answer({"weight": table.weigh()})
+
     def _meters(self, table: MappedTable, _: Call) -> Answer:
         return Answer({"reading": table.meters()})
 
@@ -369,6 +382,7 @@ _HANDLERS: dict[str, Callable[[Session, MappedTable, Call], Answer]] = {
     "update_priority": Session._update_priority,
     "update": Session._update,
     "counter": Session._counter,
+    "weigh": Session._weight,
     "meters": Session._meters,
     "counters": Session._counters,
     "clear": Session._clear,

@@ -10,7 +10,7 @@ from rbserver.errors import StorageError
 from rbserver.snapshots import folders
 from rbserver.snapshots.format import CHUNK_BYTES, Reader, Writer, check_metadata
 from rbserver.table import _native
-from rbserver.table.interface import Table
+from rbserver.table.interface import WholeTable
 from rbserver.table.records import Saved, record_bytes
 
 _TRIES = 3
@@ -28,7 +28,7 @@ def progress_bar(action: str, total: int, unit: str = "B") -> Iterator[Callable[
         yield bar.update
 
 
-def write(table: Table, stream: BinaryIO, metadata: object) -> None:
+def write(table: WholeTable, stream: BinaryIO, metadata: object) -> None:
     """One pass over the slots, saving whichever whole row is in each.
 
     Writers could outrun a pass that went oldest first. This one holds every row that was present
@@ -61,19 +61,22 @@ def verify(reader: Reader) -> Saved:
         return reader.verify(progress)
 
 
-def read(table: Table, reader: Reader) -> _native.Translation:
-    saved = verify(reader)
+def read(table: WholeTable, reader: Reader) -> _native.Translation:
+    return restore(table, reader, verify(reader))
+
+
+def restore(table: WholeTable, reader: Reader, saved: Saved) -> _native.Translation:
     with progress_bar("Loading", reader.records_size) as progress:
         return table.restore(saved, reader.chunks(progress))
 
 
-def save(table: Table, folder: Path, metadata: object = None) -> None:
+def save(table: WholeTable, folder: Path, metadata: object = None) -> None:
     check_metadata(metadata)
     with folders.replacing(folder) as stream:
         write(table, stream, metadata)
 
 
-def load(table: Table, folder: Path) -> Any:
+def load(table: WholeTable, folder: Path) -> Any:
     """Returns the snapshot's metadata."""
     with folders.opened(folder) as reader:
         read(table, reader)

@@ -1,7 +1,7 @@
 """What a ReplayBuffer needs of a table."""
 
-from collections.abc import Iterable
-from typing import Any, Literal, Protocol, TypeAlias
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from rbserver.table import _native
 from rbserver.table.header import Header
@@ -18,6 +18,16 @@ Counter: TypeAlias = Literal[
 ]
 
 
+class Weight(NamedTuple):
+    """What it takes to split a batch among shards."""
+
+    length: int
+    extent: int
+    floor: int
+    total_mass: float
+    least_mass: float  # The smallest that is positive, or 0.
+
+
 class Table(Protocol):
     """Rows go in and out as one array for each field, in the schema's order.
 
@@ -27,7 +37,8 @@ class Table(Protocol):
     exactly the expected types and calls again.
     """
 
-    header: Header
+    @property
+    def header(self) -> Header: ...
 
     def control_memory(self) -> memoryview:
         """Bytes that identify this attachment for as long as a view of them lives."""
@@ -105,6 +116,31 @@ class Table(Protocol):
 
     def clear(self) -> None: ...
 
+    def shards(self) -> Sequence["WholeTable | None"]:
+        """Itself, or its parts, with None for a lost one. Slot s of part k of n is s * n + k."""
+
+    def meters(self) -> Figures:
+        """A reading, for `meters.report`."""
+
+    def flush(self, timeout: float) -> None:
+        """Wait until every write that has returned is stored."""
+
+    def shortage(self) -> int | None:
+        """The rows held, if as of the last write some had lost their frames early."""
+
+    def finish(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class WholeTable(Table, Protocol):
+    """One ring of rows, which can be saved and loaded."""
+
+    def identity(self) -> bytes:
+        """Tells it from any table that has had its address before."""
+
+    def weigh(self) -> Weight: ...
+
     def counters(self) -> Counters:
         """For a save. Refuses while the table is partly loaded."""
 
@@ -119,16 +155,3 @@ class Table(Protocol):
 
     def replace_streams(self, streams: _native.Streams) -> None:
         """End the calling thread's streams, and go on from these."""
-
-    def meters(self) -> Figures:
-        """A reading, for `meters.report`."""
-
-    def flush(self, timeout: float) -> None:
-        """Wait until every write that has returned is stored."""
-
-    def shortage(self) -> int | None:
-        """The rows held, if as of the last write some had lost their frames early."""
-
-    def finish(self) -> None: ...
-
-    def close(self) -> None: ...

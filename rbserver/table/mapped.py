@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from rbserver.errors import ArgumentError, Closed, NoSuchRow, ReplayError, StorageError, WaitTimeout
 from rbserver.table import _native, meters, reasons, system
 from rbserver.table.header import CONTROL, STOPPING, Header
-from rbserver.table.interface import Arrays, Counter, Places
+from rbserver.table.interface import Arrays, Counter, Places, Weight
 from rbserver.table.loading import Load
 from rbserver.table.owner import Owner
 from rbserver.table.reading import NStepPlan, Reading, native_reader
@@ -57,7 +57,7 @@ class _EachThread(Writer, threading.local):
 
 
 class MappedTable:
-    """Implements `Table`. Unless `served`, it belongs to this process alone.
+    """Implements `WholeTable`. Unless `served`, it belongs to this process alone.
 
     Each thread is a writer of its own, unless one `writer` is given. `name` is for the meters.
     """
@@ -383,6 +383,18 @@ class MappedTable:
     def replace_streams(self, streams: _native.Streams) -> None:
         self.cut_streams(None)
         self._writer.streams = streams
+
+    def shards(self) -> list["MappedTable"]:
+        return [self]
+
+    def identity(self) -> bytes:
+        self._check()
+        return self._store.identity()
+
+    def weigh(self) -> Weight:
+        self.schema()  # Maps the priorities, if there are any yet.
+        kernel = self._kernel
+        return Weight(kernel.length(), kernel.extent(), kernel.floor, *kernel.masses())
 
     def meters(self) -> meters.Figures:
         schema = self.schema()

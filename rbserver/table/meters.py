@@ -84,6 +84,24 @@ def reading(
     }
 
 
+def combined(readings: dict[int, Figures]) -> Figures:
+    """Shards' readings, by their numbers, as one. `shards` lists those that answered."""
+    first = next(iter(readings.values()))
+    counts = _without(first, "time", "kind", "finished", "clients")
+    return {
+        **{key: sum(reading[key] for reading in readings.values()) for key in counts},
+        "time": time.time(),
+        "kind": first["kind"],
+        "finished": any(reading["finished"] for reading in readings.values()),
+        "shards": list(readings),
+        "clients": [
+            {**client, "number": shard * _native.MAX_CLIENTS + client["number"]}
+            for shard, reading in readings.items()
+            for client in reading["clients"]
+        ],
+    }
+
+
 def _rates(before: Figures, after: Figures, seconds: float) -> Figures:
     return {
         f"{side}_rate": max(after[f"{side}_count"] - before.get(f"{side}_count", 0), 0)

@@ -22,6 +22,13 @@ def bad_priority() -> ArgumentError:
     )
 
 
+def no_mass() -> Empty:
+    return Empty(
+        "Every row that could be drawn has priority 0. Give some a positive priority, or "
+        "use an eps above 0."
+    )
+
+
 def not_for_queues(what: str) -> ArgumentError:
     return ArgumentError(
         f"This table is a queue, which hands each row out once, in order, so it takes no {what}. "
@@ -53,10 +60,7 @@ def refusal(status: int, header: Header) -> ReplayError | None:
                 '"env_time", and clear() the table.'
             )
         case _native.NO_MASS:
-            return Empty(
-                "Every row that could be drawn has priority 0. Give some a positive priority, or "
-                "use an eps above 0."
-            )
+            return no_mass()
         case _native.BAD_PRIORITY:
             return bad_priority()
         case _native.BAD_STREAMS:

@@ -35,6 +35,8 @@ class Store(Protocol):
     @property
     def on_disk(self) -> bool: ...
 
+    def identity(self) -> bytes: ...
+
     def read_schema(self) -> Schema | None: ...
 
     def publish_schema(self, schema: Schema) -> Schema:
@@ -118,6 +120,9 @@ class MemoryStore:
         self._contents: tuple[Schema, memoryview] | None = None
         self._first_write = threading.Lock()
 
+    def identity(self) -> bytes:
+        return f"{os.getpid()} {id(self)}".encode()
+
     def read_schema(self) -> Schema | None:
         return self._contents[0] if self._contents else None
 
@@ -174,6 +179,13 @@ class FileStore:
 
     def _name(self, file: str) -> str:
         return repr(str(self.path / file))
+
+    def identity(self) -> bytes:
+        """That which a server gives remote clients, if one has; or else that of the files."""
+        with contextlib.suppress(OSError):
+            file = Descriptor(RECEIPTS, os.O_RDONLY, self._folder)
+            return os.pread(file.fd, 16, 16)
+        return repr([os.fstat(file.fd).st_ino for file in (self._file, self._folder)]).encode()
 
     def has_clients(self) -> bool:
         return system.any_byte_locked(self._file)

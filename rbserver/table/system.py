@@ -213,6 +213,11 @@ def boot_tag() -> int:
     return zlib.crc32(Path("/proc/sys/kernel/random/boot_id").read_bytes()) or 1
 
 
+def machine() -> str:
+    """Equal for processes that may share a table's files."""
+    return f"{boot_tag():08x} {os.uname().nodename}"
+
+
 def remove_if_empty(folders: list[Path]) -> None:
     with contextlib.suppress(OSError):
         for folder in folders:

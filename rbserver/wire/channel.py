@@ -55,6 +55,7 @@ class Channel:
         self._target = target
         self._link: Link | None = None
         self._outbox: collections.deque[_Call] = collections.deque()  # Not yet answered.
+        self.meanwhile: Callable[[], None] | None = None
         self.renew(_native.Streams())
 
     def renew(self, streams: _native.Streams) -> None:
@@ -175,6 +176,10 @@ class Channel:
                         self._open_session(deadline)
                         opening = False
                     self._send()
+                    if work := self.meanwhile:
+                        self.meanwhile = None
+                        work()
+                        self._heard = time.monotonic()
                     if not done():
                         answer = self._take(self._receive(deadline), deadline, timeout)
                 except Lost:

@@ -125,6 +125,16 @@ def _write_secret(path: Path, **keys: bytes) -> None:
     _write(path, f"# Keep this file secret.\nversion = {VERSION}\n{''.join(lines)}")
 
 
+def write_server_keys(folder: Path, secret: bytes, client_public: bytes) -> None:
+    """For a server with one client key, which has every right."""
+    _write_secret(folder / SERVER_FILE, secret=secret)
+    _write(folder / LIST_FILE, _LIST_START + _entry("client", client_public, RIGHTS))
+
+
+def _entry(name: str, public: bytes, rights: tuple[str, ...]) -> str:
+    return f'\n[clients."{name}"]\npublic = "{public.decode()}"\nrights = {json.dumps(rights)}\n'
+
+
 def generate(folder: Path, out: Path, names: Iterable[str], rights: tuple[str, ...]) -> list[str]:
     """Make whichever keys are missing, and list the new clients. Returns a line about each."""
     names = [values.file_name("a client's name", name) for name in dict.fromkeys(names)]
@@ -150,8 +160,7 @@ def generate(folder: Path, out: Path, names: Iterable[str], rights: tuple[str, .
         for name in (name for name in names if name not in kept):
             public, own = zmq.curve_keypair()
             _write_secret(out / f"{name}.key", secret=own, server=server)
-            text += f'\n[clients."{name}"]\npublic = "{public.decode()}"\n'
-            text += f"rights = {json.dumps(rights)}\n"
+            text += _entry(name, public, rights)
         _write(folder / LIST_FILE, text)
     made = [(folder / SERVER_FILE, is_new), *((out / f"{n}.key", n not in kept) for n in names)]
     return [f"{'Made' if new else 'Kept'} {str(path)!r}" for path, new in made]

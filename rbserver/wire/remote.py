@@ -11,7 +11,8 @@ import threading
 import time
 import warnings
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ import numpy as np
 from rbserver.errors import Closed, ReplayError, Unreachable, WaitTimeout
 from rbserver.table import _native, reasons, system
 from rbserver.table.fields import Field
-from rbserver.table.interface import Arrays, Counter, Places
+from rbserver.table.interface import Arrays, Counter, Places, Weight
 from rbserver.table.mapped import CLOSED
 from rbserver.table.meters import Figures
 from rbserver.table.reading import Reading
@@ -58,6 +59,7 @@ class RemoteReader:
     def __init__(self, reading: Reading, schema: Schema) -> None:
         self.state: tuple[int, ...] = (0,) * 5
         self.threads = 1  # The server gathers, on one.
+        self.least_mass = 0.0
         self.packed = payloads.pack_reading(reading)
         self.steps = payloads.steps_of(reading)
         self.in_passes = reading.passes is not None
@@ -97,7 +99,7 @@ class _Seat:
 
 
 class RemoteTable:
-    """Implements `Table`. Each thread has a connection of its own.
+    """Implements `WholeTable`. Each thread has a connection of its own.
 
     `timeout` is for the calls that have none of their own.
     """
@@ -337,6 +339,8 @@ class RemoteTable:
             "info": want_info,
             "fields": places,
         }
+        if reader.least_mass:
+            fields["least_mass"] = reader.least_mass
         if reader.in_passes:
             with _turn(reader, timeout) as left:
                 reply, frames = self._call({**fields, "state": reader.state}, (), size, left)
@@ -391,6 +395,25 @@ class RemoteTable:
 
     def counter(self, name: Counter) -> int:
         return int(self._call({"op": "counter", "name": name})[0]["value"])
+
+    def shards(self) -> list["RemoteTable"]:
+        return [self]
+
+    def identity(self) -> bytes:
+        return bytes(self._target.description["identity"])
+
+    def local_folder(self) -> Path | None:
+        """Where its files are, if its server is on this machine."""
+        described = self._target.description
+        is_here = described.get("machine") == system.machine()
+        return Path(os.fsdecode(described["folder"])) if is_here else None
+
+    def weigh(self) -> Weight:
+        return Weight(*self._call({"op": "weigh"})[0]["weight"])
+
+    def meanwhile(self, work: Callable[[], None] | None) -> None:
+        """Do `work` during this thread's next call, once that is sent."""
+        self._seat().channel.meanwhile = work
 
     def meters(self) -> Figures:
         return dict(self._call({"op": "meters"})[0]["reading"])

@@ -39,9 +39,7 @@ def opened(path: Path) -> Iterator[dict[str, Column]]:
     """Groups become parts of a name, as in "infos/qpos"."""
     if is_hdf5(path):
         with _h5py().File(path, "r") as file:
-            columns: dict[str, Column] = {}
-            file.visititems(lambda name, node: _note_dataset(columns, name, node))
-            yield columns
+            yield dict(_datasets_in(file, "", []))
         return
     with zipfile.ZipFile(path) as archive:
         names = [name for name in archive.namelist() if name.endswith(".npy")]
@@ -59,10 +57,14 @@ def _sliced(source: Any) -> Callable[[int], NDArray[Any]]:
     return read
 
 
-def _note_dataset(columns: dict[str, Column], name: str, node: Any) -> None:
-    if isinstance(node, _h5py().Dataset) and node.shape is not None:
-        is_text = _h5py().check_string_dtype(node.dtype)
-        columns[name] = Column(node.shape, node.dtype, _sliced(node.asstr() if is_text else node))
+def _datasets_in(group: Any, prefix: str, above: list[Any]) -> Iterator[tuple[str, Column]]:
+    """Under every name that links give them."""
+    for name, node in group.items():
+        if isinstance(node, _h5py().Group) and node not in (*above, group):
+            yield from _datasets_in(node, f"{prefix}{name}/", [*above, group])
+        elif isinstance(node, _h5py().Dataset) and node.shape is not None:
+            source = node.asstr() if _h5py().check_string_dtype(node.dtype) else node
+            yield prefix + name, Column(node.shape, node.dtype, _sliced(source))
 
 
 def _member(archive: zipfile.ZipFile, name: str) -> Column:

@@ -18,7 +18,7 @@ from rbserver.table.schema import Schema
 from rbserver.values import show
 
 VERSION = 1
-_MANIFEST = "__rbserver__"
+MANIFEST = "__rbserver__"
 _D4RL = {
     "obs": "observations",
     "action": "actions",
@@ -31,7 +31,7 @@ _D4RL = {
 
 class Dataset(NamedTuple):
     rows: int  # At most.
-    chunks: Iterator[tuple[Any, bool]]  # A tree of steps, and whether its stream ends there.
+    chunks: Iterator[tuple[Any, int, bool]]  # Steps, their number, and whether a stream ends there.
     schema: Schema | None = None
     linked: bool = True  # Whether its rows are steps in time.
 
@@ -54,7 +54,7 @@ def minari(folder: Path) -> Dataset:
         )
     dataset = library.MinariDataset(folder)
 
-    def chunks() -> Iterator[tuple[Any, bool]]:
+    def chunks() -> Iterator[tuple[Any, int, bool]]:
         for episode in dataset.iterate_episodes():
             steps = {
                 "obs": _map(lambda column: column[:-1], episode.observations),
@@ -64,17 +64,21 @@ def minari(folder: Path) -> Dataset:
                 "terminated": np.asarray(episode.terminations, bool),
                 "truncated": np.asarray(episode.truncations, bool),
             }
-            yield steps, not (steps["terminated"][-1:] | steps["truncated"][-1:]).any()
+            yield (
+                steps,
+                len(steps["reward"]),
+                not (steps["terminated"][-1:] | steps["truncated"][-1:]).any(),
+            )
 
     return Dataset(int(dataset.total_steps), chunks())
 
 
 def of_arrays(columns: dict[str, Column]) -> Dataset:
-    if _MANIFEST in columns:
+    if MANIFEST in columns:
         return _exported(columns)
     roots = {name.split("/")[0] for name in columns}
     if not {"observations", "actions", "rewards", "terminals"} <= roots:
-        return Dataset(_length(columns), ((tree, False) for tree in _trees(columns)))
+        return Dataset(_length(columns), ((*part, False) for part in _trees(columns)))
     wanted = {
         name: column for name, column in columns.items() if name.split("/")[0] in _D4RL.values()
     }
@@ -105,7 +109,7 @@ def _sizes(columns: dict[str, Column], ends: list[int]) -> Iterator[tuple[int, b
             yield size, first == end
 
 
-def _trees(columns: dict[str, Column]) -> Iterator[dict[str, Any]]:
+def _trees(columns: dict[str, Column]) -> Iterator[tuple[dict[str, Any], int]]:
     for size, _ in _sizes(columns, [_length(columns)]):
         tree: dict[str, Any] = {}
         for name, column in columns.items():
@@ -114,26 +118,45 @@ def _trees(columns: dict[str, Column]) -> Iterator[dict[str, Any]]:
             for group in groups:
                 node = node.setdefault(group, {})
             node[key] = column.read(size)
-        yield tree
+        yield tree, size
 
 
-def _transitions(trees: Iterator[dict[str, Any]]) -> Iterator[tuple[Any, bool]]:
-    held = None  # Steps whose next observation is in the next chunk.
-    for tree in trees:
+def _transitions(trees: Iterator[tuple[dict[str, Any], int]]) -> Iterator[tuple[Any, int, bool]]:
+    held = None  # Steps that cannot be completed without those of the next chunk.
+    for tree, count in trees:
         steps = {ours: tree[theirs] for ours, theirs in _D4RL.items() if theirs in tree}
-        count = len(steps["reward"])
         steps["reward"] = steps["reward"].reshape(count).astype(np.float32)
-        for flag in ("terminated", "truncated"):
-            steps[flag] = steps.get(flag, np.zeros(count)).reshape(count) != 0
-        if "next_obs" in steps:
-            yield steps, False
-            continue
+        for flag in steps.keys() & {"terminated", "truncated"}:
+            steps[flag] = steps[flag].reshape(count) != 0
         steps = steps if held is None else _concatenate(held, steps)
         held = _map(lambda column: column[-2:], steps)
-        yield _with_next(steps, len(steps["reward"]) - 2), False
+        rows = _completed(steps, max(len(steps["reward"]) - 2, 0))
+        yield rows, len(rows["reward"]), False
     if held is not None:
-        held["truncated"][-1] |= ~held["terminated"][-1]
-        yield _with_next(held, len(held["reward"])), False
+        rows = _completed(held, len(held["reward"]))
+        yield rows, len(rows["reward"]), False
+
+
+def _differ(one: Any, two: Any) -> Any:
+    """For each row."""
+    if isinstance(one, dict):
+        return np.any([_differ(one[key], two[key]) for key in one], 0)
+    return ((one != two) & (one == one)).any(tuple(range(1, one.ndim)))
+
+
+def _completed(steps: dict[str, Any], count: int) -> dict[str, Any]:
+    """The first `count` steps, with all six keys."""
+    steps, terminated = dict(steps), steps["terminated"]
+    if "truncated" not in steps:
+        steps["truncated"] = np.zeros_like(terminated)
+        if "next_obs" in steps:  # An episode that was cut off shows as a jump.
+            jumps = _differ(
+                _map(lambda c: c[:-1], steps["next_obs"]), _map(lambda c: c[1:], steps["obs"])
+            )
+            steps["truncated"][:-1] = jumps & ~terminated[:-1]
+    if "next_obs" not in steps:
+        return _with_next(steps, count)
+    return {key: _map(lambda column: column[:count], steps[key]) for key in _D4RL}
 
 
 def _concatenate(one: Any, two: Any) -> Any:
@@ -150,7 +173,8 @@ def _with_next(steps: dict[str, Any], count: int) -> dict[str, Any]:
     """
     terminated = steps["terminated"]
     lost = steps["truncated"] & ~terminated
-    kept = np.flatnonzero(~lost[: max(count, 0)])
+    lost[-1] |= count == len(lost) and not terminated[-1]
+    kept = np.flatnonzero(~lost[:count])
     following = np.where(terminated[kept], kept, kept + 1)
     rows = _map(lambda column: column[kept], steps)
     rows["next_obs"] = _map(lambda column: column[following], steps["obs"])
@@ -159,7 +183,7 @@ def _with_next(steps: dict[str, Any], count: int) -> dict[str, Any]:
 
 
 def _exported(columns: dict[str, Column]) -> Dataset:
-    manifest = json.loads(columns[_MANIFEST].read(columns[_MANIFEST].shape[0]).tobytes())
+    manifest = json.loads(columns[MANIFEST].read(columns[MANIFEST].shape[0]).tobytes())
     if manifest["version"] != VERSION:
         raise NewerFormat(
             f"The file has version {show(manifest['version'])}, which this release lacks. Upgrade "
@@ -171,10 +195,10 @@ def _exported(columns: dict[str, Column]) -> Dataset:
     if ends != sorted(ends):
         raise ValueError("its streams are out of order")
 
-    def chunks() -> Iterator[tuple[Any, bool]]:
+    def chunks() -> Iterator[tuple[Any, int, bool]]:
         for size, ended in _sizes(named, ends):
             leaves = _records.leaves_of(schema, [column.read(size) for column in named.values()])
-            yield schema.structure.build(leaves, None, None), ended
+            yield schema.structure.build(leaves, None, None), size, ended
 
     return Dataset(ends[-1], chunks(), schema, manifest["linked"] is True)
 
@@ -186,7 +210,7 @@ def _names(schema: Schema) -> list[str]:
 
     def escaped(key: object) -> str:
         text = quote(str(key), safe=" ", errors="surrogatepass")
-        return f"%%{text}" if text in ("", ".", "..", _MANIFEST) else text
+        return f"%%{text}" if text in ("", ".", "..", MANIFEST) else text
 
     names = [
         "/".join(
@@ -217,7 +241,7 @@ def columns_of(table: _records.Frozen, progress: Callable[[int], object]) -> Ite
         "stream_ends": (np.flatnonzero(np.diff(np.sort(chain))) + 1).tolist(),
     }
     text = np.frombuffer(json.dumps(manifest).encode(), np.uint8)
-    yield _MANIFEST, text.shape, text.dtype, [text]
+    yield MANIFEST, text.shape, text.dtype, [text]
 
     def chunks(place: int) -> Iterator[Any]:
         for rows in table.chunks(order):

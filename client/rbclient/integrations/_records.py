@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from rbclient import arrays, checkpoints
 from rbclient.buffer import ReplayBuffer
-from rbserver.snapshots import transfer
+from rbserver.snapshots import sharded, transfer
 from rbserver.snapshots.format import RECORDS_OFFSET, Reader, Writer
 from rbserver.table import system
 from rbserver.table.dtypes import DTYPES, in_numpy
@@ -68,7 +68,7 @@ class Frozen:
 @contextlib.contextmanager
 def frozen(buffer: ReplayBuffer, folder: Path) -> Iterator[Frozen | None]:
     """The table as it is now, or None if it is empty. The copy takes room in `folder`."""
-    table = buffer._handle.table
+    table = sharded.whole(buffer._handle.table, "An export")
     with system.explained(f"write in {str(folder)!r}"), tempfile.TemporaryFile(dir=folder) as file:
         transfer.write(table, file, None)
         reader = Reader(file, "The table's copy")

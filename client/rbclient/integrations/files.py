@@ -11,10 +11,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from rbclient import arrays, varying
+from rbclient import arrays
 from rbclient.buffer import ReplayBuffer, connect, require_buffer, sibling
 from rbclient.integrations import _arrays, _datasets, _records
-from rbclient.trees import take_apart
 from rbserver import values
 from rbserver.errors import ArgumentError, Empty, FormatError, ReplayError
 from rbserver.snapshots import transfer
@@ -24,7 +23,7 @@ from rbserver.wire.address import as_path
 __all__ = ["export_rows", "import_rows"]
 
 Format = Literal["npz", "hdf5", "torchrl", "torchrl-flat", "torchrl-nested", "torchrl-h5"]
-_SUFFIXES: dict[str, Format] = {".npz": "npz", ".h5": "hdf5", ".hdf5": "hdf5"}
+_SUFFIXES: dict[str, Format] = {"": "torchrl", ".npz": "npz", ".h5": "hdf5", ".hdf5": "hdf5"}
 _STREAM = [-(2**62)]  # An env id that the caller's own writes do not use.
 
 
@@ -97,16 +96,10 @@ def _append(buffer: ReplayBuffer, dataset: _datasets.Dataset, source: Path) -> i
     ):
         try:
             with _reading(source):
-                for steps, ends in dataset.chunks:
+                for steps, count, ends in dataset.chunks:
                     writer.extend(steps, streams=_STREAM if layout else None)
-                    leaves: list[Any] = []
-                    take_apart(
-                        steps,
-                        leaves,
-                        lambda _, node: isinstance(node, list) and varying.is_text(node, 1),
-                    )
-                    done += len(leaves[0])
-                    progress(len(leaves[0]))
+                    done += count
+                    progress(count)
                     if ends and layout:
                         writer.new_stream(_STREAM)
                 writer.flush()
@@ -115,8 +108,9 @@ def _append(buffer: ReplayBuffer, dataset: _datasets.Dataset, source: Path) -> i
                 type(error)(f"{error} The first {done:,} rows were imported.") if done else error
             ) from None
         finally:
-            with contextlib.suppress(ReplayError):  # Which an unlinked writer's always is.
-                writer.new_stream(_STREAM)
+            if layout:
+                with contextlib.suppress(ReplayError):  # The error above says more.
+                    writer.new_stream(_STREAM)
     return done
 
 
@@ -125,7 +119,7 @@ def export_rows(
 ) -> int:
     """Write the table's rows as they are at this moment, and return their number.
 
-    By default, the suffix .npz, .h5 or .hdf5 chooses the format, and any other path is the folder
+    By default, the suffix .npz, .h5 or .hdf5 chooses the format, and a path with none is the folder
     of a TorchRL checkpoint.
 
     >>> export_rows(rb, "run/replay.npz")
@@ -133,11 +127,20 @@ def export_rows(
     require_buffer("buffer", buffer)
     target = as_path("path", path)
     values.choice("format", format, (None, *get_args(Format)))
-    format = format or _SUFFIXES.get(target.suffix.lower(), "torchrl")
+    format = format or _SUFFIXES.get(target.suffix.lower())
+    if format is None:
+        raise ArgumentError(
+            f"The suffix of {str(target)!r} names no format. Pass format=, or --format."
+        )
     if format.startswith("torchrl"):
         return int(_torchrl("_saving").save(buffer, target, _torchrl("_loading").LAYOUTS[format]()))
     partial = target.with_name(f".partial-{secrets.token_hex(8)}")
     with system.explained(f"write {str(target)!r}"):
+        if os.path.lexists(target) and not _is_export(target):
+            raise FormatError(
+                f"{str(target)!r} exists, and is no earlier export. Delete it, or choose another "
+                "path."
+            )
         system.make_folder(target.parent)
         with _records.frozen(buffer, target.parent) as table:
             if table is None:
@@ -151,6 +154,12 @@ def export_rows(
             finally:
                 partial.unlink(missing_ok=True)
             return len(table.records)
+
+
+def _is_export(path: Path) -> bool:
+    with contextlib.suppress(FormatError, OSError), _reading(path), _arrays.opened(path) as columns:
+        return _datasets.MANIFEST in columns
+    return False
 
 
 def _command(arguments: argparse.Namespace) -> None:

@@ -1,7 +1,7 @@
 """Recording a Gymnasium environment's transitions into a table."""
 
 import contextlib
-import itertools
+import secrets
 import threading
 from typing import Any
 
@@ -12,11 +12,11 @@ from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from rbclient.buffer import ReplayBuffer, require_buffer, sibling
 from rbserver import values
 from rbserver.errors import ArgumentError, Closed, Finished
+from rbserver.table import system
 
 __all__ = ["record"]
 
 _ARRAYS = (gym.spaces.Box, gym.spaces.Discrete, gym.spaces.MultiDiscrete, gym.spaces.MultiBinary)
-_stream_blocks = itertools.count(1)
 
 
 def record(env: Any, buffer: ReplayBuffer, *, steps_per_write: int = 32) -> Any:
@@ -69,6 +69,7 @@ class _Recorder:
         self, buffer: ReplayBuffer, spaces: tuple[Any, Any], envs: int, steps: int
     ) -> None:
         self._buffer = sibling(buffer, layout="env_time", output="numpy", window=None, device=None)
+        steps = max(min(steps, buffer.capacity // envs), 1)  # A queue takes no more at once.
         lead, self._steps, self._everyone = (envs, steps + 1), steps, np.arange(envs)
         self._rows = {
             "obs": _empty(spaces[0], lead),
@@ -80,7 +81,17 @@ class _Recorder:
         }
         self._counts = np.zeros(envs, np.int64)
         self._playing = np.zeros(envs, bool)  # Or else its next step is a reset, or a mistake.
-        self._thread: threading.Thread | None = None
+        self._thread: int | None = None
+        self._buffer._handle.lifts = buffer._handle.lifts  # So that its unthrottled() applies.
+        system.watch_forks(self)
+
+    def after_fork(self) -> None:
+        """The parent will write the steps that wait."""
+        self._forget(self._everyone)
+
+    def _forget(self, envs: Any) -> None:
+        _store(self._rows["obs"], (envs, 0), _take(self._rows["obs"], (envs, self._counts[envs])))
+        self._counts[envs] = 0
 
     def _here(self) -> tuple[Any, Any]:
         return self._everyone, self._counts
@@ -122,9 +133,10 @@ class _Recorder:
 
     def _streams(self) -> Any:
         """Each thread has streams of its own, and would join its rows across another's."""
-        if self._thread is not threading.current_thread():
-            self._thread = threading.current_thread()
-            self._ids = self._everyone - (next(_stream_blocks) << 32)
+        if self._thread != threading.get_ident():
+            self._thread = threading.get_ident()
+            # Random, since a state_dict brings back the streams of an earlier run.
+            self._ids = self._everyone - secrets.randbits(61) - 2**32
         return self._ids
 
     def _write(self) -> None:
@@ -133,8 +145,7 @@ class _Recorder:
             self._buffer.extend(
                 _take(self._rows, (envs, slice(count))), streams=self._streams()[envs]
             )
-            _store(self._rows["obs"], (envs, 0), _take(self._rows["obs"], (envs, count)))
-            self._counts[envs] = 0
+            self._forget(envs)
 
     def flush(self) -> None:
         self._write()
@@ -195,7 +206,13 @@ class _RecordedVector(VectorWrapper):
     def step(self, actions: Any) -> Any:
         self._recorder.before_step(actions)
         result = self.env.step(actions)
-        finals = result[4].get("final_obs", ()) if self._mode is AutoresetMode.SAME_STEP else None
+        infos: Any = result[4]
+        finals = None
+        if self._mode is AutoresetMode.SAME_STEP:
+            listed = isinstance(infos, list)
+            finals = (
+                [info.get("final_obs") for info in infos] if listed else infos.get("final_obs", ())
+            )
         self._recorder.after_step(result, finals, self._mode is AutoresetMode.NEXT_STEP)
         return result
 

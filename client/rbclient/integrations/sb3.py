@@ -14,6 +14,20 @@ from rbserver.errors import ArgumentError
 __all__ = ["ReplayBuffer"]
 
 
+def _leaves(obs: Any) -> list[Any]:
+    return list(obs.values()) if isinstance(obs, dict) else [obs]
+
+
+def _shaped(batch: Any, space: Any, shape: tuple[int, ...]) -> Any:
+    if batch.shape[1:] not in (space.shape, shape):
+        raise rbclient.SchemaError(
+            f"The table has observations of shape {batch.shape[1:]}, and the model's are "
+            f"{space.shape}. Record them as the model takes them; it puts an image's channels "
+            "first."
+        )
+    return batch.reshape(len(batch), *shape)
+
+
 class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
     """For DQN, SAC and TD3, with any observation space that they take.
 
@@ -55,6 +69,7 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         self.device, self.n_envs = utils.get_device(device), n_envs
         self.handle_timeout_termination = handle_timeout_termination
         self._frames, self._served = frames, address is not None
+        self._expected: tuple[list[Any], Any] | None = None
         self._action_dtype = self._maybe_cast_dtype(action_space.dtype)
         # The algorithm's seed reaches its buffer through NumPy's.
         options: Any = {"layout": "env", "output": "numpy", "seed": int(np.random.randint(2**31))}
@@ -104,7 +119,18 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
             "terminated": ended & ~truncated,
             "truncated": truncated,
         }
+        self._cut_where_reset(row["obs"])
         self.buffer.add(row)
+        self._expected = [leaf.copy() for leaf in _leaves(row["next_obs"])], ~ended
+
+    def _cut_where_reset(self, obs: Any) -> None:
+        """Each learn() resets the envs unannounced, which no reader's window may span."""
+        if self._expected:
+            expected, running = self._expected
+            pairs = zip(expected, _leaves(obs), strict=True)
+            moved = np.any([(one != two).reshape(len(one), -1).any(1) for one, two in pairs], 0)
+            if (cut := moved & running).any():
+                self.buffer.new_stream(np.flatnonzero(cut))
 
     def sample(self, batch_size: int, env: Any = None) -> Any:
         """`env` is the VecNormalize whose present statistics apply, if there is one."""
@@ -115,8 +141,7 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
             return torch.as_tensor(array, device=self.device)
 
         def observations(stored: Any) -> Any:
-            shaped = self._each(stored, lambda array, _, shape: array.reshape(batch_size, *shape))
-            return self._each(self._normalize_obs(shaped, env), tensor)
+            return self._each(self._normalize_obs(self._each(stored, _shaped), env), tensor)
 
         is_dict = isinstance(self.obs_shape, dict)
         kind = type_aliases.DictReplayBufferSamples if is_dict else type_aliases.ReplayBufferSamples

@@ -82,6 +82,9 @@ void bind_reader(nb::module_& module) {
       .def_prop_rw(
           "threads", [](const Reader& reader) { return reader.threads.load(); },
           [](Reader& reader, size_t threads) { reader.threads = std::max<size_t>(threads, 1); })
+      .def_prop_rw(
+          "least_mass", [](const Reader& reader) { return reader.least_mass.load(); },
+          [](Reader& reader, double mass) { reader.least_mass = mass; })
       .def_rw("hasty", &Reader::hasty)
       .def("prioritize", [](Reader& reader) { reader.kind = Reader::kPrioritized; })
       .def("make_passes",
@@ -173,6 +176,12 @@ void bind_kernel(nb::module_& module) {
       .def("sample", &Kernel::sample, "reader"_a, "places"_a.none(), "count"_a, "beta"_a,
            "one_pass"_a, "paced"_a, "want_info"_a, "as_torch"_a, "out"_a.none())
       .def("extent", [](const Kernel& self) { return self.ring.length(); })
+      .def("masses",
+           [](const Kernel& self) {
+             const Tree* tree = self.tree();
+             return tree ? std::array<double, 2>{tree->total(), tree->least_mass()}
+                         : std::array{0.0, 0.0};
+           })
       .def("short_of_frames",
            [](const Kernel& self) {
              const Ring& ring = self.ring;

@@ -35,7 +35,8 @@ struct Reader {
   atomic<u64> longest_run = 0;  // As of the last sample that found no slice.
   atomic<i64> last_repair_ms = 0;
   atomic<size_t> threads = 1;
-  bool hasty = false;  // Give up, as kContended, where a call would begin to take long.
+  atomic<double> least_mass = 0;  // Of the table's other shards; 0 for none.
+  bool hasty = false;             // Give up, as kContended, where a call would begin to take long.
 
   // For kPasses.
   bool shuffle = true;
@@ -232,8 +233,9 @@ inline Status sample_rows(const Ring& ring, const Tree* tree, Reader& reader, co
   // The tree may lag behind a leaf, so the batch's own masses bound the minimum too.
   float* masses = batch.masses;
   double least = *std::min_element(masses, masses + request.filled);
-  if (const float in_tree = tree->least_mass(); in_tree > 0)
-    least = std::min<double>(least, in_tree);
+  for (const double other : {double{tree->least_mass()}, reader.least_mass.load(kRelaxed)}) {
+    if (other > 0) least = std::min(least, other);
+  }
   for (size_t i = 0; i < request.filled; ++i) masses[i] = power(least / masses[i], beta);
   return kOk;
 }

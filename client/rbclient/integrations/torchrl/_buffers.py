@@ -96,7 +96,7 @@ class ReplayBuffer:
         self._transform = Compose() if transform is None else _composed(transform)
         self._collate_fn = collate_fn
         self._pass: tuple[Iterator[Any], tuple[int, int]] | None = None
-        self._written_before = 0
+        self._written_before = self._left_in_pass = 0
         device = generator.device if generator else "cpu"
         options = {
             "output": "tensordict" if self._marks_rows else None,
@@ -244,6 +244,7 @@ class ReplayBuffer:
         self,
         batch_size: int | None = None,
         return_info: bool = False,
+        include_info: bool | None = None,
         *,
         wait: bool = False,
         timeout: float | None = None,
@@ -252,6 +253,8 @@ class ReplayBuffer:
         count = self._batch_size if batch_size is None else batch_size
         if count is None:
             raise ArgumentError("No batch size is set. Pass one, or give the buffer batch_size=.")
+        if include_info is False:
+            raise _parts.unsupported("include_info=False")
         patience: Timeout = timeout if wait else DEFAULT
         if self._slicing is not None:
             result = self._sample_slices(count, patience)
@@ -265,14 +268,17 @@ class ReplayBuffer:
         """As in TorchRL, a pass ends with a short batch, and starts again if the length changes."""
         if not len(self):
             self.buffer.sample(1, timeout=timeout)  # Waits, or raises.
-        purpose = count, len(self)
+        purpose, sampler = (count, len(self)), self.sampler
         drawn = next(self._pass[0], None) if self._pass and self._pass[1] == purpose else None
         if drawn is None:
             self._pass = self.buffer.batches(count, return_info=True), purpose
+            self._left_in_pass = len(self)
             if (drawn := next(self._pass[0], None)) is None:
                 raise Empty(
                     f"drop_last leaves no batch of {count:,} in {len(self):,} rows. Write more."
                 )
+        self._left_in_pass -= len(drawn[1]["index"])
+        sampler.ran_out = self._left_in_pass < (count if sampler.drop_last else 1)
         return drawn
 
     def _slice_shape(self, batch_size: int, timeout: Timeout) -> tuple[int, int]:
@@ -339,6 +345,7 @@ class ReplayBuffer:
         self._pass = None
         for drawn in self.buffer.batches(self._batch_size, return_info=True):
             yield self._delivered(*drawn)[0]
+        self.sampler.ran_out = True
 
     @untraced
     def __getitem__(self, index: Any) -> Any:
@@ -379,6 +386,7 @@ class ReplayBuffer:
             storage.ndim,
             storage.envs,
             self._marks_rows,
+            self._marks_rows,
             self._batch_size,
             self.write_count,
             self.sampler,
@@ -390,10 +398,14 @@ class ReplayBuffer:
     def loads(self, path: str | os.PathLike[str]) -> None:
         """Replace the rows by those of a checkpoint that TorchRL or `dumps` wrote."""
         storage = self._storage
-        saved = _loading.Checkpoint(as_path("path", path), storage.checkpointer, storage.ndim)
+        saved = _loading.Checkpoint(
+            as_path("path", path), storage.checkpointer, storage.ndim, self._marks_rows
+        )
         if storage.ndim == 2 and saved.rows:
             storage.expect_envs(saved.envs)
         saved.load_into(self.buffer)
+        if saved.transform_state:
+            self._transform.load_state_dict(saved.transform_state)
         self._written_before, self._pass = 0, None
         self._batch_size = saved.batch_size or self._batch_size
         if self._prioritized and saved.beta is not None:
@@ -493,6 +505,11 @@ class TensorDictReplayBuffer(ReplayBuffer):
                 "loss."
             )
         if self._storage.ndim == 2:
+            if index.ndim <= data.ndim:
+                raise ArgumentError(
+                    "With ndim=2, only a sampled or written batch has (time, env) pairs as its "
+                    "index. Pass one."
+                )
             index = index[..., 0] * (self._storage.envs or 1) + index[..., 1]
         own_axes = sum([len(shape) for path, shape in self.buffer._handle.batch_shapes if not path])
         for _ in range(own_axes):

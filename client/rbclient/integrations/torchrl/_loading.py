@@ -48,13 +48,19 @@ def _at(data: Any, index: Any) -> Any:
 
 
 class Checkpoint:
-    """One that has been decoded. Unless `ndim` is given, it is told from the counts."""
+    """One that has been decoded. What is not given is told from its contents."""
 
-    def __init__(self, folder: Path, checkpointer: Any = None, ndim: int | None = None) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        checkpointer: Any = None,
+        ndim: int | None = None,
+        marked: bool | None = None,
+    ) -> None:
         self._folder = folder
         try:
             with system.explained(f"read the TorchRL checkpoint in {str(folder)!r}"):
-                self._read(checkpointer, ndim)
+                self._read(checkpointer, ndim, marked)
         except ReplayError:
             raise
         except (ValueError, LookupError, TypeError, RuntimeError, AttributeError) as error:
@@ -63,7 +69,7 @@ class Checkpoint:
                 f"never read ({printable(str(error))[:300]}). Use another."
             ) from None
 
-    def _read(self, checkpointer: Any, ndim: int | None) -> None:
+    def _read(self, checkpointer: Any, ndim: int | None, marked: bool | None) -> None:
         batch_size, writer = (
             _json(self._folder / METADATA)["batch_size"],
             _json(self._folder / "writer/metadata.json"),
@@ -72,6 +78,11 @@ class Checkpoint:
         self._ours = writer.get("rbserver")
         if self._ours and self._ours["version"] != VERSION:
             raise NewerFormat("A newer release wrote this checkpoint. Upgrade rbserver.")
+        self.transform_state = None
+        if self._ours:
+            ndim, marked = ndim or self._ours.get("ndim"), self._ours.get("marked", marked)
+            if self._ours.get("transform"):
+                self.transform_state = dict(_load_memmap(self._folder / "transform").items())
         cursor = whole("cursor", writer["cursor"])
         self._data, self.rows = _read_storage(self._folder / "storage", checkpointer)
         self._written = whole("write_count", writer.get("write_count", 0), 0, 2**50)
@@ -98,7 +109,11 @@ class Checkpoint:
                 "ndim."
             )
         self._first = cursor * self.envs if self.rows == self._capacity else 0
-        if is_tensordict(self._data) and (index := self._data.get("index", None)) is not None:
+        if (
+            marked is not False
+            and is_tensordict(self._data)
+            and (index := self._data.get("index", None)) is not None
+        ):
             times = torch.arange(self.rows // self.envs)
             if torch.equal(
                 index[times].reshape(len(times), -1)[:, 0], times
@@ -145,7 +160,7 @@ class Checkpoint:
         _records.replace_rows(
             buffer, header, schema, counters, self._records(schema) if self.rows else ()
         )
-        if (self._folder / "transform.t").exists():
+        if self.transform_state is None and (self._folder / "transform.t").exists():
             warnings.warn(
                 "The transforms' state was not loaded, since transform.t is a pickle. If you trust "
                 "it, pass torch.load() of it to rb.transform.load_state_dict().",
@@ -187,6 +202,26 @@ def regular(rows: int, envs: int) -> NDArray[Any]:
     return np.where(followers < rows, followers, -1)
 
 
+def _load_memmap(folder: Path) -> Any:
+    data = TensorDict.load_memmap(folder, allow_pickle=False, mode="r")
+
+    def check(node: Any, place: Path) -> None:
+        """TensorDict passes over a file that is missing."""
+        for key, entry in _json(place / "meta.json").items():
+            if (
+                isinstance(entry, dict)
+                and entry.keys() & {"type", "dtype"}
+                and 0 not in entry.get("shape", ())
+            ):
+                if key not in list(node.keys()):
+                    raise ValueError(f"the files of {show(key)} are missing")
+                if entry.get("type") == "TensorDict" and (place / key).is_dir():
+                    check(node.get(key), place / key)
+
+    check(data, folder)
+    return data
+
+
 def _read_storage(folder: Path, checkpointer: Any) -> tuple[Any, int]:
     """A checkpointer with no hooks is the default, and leaves the layout to be found."""
     hooks = list(getattr(checkpointer, "_load_hooks", ()))
@@ -201,7 +236,7 @@ def _read_storage(folder: Path, checkpointer: Any) -> tuple[Any, int]:
         rows = whole("len", metadata["len"])
         if not rows or metadata["is_pytree"]:
             return rows and _read_pytree(folder, metadata["metadata"]), rows
-        data = TensorDict.load_memmap(folder, allow_pickle=False, mode="r")
+        data = _load_memmap(folder)
         layout = "torchrl"
         if "_storage_shape" in list(data.keys()):
             layout = "torchrl-nested" if data.get("done").is_nested else "torchrl-flat"

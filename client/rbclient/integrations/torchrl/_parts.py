@@ -48,6 +48,14 @@ class PrioritizedSampler(theirs.PrioritizedSampler):  # type: ignore[misc]
         self.dtype, self.reduction, self._device = dtype, reduction, device
         self._max_priority_within_buffer = max_priority_within_buffer
 
+    @property
+    def alpha(self) -> float:
+        return self._alpha
+
+    @alpha.setter
+    def alpha(self, _: float) -> None:
+        raise unsupported("Changing alpha", "It belongs to the table; make a new buffer")
+
     def __getstate__(self) -> dict[str, Any]:
         return dict(vars(self))
 
@@ -160,6 +168,7 @@ def portable(sampler: Any) -> Any:
 class Slicing:
     """What a SliceSampler asks for."""
 
+    multiplier: int  # CatFrames has it count batches in whole slices.
     count: int | None
     length: int | None
     strict: bool
@@ -175,6 +184,7 @@ class Slicing:
             return None
         key = sampler.truncated_key
         return cls(
+            sampler._batch_size_multiplier or 1,
             sampler.num_slices,
             sampler.slice_len,
             sampler.strict_length,
@@ -186,6 +196,7 @@ class Slicing:
         )
 
     def shape(self, batch_size: int) -> tuple[int, int]:
+        batch_size *= self.multiplier
         known = self.count or self.length or 1
         if batch_size % known:
             raise ArgumentError(

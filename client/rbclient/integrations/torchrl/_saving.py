@@ -1,9 +1,13 @@
 """Writing TorchRL's checkpoints. Its own checkpointers write the rows."""
 
+import contextlib
 import json
+import logging
+import os
 import shutil
 import tempfile
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,10 +23,13 @@ from rbclient.forms import Form, fits_tensordict
 from rbclient.integrations import _records
 from rbclient.integrations.torchrl._loading import METADATA, VERSION, regular
 from rbclient.trees import is_tensordict
-from rbserver.errors import ArgumentError, FormatError
+from rbserver.errors import ArgumentError, Empty, FormatError
 from rbserver.table import system
+from rbserver.table.fields import Text
+from rbserver.table.schema import Schema, label
+from rbserver.table.settings import Priorities
 
-_PARTS = ("storage", "sampler", "writer", "transform.t", METADATA)
+_PARTS = ("storage", "sampler", "writer", "transform", "transform.t", METADATA)
 
 
 class Original(NamedTuple):
@@ -31,6 +38,7 @@ class Original(NamedTuple):
     ndim: int
     envs: int | None
     marks_rows: bool
+    tensordict: bool  # Whether its rows are, whatever the first write was.
     batch_size: int | None
     write_count: int
     sampler: Any
@@ -45,44 +53,70 @@ def save(
         checkpointer = checkpointers.TensorStorageCheckpointer()
     with system.explained(f"write a TorchRL checkpoint in {str(folder)!r}"):
         made = system.make_folder(folder)
-        if not (folder / METADATA).exists() and any(
-            not file.name.startswith(".partial-") for file in folder.iterdir()
-        ):
-            raise FormatError(
-                f"{str(folder)!r} is no TorchRL checkpoint, and is not empty. Choose another path."
-            )
-        work = Path(tempfile.mkdtemp(prefix=".partial-", dir=folder))
-        try:
-            with _records.frozen(buffer, work) as table:
-                rows = _write(table, work, checkpointer, like or _original_for(buffer, table))
-            for name in _PARTS:
-                for source, target in (
-                    (folder / name, work / f"old-{name}"),
-                    (work / name, folder / name),
-                ):
-                    if source.exists():
-                        source.rename(target)
-        finally:
-            shutil.rmtree(work, ignore_errors=True)
-            system.remove_if_empty(made)
+        lock = system.Lock(folder, os.O_RDONLY | os.O_DIRECTORY)
+        with contextlib.closing(lock):
+            with contextlib.suppress(OSError):  # Some network file systems have no locks.
+                lock.take_whole(wait=True)
+            for name in _PARTS if not (folder / METADATA).exists() else ():
+                if (folder / name).exists():
+                    raise FormatError(
+                        f"{str(folder)!r} is no TorchRL checkpoint, but has a {name!r} that this "
+                        "would replace. Choose another path."
+                    )
+            work = Path(tempfile.mkdtemp(prefix=".partial-", dir=folder))
+            try:
+                with _records.frozen(buffer, work) as table, _quietly():
+                    if table is None and like is None:
+                        raise Empty("The table is empty, so there is nothing to export.")
+                    rows = _write(table, work, checkpointer, like or _original_for(buffer, table))
+                _swap(work, folder, [name for name in _PARTS if like or name != "transform.t"])
+            finally:
+                shutil.rmtree(work, ignore_errors=True)
+                system.remove_if_empty(made)
     return rows
+
+
+def _swap(work: Path, folder: Path, names: list[str]) -> None:
+    """Moves the new parts in and the old ones out, or leaves all as they were."""
+    moves = [(folder / name, work / f"old-{name}") for name in names if (folder / name).exists()]
+    moves += [(work / name, folder / name) for name in names if (work / name).exists()]
+    try:
+        for source, target in moves:
+            source.rename(target)
+    except BaseException:
+        for source, target in reversed(moves):
+            if not source.exists():
+                target.rename(source)
+        raise
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """TorchRL announces each storage that it allocates."""
+    logger = logging.getLogger("torchrl")
+    level = logger.level
+    logger.setLevel(logging.WARNING)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
 
 
 def _original_for(buffer: ReplayBuffer, table: _records.Frozen | None) -> Original:
     """A table whose envs always take turns becomes a storage with ndim=2."""
-    envs, marks_rows = 1, False
+    envs, fits = 1, False
     if table:
         followers = table.followers(np.argsort(table.records["id"]))
         gaps = np.unique((followers - np.arange(len(followers)))[followers >= 0])
         envs = int(gaps[0]) if len(gaps) == 1 and len(followers) % gaps[0] == 0 else 1
-        marks_rows = (
-            fits_tensordict(table.schema.outline) and ("index",) not in table.schema.entries
-        )
+        fits = fits_tensordict(table.schema.outline)
+    marks_rows = fits and table is not None and ("index",) not in table.schema.entries
     handle = buffer._handle
     return Original(
         1 + (envs > 1),
         envs,
         marks_rows,
+        fits,
         handle.batch_size,
         buffer.write_count // envs,
         handle.options.sampler,
@@ -92,16 +126,28 @@ def _original_for(buffer: ReplayBuffer, table: _records.Frozen | None) -> Origin
 
 def _write(table: _records.Frozen | None, work: Path, checkpointer: Any, like: Original) -> int:
     (work / METADATA).write_text(json.dumps({"batch_size": like.batch_size}))
+    ours: dict[str, Any] = {
+        "version": VERSION,
+        "ndim": like.ndim,
+        "marked": like.marks_rows,
+        "jumps": [],
+    }
     if like.transform_state:
-        torch.save(like.transform_state, work / "transform.t")
+        torch.save(like.transform_state, work / "transform.t")  # For TorchRL.
+        if all(map(torch.is_tensor, like.transform_state.values())):
+            TensorDict(dict(like.transform_state)).detach().cpu().memmap(work / "transform")
+            ours["transform"] = True
     if isinstance(like.sampler, theirs.SamplerWithoutReplacement):
         like.sampler.dumps(work / "sampler")
-    writer: dict[str, Any] = {"cursor": 0, "write_count": like.write_count}
+    writer: dict[str, Any] = {"cursor": 0, "write_count": like.write_count, "rbserver": ours}
     order: NDArray[Any] = np.zeros(0, np.int64)
     if table is None:
         empty = theirs.LazyTensorStorage(1)
         empty._storage, empty.initialized = TensorDict(batch_size=[1]), True
         checkpointer.dumps(empty, work / "storage")
+        if isinstance(like.sampler, theirs.PrioritizedSampler):
+            kept = Priorities(like.sampler._alpha, like.sampler._eps)
+            _write_sampler(kept, np.zeros(0), 0, 1, like.sampler, work / "sampler")
     else:
         if like.envs is None:
             raise ArgumentError("This buffer does not know its number of envs. Pass envs=.")
@@ -113,17 +159,16 @@ def _write(table: _records.Frozen | None, work: Path, checkpointer: Any, like: O
         storage = _storage_of(table, order, first, capacity, like, work / "scratch")
         _dump_storage(storage, first // envs, checkpointer, work / "storage")
         if table.header.priorities:
-            _write_sampler(table, np.roll(order, first), capacity, like.sampler, work / "sampler")
+            masses = table.records["mass"][np.roll(order, first)].astype(np.float64)
+            largest = table.counters.max_priority
+            _write_sampler(
+                table.header.priorities, masses, largest, capacity, like.sampler, work / "sampler"
+            )
         followers = table.followers(order)
         jumps = np.flatnonzero(followers != regular(len(order), envs))
         writer["cursor"] = (first + len(order)) % capacity // envs
-        if (table.records["stream"] >= 0).all():
-            writer["rbserver"] = {
-                "version": VERSION,
-                "jumps": np.stack([jumps, followers[jumps]], 1).tolist(),
-            }
-        else:
-            writer["rbserver"] = {"version": VERSION, "jumps": [], "linked": False}
+        ours["jumps"] = np.stack([jumps, followers[jumps]], 1).tolist()
+        ours["linked"] = bool((table.records["stream"] >= 0).all())
     (work / "writer").mkdir()
     (work / "writer/metadata.json").write_text(json.dumps(writer))
     return len(order)
@@ -145,6 +190,18 @@ def _whole_steps(table: _records.Frozen, envs: int) -> Any:
     return kept
 
 
+def _check_keys(schema: Schema, as_tensordict: bool) -> None:
+    for path, entry in schema.entries.items():
+        if as_tensordict:
+            fits = not {"shape", "device", "_type"} & set(path)
+        else:
+            fits = not (isinstance(entry, Text) or any(c in str(key) for key in path for c in "./"))
+        if not fits:
+            raise ArgumentError(
+                f"A TorchRL checkpoint would lose {label(path)}. Export it as .npz or HDF5."
+            )
+
+
 def _storage_of(
     table: _records.Frozen,
     order: NDArray[Any],
@@ -154,21 +211,30 @@ def _storage_of(
     scratch: Path,
 ) -> Any:
     schema, envs = table.schema, like.envs or 1
-    storage = theirs.LazyMemmapStorage(capacity, ndim=like.ndim, scratch_dir=scratch)
-    form, time = Form(schema, "tensordict" if like.marks_rows else None), first // envs
-    for rows in table.chunks(order, envs):
+    _check_keys(schema, like.tensordict or schema.tensordict)
+    if any(isinstance(entry, Text) for entry in schema.varying.values()):
+        storage = theirs.LazyTensorStorage(capacity, ndim=like.ndim)  # The other keeps one string.
+    else:
+        storage = theirs.LazyMemmapStorage(capacity, ndim=like.ndim, scratch_dir=scratch)
+    form, time = Form(schema, "tensordict" if like.tensordict else None), first // envs
+    before_wrap = capacity - first
+    for rows in (
+        *table.chunks(order[:before_wrap], envs),
+        *table.chunks(order[before_wrap:], envs),
+    ):
         lead = (len(rows) // envs, envs)[: like.ndim]
         leaves = [
             table.column(n, rows).reshape(lead + field.shape)
             for n, field in enumerate(schema.fields)
         ]
         data = form.build(form.to_tensors(leaves), like.ndim)
-        times = (time + torch.arange(lead[0])) % (capacity // envs)
+        time %= capacity // envs
+        times = torch.arange(time, time + lead[0])
         for path, shape in schema.batch_shapes:
             (data.get(path) if path else data).batch_size = (*lead, *shape)
         if like.marks_rows:
             data.set("index", times.reshape(-1, *[1] * (data.ndim - 1)).expand(data.shape))
-        storage.set(times, data)
+        storage.set(slice(time, time + lead[0]), data)
         time += lead[0]
     return storage
 
@@ -200,24 +266,29 @@ def _dump_storage(storage: Any, first: int, checkpointer: Any, folder: Path) -> 
 
 
 def _write_sampler(
-    table: _records.Frozen, by_slot: NDArray[Any], capacity: int, sampler: Any, folder: Path
+    priorities: Priorities,
+    masses: NDArray[Any],
+    word: int,
+    capacity: int,
+    sampler: Any,
+    folder: Path,
 ) -> None:
-    """Written here, since TorchRL's sampler cannot exist without its C++ extension."""
-    assert table.header.priorities
+    """Written here, since TorchRL's sampler cannot exist without its C++ extension.
+
+    `word` is the table's control word for the largest priority.
+    """
     stated = getattr(sampler, "_max_capacity", 0) or capacity  # TorchRL loads only its own size.
-    masses = table.records["mass"][by_slot].astype(np.float64)
     folder.mkdir(exist_ok=True)
     for name, unused in (("sumtree", 0.0), ("mintree", np.inf)):
         padding = (0, max(stated, capacity) - len(masses))
         np.pad(masses, padding, constant_values=unused).tofile(folder / f"{name}.memmap")
-    word = table.counters.max_priority
     metadata = {
-        "_alpha": table.header.priorities.alpha,
+        "_alpha": priorities.alpha,
         "_beta": float(getattr(sampler, "beta", 0.4)),
-        "_eps": table.header.priorities.eps,
+        "_eps": priorities.eps,
         "_max_priority": [
             float(np.int64(word - 1).view(np.float64)) if word else 1.0,
-            float(masses.argmax()),
+            float(masses.argmax()) if len(masses) else 0.0,
         ],
         "_max_capacity": float(stated),
         "_schema_version": 1,

@@ -21,6 +21,8 @@ from rbclient.options import branch_seed
 from rbserver.errors import ArgumentError
 from rbserver.values import show
 
+_owners: "weakref.WeakValueDictionary[int, Storage]" = weakref.WeakValueDictionary()
+
 
 class Storage:
     """What a buffer gives as `storage`. With `ndim` 2, step t of env e is in slot t * envs + e."""
@@ -34,7 +36,17 @@ class Storage:
         options: dict[str, Any],
     ) -> None:
         storage = _parts.checked_storage(given)
-        self._original = storage  # It keeps the checkpointer, which people set on either.
+        if (
+            served is None
+            and (owner := _owners.get(id(storage))) is not None
+            and owner._original is storage
+        ):
+            raise _parts.unsupported(
+                "A storage that another buffer has",
+                "Give each its own, or the address of one served table",
+            )
+        _owners[id(storage)] = self
+        self._original: Any = storage  # It keeps the checkpointer, which people set on either.
         self.ndim: int = storage.ndim
         self.device = torch.device("cpu" if storage.device in (None, "auto") else storage.device)
         self.is_list = isinstance(storage, theirs.ListStorage)
@@ -162,6 +174,10 @@ class Storage:
 
     def __len__(self) -> int:
         return len(self.buffer)
+
+    def __getitem__(self, index: Any) -> Any:
+        """The rows as they are stored. With `ndim` 2, the index is of [time, env]."""
+        return self.buffer[self.slots(index) if self.ndim == 1 else self.slots(...).T[index]]
 
     def slots(self, index: Any) -> Any:
         """The slots that an index of the buffer names. With `ndim` 2, it indexes [env, time]."""

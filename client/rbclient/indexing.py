@@ -1,0 +1,42 @@
+"""The slots that `rb[index]` names."""
+
+from typing import Any
+
+import numpy as np
+
+from rbclient import arrays
+from rbserver.errors import ArgumentError, NoSuchRow
+from rbserver.table.interface import Table
+
+
+def slots_of(table: Table, index: object) -> Any:
+    """Of shards, a slice goes through the slots in use, one shard after another."""
+    if isinstance(index, tuple):
+        raise ArgumentError("A buffer has one axis. Index it with one slot, or a list of them.")
+    shards = table.shards()
+    extents = np.array([shard.counter("extent") if shard else 0 for shard in shards])
+    if isinstance(index, slice):
+        try:
+            places = np.arange(*index.indices(int(extents.sum())))
+        except (TypeError, ValueError) as error:
+            raise ArgumentError(f"Cannot index with {index}: {error}.") from None
+        numbers = extents.cumsum().searchsorted(places, "right")
+        own = places - (extents.cumsum() - extents)[numbers]
+        kept = np.ones(len(own), bool)
+        for number, shard in enumerate(shards if table.header.frames else ()):
+            if shard:  # Leave out the rows that have lost their frames.
+                age = (shard.counter("cursor") - 1 - own) % shard.header.capacity
+                kept &= (numbers != number) | (age < shard.counter("length"))
+        return (own * len(shards) + numbers)[kept]
+    slots = arrays.integers("The index", index)
+    if slots.ndim > 2:
+        raise ArgumentError(f"The index has {slots.ndim} axes, and 2 is the most. Flatten it.")
+    first = -extents[0] if len(shards) == 1 else 0
+    outside = (slots < first) | (slots // len(shards) >= extents[slots % len(shards)])
+    if outside.any():
+        raise NoSuchRow(
+            f"Slot {slots[outside].flat[0]:,} is out of range: the table holds {extents.sum():,} "
+            "rows."
+        )
+    slots[slots < 0] += extents[0]
+    return slots

@@ -1,0 +1,1 @@
+"""Several served tables as one."""

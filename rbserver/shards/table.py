@@ -1,0 +1,368 @@
+"""A table whose rows are spread over several servers."""
+
+import contextlib
+import mmap
+import random
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from rbserver.errors import ArgumentError, NoSuchRow, Unreachable, WaitTimeout
+from rbserver.shards.members import LOSSES, PATIENCE_S, Locator, Members, Shard
+from rbserver.shards.sampling import Draw, Request, ShardReader
+from rbserver.table import masses, meters, system
+from rbserver.table.dtypes import DTYPES, in_numpy
+from rbserver.table.header import Header
+from rbserver.table.interface import Arrays, Counter, Places, WholeTable
+from rbserver.table.reading import Reading
+from rbserver.table.schema import Schema
+
+T = TypeVar("T")
+
+_PAUSE_S = 0.02
+
+
+class ShardedTable:
+    """Implements `Table`. With `local`, it reads only the shards on this machine.
+
+    `timeout` is for the calls that have none of their own.
+    """
+
+    def __init__(
+        self,
+        locators: Sequence[Locator],
+        table: str | None,
+        *,
+        local: bool,
+        pipeline: bool,
+        connect_s: float,
+        timeout: float,
+    ) -> None:
+        self._members = Members(locators, table, pipeline, connect_s)
+        self._local, self._pipeline, self._timeout = local, pipeline, timeout
+        self._token = memoryview(mmap.mmap(-1, 8, mmap.MAP_PRIVATE))
+        self._strays = 0  # Updates for rows whose table is lost or gone.
+        self.name = str(self._members.name)
+        self.after_fork()
+        system.watch_forks(self)
+        if not self._readable():
+            self._members.close()
+            raise ArgumentError(
+                "local=True needs a shard on this machine whose files this user can open, and none "
+                "has answered. Start one here, or leave out local."
+            )
+
+    def after_fork(self) -> None:
+        self._homes: list[
+            int
+        ] = []  # The shards, from the one that this process would rather write.
+        self._thread = threading.local()
+        self._unflushed: dict[tuple[int, int], Shard] = {}
+
+    @property
+    def header(self) -> Header:
+        return self._members.header
+
+    def control_memory(self) -> memoryview:
+        return self._token
+
+    def shards(self) -> list[WholeTable | None]:
+        self._members.reachable()
+        return [shard.table if shard else None for shard in self._members.shards]
+
+    def _readable(self) -> list[Shard]:
+        return [shard for shard in self._members.reachable() if shard.near or not self._local]
+
+    def _on_any(
+        self, call: Callable[[Shard], T], shards: Callable[[], list[Shard]] | None = None
+    ) -> list[T]:
+        """The results of the shards that can be reached, once there is one."""
+        deadline = time.monotonic() + self._timeout
+        while not (results := self._members.call((shards or self._members.reachable)(), call)):
+            _pause(deadline, self._timeout)
+        return list(results.values())
+
+    def schema(self) -> Schema | None:
+        self._members.reachable()
+        return self._members.schema or self._members.fix_schema(None)
+
+    def fix_schema(self, schema: Schema) -> Schema:
+        deadline = time.monotonic() + self._timeout
+        while (fixed := self._members.fix_schema(schema)) is None:
+            _pause(deadline, self._timeout)
+        return fixed
+
+    def check_write(self, schema: Schema, rows: int) -> None:
+        if home := self._home():
+            home.table.check_write(schema, rows)
+
+    def wait_for_schema(self, timeout: float) -> Schema:
+        deadline = time.monotonic() + timeout
+        while (schema := self.schema()) is None:
+            try:  # Which raises if the run is over.
+                self._members.call(
+                    self._members.reachable(), lambda shard: shard.table.wait_for_schema(0)
+                )
+            except WaitTimeout:
+                if time.monotonic() >= deadline:
+                    raise
+            _pause(deadline + _PAUSE_S, timeout)
+        return schema
+
+    def _home(self) -> Shard | None:
+        """A shard on this machine comes first, and then the one that had the fewest writers."""
+        shards = self._members.reachable()
+        if not self._homes:
+            readings = self._members.call(shards, lambda shard: shard.table.meters())
+            writers = {
+                n: sum(c["write_count"] > 0 for c in r["clients"]) for n, r in readings.items()
+            }
+            chance = random.SystemRandom()
+            self._homes = sorted(
+                range(self._members.count), key=lambda n: (writers.get(n, 0), chance.random())
+            )
+            shards = self._members.reachable()
+        return min(shards, key=lambda s: (not s.near, self._homes.index(s.number)), default=None)
+
+    def write(
+        self,
+        leaves: Arrays,
+        axes: tuple[bool, bool],
+        carriers: bool,
+        linked: bool,
+        env_ids: Any,
+        priority: Any,
+        paced: bool,
+        want_ids: bool,
+        as_torch: bool,
+        timeout: float,
+    ) -> Arrays | None:
+        deadline = time.monotonic() + timeout
+        request = leaves, axes, carriers, linked, env_ids, priority, paced, want_ids, False
+        while True:
+            if (home := self._home()) is None:
+                _pause(deadline, timeout)
+                continue
+            left = max(deadline - time.monotonic(), 0.0)
+            try:
+                self._move_to(home)
+                labels = home.table.write(*request, min(left, PATIENCE_S))
+            except LOSSES as why:
+                self._members.lose(home, why)
+            except WaitTimeout as error:
+                if left <= PATIENCE_S:
+                    raise type(error)(f"After {timeout:g} s in all: {error}") from None
+            else:
+                break
+        if labels is None:
+            return None
+        if self._pipeline:
+            if not home.near:
+                self._unflushed[home.number, home.attachment] = home
+            return []
+        labels[0] *= self._members.count
+        labels[0] += home.number
+        if want_ids:
+            labels[1] = np.asarray(self._members.row_ids(home, labels[1]))
+        return _delivered(labels, (), as_torch)
+
+    def _move_to(self, home: Shard) -> None:
+        """Streams end where their writer leaves, or they would jump the steps written elsewhere."""
+        was = getattr(self._thread, "home", None)
+        if was is not home:
+            if was and self._members.shards[was.number] is was:
+                with self._members.watching(was):
+                    was.table.cut_streams(None)
+            self._thread.home = home
+
+    def cut_streams(self, env_ids: Any) -> None:
+        self._members.reachable()
+        if (home := getattr(self._thread, "home", None)) and self._members.shards[
+            home.number
+        ] is home:
+            with self._members.watching(home):
+                home.table.cut_streams(env_ids)
+
+    def flush(self, timeout: float) -> None:
+        self._members.reachable()
+        deadline = time.monotonic() + timeout
+        for key, shard in list(self._unflushed.items()):
+            while self._members.shards[shard.number] is shard:
+                left = max(deadline - time.monotonic(), 0.0)
+                with (
+                    self._members.watching(shard),
+                    contextlib.suppress(*[WaitTimeout] * (left > PATIENCE_S)),
+                ):
+                    shard.table.flush(min(left, PATIENCE_S))
+                    break
+            self._unflushed.pop(key, None)
+            if self._members.shards[shard.number] is not shard:
+                raise Unreachable(
+                    f"Shard {shard.number} was lost before it confirmed its last pipelined writes, "
+                    "which may or may not be stored. Later writes went to another."
+                )
+
+    def reader(self, reading: Reading, schema: Schema) -> ShardReader:
+        return ShardReader(reading, schema)
+
+    def sample(
+        self,
+        reader: ShardReader,
+        places: Places | None,
+        count: int,
+        beta: float,
+        one_pass: bool,
+        paced: bool,
+        want_info: bool,
+        as_torch: bool,
+        out: Arrays | None,
+        timeout: float,
+    ) -> Arrays:
+        request = Request(places, count, beta, one_pass, paced, want_info, timeout)
+        results = Draw(self._members, self._readable, reader, request).run()
+        fields = reader.schema.fields
+        return _delivered(
+            results, [fields[n].dtype for n in places or range(len(fields))], as_torch
+        )
+
+    def read(self, slots: Any, as_torch: bool) -> Arrays:
+        schema, (own, numbers) = (
+            self._members.schema,
+            divmod(slots.reshape(-1), self._members.count),
+        )
+        assert schema
+        asked = [shard for shard in self._members.reachable() if (numbers == shard.number).any()]
+        parts = self._members.call(
+            asked, lambda shard: shard.table.read(own[numbers == shard.number], False)
+        )
+        for number in set(numbers.tolist()) - set(parts):
+            raise Unreachable(f"Shard {number} is lost. Read its slots once it is back.")
+        columns = []
+        for place, field in enumerate(schema.fields):
+            column = np.empty((len(own), *field.shape), DTYPES[field.dtype].carrier)
+            for number, part in parts.items():
+                column[numbers == number] = part[place]
+            columns.append(column.reshape(slots.shape + field.shape))
+        return _delivered(columns, [field.dtype for field in schema.fields], as_torch)
+
+    def latest(self, newer_than: int, as_torch: bool) -> Arrays | None:
+        if self._members.count == 1:
+            return self._latest_of_one(newer_than, as_torch)
+        raise ArgumentError(
+            "Shards do not know whose row is the newest, so there is no latest(). Keep weights in "
+            "one server's table, and connect to that."
+        )
+
+    def _latest_of_one(self, newer_than: int, as_torch: bool) -> Arrays | None:
+        """An id from a table that is gone is older than any. While it is lost, nothing is newer."""
+
+        def latest(shard: Shard) -> Arrays | None:
+            _, seen = self._members.own_ids(shard, np.array([newer_than]))
+            row = shard.table.latest(int(seen.max(initial=-1)), False)
+            return row and [*row[:-1], np.asarray(self._members.row_ids(shard, row[-1]))]
+
+        row, schema = (
+            self._members.call(self._members.reachable(), latest).get(0),
+            self._members.schema,
+        )
+        assert schema
+        return row and _delivered(row, [field.dtype for field in schema.fields], as_torch)
+
+    def _route(self, targets: Any, by_slot: bool, call: Callable[[Shard, Any, Any], bool]) -> bool:
+        """Calls with each shard, which of `targets` are its own, and what it calls them."""
+        if (targets < (0 if by_slot else -1)).any():
+            raise NoSuchRow(
+                "An update is for a negative slot or row id. Pass the info that sample() returned."
+            )
+        shares = {}
+        for shard in (shards := self._members.reachable()):
+            if by_slot:
+                own = targets % self._members.count == shard.number
+                shares[shard.number] = own, targets[own] // self._members.count
+            else:
+                shares[shard.number] = self._members.own_ids(shard, targets)
+        asked = [shard for shard in shards if len(shares[shard.number][1])]
+        taken = self._members.call(asked, lambda shard: call(shard, *shares[shard.number]))
+        self._strays += int((targets >= 0).sum()) - sum(len(shares[number][1]) for number in taken)
+        return all(taken.values())
+
+    def update_priority(self, targets: Any, by_slot: bool, priority: Any) -> bool:
+        exact = type(targets) is type(priority) is np.ndarray and targets.shape == priority.shape
+        kept = self.header.priorities
+        if not (kept and exact and targets.dtype == np.int64 and priority.dtype == np.float64):
+            return False
+        masses.check(priority, kept)  # Or one shard might take what another refuses.
+        return self._route(
+            targets,
+            by_slot,
+            lambda shard, own, ids: shard.table.update_priority(ids, by_slot, priority[own]),
+        )
+
+    def update(
+        self, targets: Any, by_slot: bool, places: Places, leaves: Arrays, carriers: bool
+    ) -> bool:
+        def update(shard: Shard, own: Any, ids: Any) -> bool:
+            rows = [leaf.reshape(targets.size, *leaf.shape[targets.ndim :])[own] for leaf in leaves]
+            return shard.table.update(ids, by_slot, places, rows, True)
+
+        return carriers and self._route(targets.reshape(-1), by_slot, update)
+
+    def counter(self, name: Counter) -> int:
+        shards = self._readable if name in ("length", "extent") else None
+        total = sum(self._on_any(lambda shard: shard.table.counter(name), shards))
+        return total + self._strays * (name == "stale_updates")
+
+    def clear(self) -> None:
+        self.flush(self._timeout)
+        shards = self._members.reachable()
+        answering = self._members.call(shards, lambda shard: shard.table.counter("length"))
+        if len(answering) < self._members.count:
+            raise Unreachable(
+                "A shard is lost, and would bring its rows back. Clear once it answers."
+            )
+        if len(self._members.call(shards, lambda shard: shard.table.clear())) < len(shards):
+            raise Unreachable("A shard was lost while the others were cleared. Clear again.")
+
+    def finish(self) -> None:
+        self.flush(self._timeout)
+        self._on_any(lambda shard: shard.table.finish())
+
+    def meters(self) -> meters.Figures:
+        return meters.combined(
+            dict(self._on_any(lambda shard: (shard.number, shard.table.meters())))
+        )
+
+    def shortage(self) -> int | None:
+        home = getattr(self._thread, "home", None)
+        return self.counter("length") if home and home.table.shortage() is not None else None
+
+    def close(self) -> None:
+        try:
+            if not self._members.closed:
+                self.flush(self._timeout)
+        finally:
+            self._members.close()
+
+
+def _pause(deadline: float, timeout: float) -> None:
+    if (left := deadline - time.monotonic()) <= 0:
+        raise Unreachable(
+            f"No shard can be reached after {timeout:g} s. Check that their servers run."
+        )
+    time.sleep(min(left, _PAUSE_S))
+
+
+def _delivered(results: Arrays, dtypes: Sequence[str], as_torch: bool) -> Arrays:
+    """`dtypes` are those of the fields, which come first."""
+    if not as_torch:
+        return results
+    torch = sys.modules["torch"]
+    tensors = [torch.from_numpy(part) if type(part) is np.ndarray else part for part in results]
+    for place, dtype in enumerate(dtypes if results else ()):
+        if not in_numpy(dtype):
+            tensors[place] = tensors[place].view(getattr(torch, dtype))
+    return tensors
