@@ -145,19 +145,19 @@ def learn(replay, args):
 def cluster(address, nodes, collectors):
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     with contextlib.ExitStack() as stack:
-        if address is None:
+        if own := address is None:
             from ray.cluster_utils import Cluster
 
-            stack.callback((own := Cluster()).shutdown)
+            stack.callback((made := Cluster()).shutdown)
             for _ in range(nodes):
-                own.add_node(
+                made.add_node(
                     num_cpus=-(-collectors // nodes),
                     node_ip_address="127.0.0.1",
                     include_dashboard=False,
                     object_store_memory=100 << 20,
                 )
-            address = own.address
-        stack.enter_context(ray.init(address))
+            address = made.address
+        stack.enter_context(ray.init(address, **({"_node_ip_address": "127.0.0.1"} if own else {})))
         yield
 
 

@@ -103,6 +103,16 @@ def test_draws_and_weights_are_those_of_one_big_table(three):
     assert rb.stale_updates == 0
 
 
+def test_the_first_batch_after_a_jump_is_split_by_the_new_masses(three):
+    fill(three)
+    rb = connect(three, sampler=Prioritized(), seed=0)
+    shards = [connect(address) for address in three]
+    for masses in ((1, 1, 1), (8, 1, 0), (0, 3, 5), (1, 0, 0), (1, 2, 4)):
+        for shard, size, mass in zip(shards, SIZES, masses, strict=True):
+            shard.update_priority(range(size), mass / size)
+        assert_distribution(rb.sample(5000)["t"] // 1000, dict(enumerate(masses)))
+
+
 def test_every_sampler_and_window_and_write_back(three):
     fill(three)
     windows = (

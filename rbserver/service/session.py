@@ -252,7 +252,6 @@ class Session:
         except (LookupError, TypeError):
             raise malformed("sampler state") from None
         reader.hasty = call.at_once
-        reader.least_mass = values.real("least_mass", call.message.get("least_mass", 0))
         beta = values.real("beta", call.message.get("beta"))
         one_pass &= not table.header.on_full
         arrays = table.sample(
@@ -270,7 +269,8 @@ class Session:
         filled = arrays.pop() if one_pass and arrays else None
         if filled is not None:  # The rest is memory that was never written.
             arrays = [array[:filled] for array in arrays]
-        return Answer({"state": reader.state, "filled": filled}, frames_of(arrays, size))
+        news = {"weight": table.weigh(reader)} if call.flag("weigh") else {}
+        return Answer({"state": reader.state, "filled": filled, **news}, frames_of(arrays, size))
 
     def _read(self, table: MappedTable, call: Call) -> Answer:
         (frame,) = call.parts(1)

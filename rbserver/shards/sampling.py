@@ -4,18 +4,22 @@ import itertools
 import threading
 import time
 from collections.abc import Callable
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rbserver.errors import Empty, Unreachable, WaitTimeout
 from rbserver.shards.members import Members, Shard
-from rbserver.table import reasons
+from rbserver.table import _native, reasons
+from rbserver.table.fields import native_columns
 from rbserver.table.interface import Arrays, Places, Weight
 from rbserver.table.reading import Reading, SlicePlan
 from rbserver.table.schema import Schema
+from rbserver.wire import payloads
 
 _LONGEST_PAUSE_S = 0.05
+_WORD = 2**64 - 1
 _NOT_BEGUN = (0, 0, 0, 0, 0)
 
 
@@ -29,6 +33,12 @@ class Request(NamedTuple):
     timeout: float
 
 
+class _Part(NamedTuple):
+    places: Any
+    rows: Arrays
+    least_mass: float  # That its importance weights are relative to.
+
+
 class ShardReader:
     """A sampler for each shard. A pass is one pass of each, whose states this keeps."""
 
@@ -37,6 +47,14 @@ class ShardReader:
         self.threads = 1
         self.calls = self.number = 0  # Of the samples, and of the pass.
         self.passes: dict[int, tuple[int, ...]] = {}  # By shard.
+        self.weights: dict[int, Weight] = {}  # As of the last call.
+        self.codec = lru_cache(32)(
+            lambda places, info: _native.Codec(
+                native_columns(
+                    payloads.sample_fields(reading, payloads.fields_at(places, schema), info)
+                )
+            )
+        )
         self._readers: dict[int, tuple[int, Any]] = {}
         self.after_fork()
 
@@ -64,6 +82,7 @@ class ShardReader:
             salt = [shard.number, 0 if self.reading.passes else shard.attachment]
             seed = np.random.SeedSequence([self.reading.seed, *salt]).generate_state(1, np.uint64)
             reader = shard.table.reader(self.reading._replace(seed=int(seed[0])), self.schema)
+            shard.table.weigh(reader)  # From now on, a remote sample brings the weight along.
             self._readers[shard.number] = shard.attachment, reader
         reader.threads = self.threads
         return reader
@@ -75,7 +94,7 @@ class ShardReader:
 
 
 class Draw:
-    """One sample. Each round gives every unfilled place to a shard, by the shards' weights."""
+    """One sample. It takes rounds, each of which deals the unfilled places to the shards."""
 
     def __init__(
         self,
@@ -84,172 +103,214 @@ class Draw:
         reader: ShardReader,
         request: Request,
     ) -> None:
-        self._members, self._readable, self._reader, self._request = (
-            members,
-            readable,
-            reader,
-            request,
-        )
+        self._members, self._readable = members, readable
+        self._reader, self._request = reader, request
         self._unfilled: Any = np.arange(request.size)
-        self._parts: list[tuple[Any, Arrays]] = []  # Places of the batch, and their rows.
+        self._parts: list[_Part] = []
         self._refusal: WaitTimeout | None = None
+        self._deals = 0
         self._fruitless = False  # Whether this call began the pass and has had nothing from it.
 
-    def run(self) -> Arrays:
+    def run(self, as_torch: bool) -> Arrays:
         reader = self._reader
-        if not reader.reading.passes:
-            with reader.lock:
-                self._call, reader.calls = reader.calls, reader.calls + 1
-            return self._fill()
         with reader.lock:
-            before = reader.state
+            before = reader.state if reader.reading.passes else None
             self._call, reader.calls = reader.calls, reader.calls + 1
-            try:
-                return self._fill()
-            except BaseException:
-                reader.state = before
-                raise
+            if before:
+                try:
+                    self._fill(self._fill_from_pass)
+                except BaseException:
+                    reader.state = before
+                    raise
+        if not before:
+            self._fill(self._fill_independently)
+        return self._joined(as_torch)
 
-    def _fill(self) -> Arrays:
-        request, began = self._request, time.monotonic()
-        self._random = np.random.Generator(np.random.PCG64([self._reader.reading.seed, self._call]))
-        for waits in itertools.count():
-            shards = {shard.number: shard for shard in self._readable()}
-            weights = self._members.call(shards.values(), lambda shard: shard.table.weigh())
-            if self._draw_from(shards, weights):
-                break
-            massless = any(w.length for w in weights.values()) and not any(
-                w.total_mass for w in weights.values()
-            )
-            if massless and self._reader.reading.prioritized and isinstance(self._refusal, Empty):
-                raise reasons.no_mass()
-            if (left := began + request.timeout - time.monotonic()) <= 0:
-                raise self._timed_out()
-            time.sleep(min(0.001 * (waits + 1), _LONGEST_PAUSE_S, left))
-        return self._joined()
+    def _fill(self, attempt: Callable[[dict[int, Shard]], bool]) -> None:
+        """`attempt` leaves out any shard that refuses, and is false if the batch has to wait."""
+        timeout, began = self._request.timeout, time.monotonic()
+        for waits in itertools.count(1):
+            self._refusal = None
+            if attempt({shard.number: shard for shard in self._readable()}):
+                return
+            if (left := began + timeout - time.monotonic()) <= 0:
+                raise _timed_out(self._refusal, timeout)
+            time.sleep(min(0.001 * waits, _LONGEST_PAUSE_S, left))
 
-    def _timed_out(self) -> Exception:
-        after = f"after {self._request.timeout:g} s"
-        if self._refusal is None:
-            return Unreachable(f"No shard can be reached {after}. Check that their servers run.")
-        return type(self._refusal)(f"No shard has rows to give {after}. One says: {self._refusal}")
-
-    def _draw_from(self, shards: dict[int, Shard], weights: dict[int, Weight]) -> bool:
-        """False if the batch has to wait. A shard that refuses is left out until then."""
-        least = min(
-            (weight.least_mass for weight in weights.values() if weight.least_mass), default=0.0
+    def _deal(self, places: Any, shares: dict[int, float]) -> dict[int, Any]:
+        numbers = [number for number, share in shares.items() if share > 0]
+        if len(numbers) == 1:
+            return {numbers[0]: places}
+        self._deals += 1
+        stream = (self._call << 20) + self._deals & _WORD
+        hands = _native.deal(
+            places, [shares[n] for n in numbers], self._reader.reading.seed, stream
         )
-        willing, self._refusal = dict(weights), None
-        reader = self._reader
-        while len(self._unfilled) and willing:
-            if not reader.reading.passes:
-                shares = self._shares(willing)
-            elif not any((shares := {n: reader.left_in_pass(n) for n in willing}).values()):
-                if any(self._members.shards[n] and reader.left_in_pass(n) for n in weights):
-                    return False  # The rest of the pass is with shards that refuse for now.
-                if self._fruitless:  # It is begun again once there may be more rows.
-                    reader.passes, self._fruitless = {}, False
-                    self._refusal = Empty("It has no row or window for this pass. Write more.")
-                    return False
-                if reader.passes and self._request.one_pass:
-                    return True
-                self._begin_pass(weights)
-                continue
-            for number in self._round(shards, shares, least):
-                del willing[number]
-        return not len(self._unfilled)
+        return {number: hand for number, hand in zip(numbers, hands, strict=True) if len(hand)}
 
-    def _shares(self, weights: dict[int, Weight]) -> dict[int, Any]:
+    def _sample(self, shard: Shard, count: int) -> Arrays | None:
+        request, own = self._request, self._reader.of(shard)
+        one_pass = self._reader.reading.passes is not None
+        try:
+            return shard.table.sample(
+                own,
+                request.places,
+                count,
+                request.beta,
+                one_pass,
+                request.paced,
+                request.want_info,
+                False,
+                None,
+                0.0,
+            )
+        except WaitTimeout as refusal:
+            self._refusal = refusal
+            return None
+
+    def _shares(self, weights: dict[int, Weight]) -> dict[int, float]:
         by_mass = self._reader.reading.prioritized
-        shares = {
+        sizes = {
             n: weight.total_mass if by_mass else weight.length for n, weight in weights.items()
         }
-        return (
-            shares if any(shares.values()) else dict.fromkeys(shares, 1)
-        )  # They will say why not.
+        total = sum(sizes.values())  # With none, each is asked all the same, and says why not.
+        return {number: size / total if total else 1 / len(sizes) for number, size in sizes.items()}
 
-    def _begin_pass(self, weights: dict[int, Weight]) -> None:
+    def _fill_independently(self, shards: dict[int, Shard]) -> bool:
+        """Places are dealt by the last call's weights, and the answers bring the present ones.
+
+        A shard whose share has shrunk gives up that part of its places, at random, to those whose
+        shares have grown. The result is exactly a deal by the present weights, and unless they
+        have jumped it takes one round trip.
+        """
         reader = self._reader
-        reader.number += bool(reader.passes)
-        reader.passes = {n: (0, reader.number, w.extent, 0, w.floor) for n, w in weights.items()}
-        self._fruitless = True
+        known = reader.weights
+        if known.keys() != shards.keys():
+            known = self._members.call(shards.values(), lambda shard: shard.table.weigh())
+        shares, willing = self._shares(known), {number: shards[number] for number in known}
+        first_round = True
+        while willing and len(self._unfilled):
+            hands = self._deal(self._unfilled, shares)
+            answers = self._members.call(willing.values(), partial(self._sample_and_weigh, hands))
+            known = {number: weight for number, (_, weight) in answers.items()}
+            if first_round:
+                reader.weights = known
+            willing = {n: shards[n] for n, (rows, _) in answers.items() if rows or n not in hands}
+            now = self._shares({number: known[number] for number in willing})
+            left = []
+            for number, hand in hands.items():
+                if number not in willing:
+                    left.append(hand)
+                    continue
+                if first_round and now[number] < shares[number]:
+                    split = self._deal(hand, {0: now[number], 1: shares[number] - now[number]})
+                    hand = split.get(0, hand[:0])
+                    left.append(split.get(1, hand[:0]))
+                self._keep(shards[number], hand, answers[number][0], known[number].least_mass)
+            self._unfilled = np.concatenate(left) if left else self._unfilled[:0]
+            grown = {n: now[n] - shares[n] for n in willing if first_round and now[n] > shares[n]}
+            shares, first_round = grown or now, False
+        weights = reader.weights.values()
+        starved = (
+            len(self._unfilled) and isinstance(self._refusal, Empty) and reader.reading.prioritized
+        )
+        if starved and any(w.length for w in weights) and not any(w.total_mass for w in weights):
+            raise reasons.no_mass()
+        return not len(self._unfilled)
 
-    def _round(self, shards: dict[int, Shard], shares: dict[int, Any], least: float) -> set[int]:
-        """Returns the shards that refused, or were lost."""
-        reader, request = self._reader, self._request
-        passes = reader.reading.passes
-        numbers = [number for number, share in shares.items() if share]
-        if len(numbers) == 1 or (passes and not passes.shuffle):
-            places = {numbers[0]: self._unfilled}
-        else:
-            ends = np.cumsum([shares[number] for number in numbers], dtype=float)
-            owners = ends[:-1].searchsorted(
-                self._random.random(len(self._unfilled)) * ends[-1], "right"
-            )
-            places = {number: self._unfilled[owners == n] for n, number in enumerate(numbers)}
-        asked = [shards[number] for number, own in places.items() if len(own)]
+    def _sample_and_weigh(self, hands: dict[int, Any], shard: Shard) -> tuple[Any, Weight]:
+        hand = hands.get(shard.number)
+        rows = None if hand is None else self._sample(shard, len(hand))
+        return rows, shard.table.weigh(self._reader.of(shard) if rows else None)
 
-        def sample(shard: Shard) -> Arrays | None:
-            own = reader.of(shard)
-            own.least_mass = least
-            if passes:
-                own.state = reader.passes[shard.number]
-            try:
-                results = shard.table.sample(
-                    own,
-                    request.places,
-                    len(places[shard.number]),
-                    request.beta,
-                    bool(passes),
-                    request.paced,
-                    request.want_info,
-                    False,
-                    None,
-                    0.0,
+    def _fill_from_pass(self, shards: dict[int, Shard]) -> bool:
+        reader, willing = self._reader, dict(shards)
+        assert reader.reading.passes
+        while willing and len(self._unfilled):
+            if shares := {n: float(left) for n in willing if (left := reader.left_in_pass(n))}:
+                first = min(shares)
+                hands = self._deal(
+                    self._unfilled, shares if reader.reading.passes.shuffle else {first: 1}
                 )
-            except WaitTimeout as refusal:
-                self._refusal = refusal
-                return None
-            if not passes:
-                return results
-            filled = results.pop() if results else 0
-            state = own.state
-            short = filled < len(places[shard.number])
-            reader.passes[shard.number] = (*state[:3], state[2], state[4]) if short else state
-            return [array[:filled] for array in results] if filled else []
+                answers = self._members.call(
+                    [shards[n] for n in hands], partial(self._sample_pass, hands)
+                )
+                left_over = []
+                for number, hand in hands.items():
+                    if (rows := answers.get(number)) is None:
+                        del willing[number]
+                    filled = rows.pop() if rows else 0
+                    self._keep(shards[number], hand[:filled], rows, 0.0)
+                    left_over.append(hand[filled:])
+                self._unfilled = np.sort(np.concatenate(left_over))
+            elif any(self._members.shards[n] and reader.left_in_pass(n) for n in shards):
+                return False  # The rest of the pass is with shards that refuse for now.
+            elif self._fruitless:  # It is begun again once there may be more rows.
+                reader.passes, self._fruitless = {}, False
+                self._refusal = Empty("It has no row or window for this pass. Write more.")
+                return False
+            elif reader.passes and self._request.one_pass:
+                return True
+            else:
+                weights = self._members.call(willing.values(), lambda shard: shard.table.weigh())
+                reader.number += bool(reader.passes)
+                reader.passes = {
+                    n: (0, reader.number, w.extent, 0, w.floor) for n, w in weights.items()
+                }
+                self._fruitless = True
+        return not len(self._unfilled)
 
-        answers = self._members.call(asked, sample)
-        for number, results in answers.items():
-            if results:
-                self._keep(shards[number], places[number][: len(results[0])], results)
-        return {shard.number for shard in asked if answers.get(shard.number) is None}
+    def _sample_pass(self, hands: dict[int, Any], shard: Shard) -> Arrays | None:
+        own, passes, count = self._reader.of(shard), self._reader.passes, len(hands[shard.number])
+        own.state = passes[shard.number]
+        if (rows := self._sample(shard, count)) is not None:
+            calls, number, size, position, floor = own.state
+            is_over = not rows or rows[-1] < count
+            passes[shard.number] = calls, number, size, size if is_over else position, floor
+        return rows
 
-    def _keep(self, shard: Shard, places: Any, results: Arrays) -> None:
-        request, reading = self._request, self._reader.reading
-        if request.want_info:
-            first = len(request.places or self._reader.schema.fields)
-            slots, ids = results[first : first + 2]
-            results[first] = slots * self._members.count + shard.number
-            results[first + 1] = self._members.row_ids(shard, ids)
-            if isinstance(reading.window, SlicePlan):
-                results[first][~results[-2]] = results[first + 1][~results[-2]] = -1
-                results[-1] = self._members.row_ids(shard, results[-1])
-        self._parts.append((places, results))
+    def _keep(self, shard: Shard, places: Any, rows: Any, least_mass: float) -> None:
+        """The first of `rows` go to `places`."""
+        if not len(places):
+            return
+        if self._request.want_info:
+            first = len(self._request.places or self._reader.schema.fields)
+            rows[first] = rows[first] * self._members.count + shard.number
+            rows[first + 1] = self._members.row_ids(shard, rows[first + 1])
+            if isinstance(self._reader.reading.window, SlicePlan):
+                padding = ~rows[-2]
+                rows[first][padding] = rows[first + 1][padding] = -1
+                rows[-1] = self._members.row_ids(shard, rows[-1])
+        self._parts.append(_Part(places, rows, least_mass))
         self._fruitless = False
-        if len(places) == len(self._unfilled):
-            self._unfilled = places[:0]
-        else:
-            self._unfilled = np.delete(self._unfilled, self._unfilled.searchsorted(places))
 
-    def _joined(self) -> Arrays:
-        if not self._parts:
+    def _joined(self, as_torch: bool) -> Arrays:
+        request, reader, parts = self._request, self._reader, self._parts
+        if not parts:
             return []
-        filled = self._request.size - len(self._unfilled)
-        joined = self._parts[0][1]
-        if len(self._parts) > 1:
-            joined = [np.empty((filled, *array.shape[1:]), array.dtype) for array in joined]
-            for places, results in self._parts:
-                places = places - self._unfilled.searchsorted(places)  # Closes up a short batch.
-                for whole, part in zip(joined, results, strict=True):
-                    whole[places] = part
-        return [*joined, filled] if self._request.one_pass else joined
+        if request.want_info and reader.reading.prioritized:
+            masses = [weight.least_mass for weight in reader.weights.values()]
+            masses += [part.least_mass for part in parts]
+            least, place = (
+                min(filter(None, masses)),
+                len(request.places or reader.schema.fields) + 2,
+            )
+            for part in parts:
+                if part.least_mass > least:
+                    part.rows[place] *= (least / part.least_mass) ** request.beta
+        gaps = self._unfilled  # Those of a short batch are closed up.
+        pairs = [
+            (part.places - gaps.searchsorted(part.places) if len(gaps) else part.places, part.rows)
+            for part in parts
+        ]
+        filled = request.size - len(gaps)
+        joined = reader.codec(request.places, request.want_info).interleave(pairs, filled, as_torch)
+        return [*joined, filled] if request.one_pass else joined
+
+
+def _timed_out(refusal: WaitTimeout | None, timeout: float) -> Exception:
+    if refusal is None:
+        return Unreachable(
+            f"No shard can be reached after {timeout:g} s. Check that their servers run."
+        )
+    return type(refusal)(f"No shard has rows to give after {timeout:g} s. One says: {refusal}")

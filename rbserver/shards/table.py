@@ -223,11 +223,7 @@ class ShardedTable:
         timeout: float,
     ) -> Arrays:
         request = Request(places, count, beta, one_pass, paced, want_info, timeout)
-        results = Draw(self._members, self._readable, reader, request).run()
-        fields = reader.schema.fields
-        return _delivered(
-            results, [fields[n].dtype for n in places or range(len(fields))], as_torch
-        )
+        return Draw(self._members, self._readable, reader, request).run(as_torch)
 
     def read(self, slots: Any, as_torch: bool) -> Arrays:
         schema, (own, numbers) = (
@@ -361,8 +357,8 @@ def _delivered(results: Arrays, dtypes: Sequence[str], as_torch: bool) -> Arrays
     if not as_torch:
         return results
     torch = sys.modules["torch"]
-    tensors = [torch.from_numpy(part) if type(part) is np.ndarray else part for part in results]
-    for place, dtype in enumerate(dtypes if results else ()):
+    tensors = [torch.from_numpy(part) for part in results]
+    for place, dtype in enumerate(dtypes):
         if not in_numpy(dtype):
             tensors[place] = tensors[place].view(getattr(torch, dtype))
     return tensors

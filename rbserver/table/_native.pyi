@@ -69,6 +69,11 @@ class Codec:
         self, leaves: list[Any], axes: int, carriers: bool, lend: int, /
     ) -> tuple[list[int], list[Any]] | None: ...
     def unpack(self, frame: object, lead: Sequence[int], as_torch: bool, /) -> list[Any] | None: ...
+    def interleave(
+        self, parts: list[tuple[Any, list[Any]]], count: int, as_torch: bool, /
+    ) -> list[Any]: ...
+
+def deal(places: Any, shares: Sequence[float], seed: int, stream: int, /) -> list[Any]: ...
 
 class Translation:
     def __init__(
@@ -84,9 +89,10 @@ class Translation:
 class Reader:
     seed: int
     threads: int
-    least_mass: float  # Of the table's other shards, for importance weights.
     hasty: bool  # Give up rather than scan.
     state: tuple[int, ...]  # Calls made, and the pass's number, size, position and floor.
+    @property
+    def least_mass(self) -> float: ...  # That the last importance weights were relative to.
     @property
     def longest_run(self) -> int: ...
     @property

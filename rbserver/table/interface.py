@@ -139,7 +139,8 @@ class WholeTable(Table, Protocol):
     def identity(self) -> bytes:
         """Tells it from any table that has had its address before."""
 
-    def weigh(self) -> Weight: ...
+    def weigh(self, reader: Any = None) -> Weight:
+        """With a reader that has just sampled: as of then, and with the least mass that it used."""
 
     def counters(self) -> Counters:
         """For a save. Refuses while the table is partly loaded."""

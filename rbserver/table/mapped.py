@@ -1,7 +1,6 @@
 """A table that this process reads and writes directly."""
 
 import atexit
-import contextlib
 import threading
 import time
 import weakref
@@ -87,8 +86,10 @@ class MappedTable:
         _open.add(self)
 
     def __del__(self) -> None:
-        with contextlib.suppress(Exception):  # The interpreter may be half gone.
+        try:
             self.close()
+        except Exception:  # The interpreter may be half gone.
+            return
 
     def after_fork(self) -> None:
         self._writer = _EachThread()
@@ -391,10 +392,12 @@ class MappedTable:
         self._check()
         return self._store.identity()
 
-    def weigh(self) -> Weight:
+    def weigh(self, reader: _native.Reader | None = None) -> Weight:
         self.schema()  # Maps the priorities, if there are any yet.
         kernel = self._kernel
-        return Weight(kernel.length(), kernel.extent(), kernel.floor, *kernel.masses())
+        total, least = kernel.masses()
+        least = reader.least_mass if reader else least
+        return Weight(kernel.length(), kernel.extent(), kernel.floor, total, least)
 
     def meters(self) -> meters.Figures:
         schema = self.schema()

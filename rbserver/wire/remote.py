@@ -59,7 +59,7 @@ class RemoteReader:
     def __init__(self, reading: Reading, schema: Schema) -> None:
         self.state: tuple[int, ...] = (0,) * 5
         self.threads = 1  # The server gathers, on one.
-        self.least_mass = 0.0
+        self.weight: Weight | None = None  # Once it has been asked for, each sample brings it.
         self.packed = payloads.pack_reading(reading)
         self.steps = payloads.steps_of(reading)
         self.in_passes = reading.passes is not None
@@ -131,8 +131,10 @@ class RemoteTable:
         _open.add(self)
 
     def __del__(self) -> None:
-        with contextlib.suppress(Exception):  # The interpreter may be half gone.
+        try:
             self.leave()
+        except Exception:  # The interpreter may be half gone.
+            return
 
     def after_fork(self) -> None:
         if self._seats:
@@ -339,8 +341,8 @@ class RemoteTable:
             "info": want_info,
             "fields": places,
         }
-        if reader.least_mass:
-            fields["least_mass"] = reader.least_mass
+        if reader.weight:
+            fields["weigh"] = True
         if reader.in_passes:
             with _turn(reader, timeout) as left:
                 reply, frames = self._call({**fields, "state": reader.state}, (), size, left)
@@ -355,6 +357,8 @@ class RemoteTable:
                 with reader.lock:  # So that waiting changes no later draw.
                     reader.state = before if reader.state is after else reader.state
                 raise
+        if reader.weight:
+            reader.weight = Weight(*reply["weight"])
         if not one_pass:
             return results(frames, (count,), as_torch)
         filled = reply["filled"]
@@ -408,8 +412,13 @@ class RemoteTable:
         is_here = described.get("machine") == system.machine()
         return Path(os.fsdecode(described["folder"])) if is_here else None
 
-    def weigh(self) -> Weight:
-        return Weight(*self._call({"op": "weigh"})[0]["weight"])
+    def weigh(self, reader: RemoteReader | None = None) -> Weight:
+        if reader and reader.weight:
+            return reader.weight
+        weight = Weight(*self._call({"op": "weigh"})[0]["weight"])
+        if reader:
+            reader.weight = weight
+        return weight
 
     def meanwhile(self, work: Callable[[], None] | None) -> None:
         """Do `work` during this thread's next call, once that is sent."""

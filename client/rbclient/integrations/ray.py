@@ -244,7 +244,10 @@ def serve(
         )
     (server_public, server_secret), (_, client_secret) = zmq.curve_keypair(), zmq.curve_keypair()
     made = _Keys(server_secret, keys.ClientKey(client_secret, server_public))
-    keeper: Any = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1)(_Keeper)
+    # Ray places an actor that asks for no resource at random, whatever its strategy says.
+    keeper: Any = ray.remote(num_cpus=0, memory=32 << 20, max_restarts=-1, max_task_retries=-1)(
+        _Keeper
+    )
     started = Shards(name, [])
     try:
         for number, node in enumerate(nodes[:count]):

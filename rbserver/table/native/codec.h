@@ -2,6 +2,7 @@
 #pragma once
 
 #include "columns.h"
+#include "copy.h"
 #include "gil.h"
 
 namespace rb {
@@ -48,6 +49,41 @@ class Codec {
       used += bytes;
     }
     return used == memory.size() ? nb::object(arrays) : nb::none();
+  }
+
+  // Makes one batch of `parts`, each (places, columns), whose places are 0 to `count` - 1 in all.
+  nb::list interleave(const nb::list& parts, i64 count, bool as_torch) const {
+    nb::list arrays;
+    std::vector<char*> to(columns_.size());
+    for (size_t i = 0; i < to.size(); ++i) {
+      arrays.append(make_array(as_torch, columns_[i].dtype, {&count, 1}, columns_[i].shape, to[i]));
+    }
+    for (const nb::handle part : parts) {
+      const nb::object listed = part[0];
+      View view;
+      Inputs inputs;
+      if (!view_ids(listed, view) ||
+          !inputs.match(columns_, nb::cast<nb::list>(part[1]), 1, true)) {
+        throw nb::value_error("a part does not fit");
+      }
+      const std::span places(reinterpret_cast<const u64*>(view.data), view.elements);
+      if (std::ssize(places) > inputs.lead()[0] ||
+          std::ranges::any_of(places, [&](u64 place) { return place >= u64(count); })) {
+        throw nb::value_error("a place is out of range");
+      }
+      size_t row_bytes = 0;
+      for (const Column& column : columns_) row_bytes += column.bytes();
+      const LongWork work(places.size() * row_bytes);
+      for (size_t i = 0; i < to.size(); ++i) {
+        const size_t bytes = columns_[i].bytes();
+        const char* from = inputs.pointers()[i];
+        with_copier(bytes, [&](auto copy) {
+          for (size_t row = 0; row < places.size(); ++row)
+            copy(to[i] + places[row] * bytes, from + row * bytes);
+        });
+      }
+    }
+    return arrays;
   }
 
  private:

@@ -6,6 +6,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "codec.h"
+#include "dealing.h"
 #include "kernel.h"
 #include "structure.h"
 
@@ -82,9 +83,7 @@ void bind_reader(nb::module_& module) {
       .def_prop_rw(
           "threads", [](const Reader& reader) { return reader.threads.load(); },
           [](Reader& reader, size_t threads) { reader.threads = std::max<size_t>(threads, 1); })
-      .def_prop_rw(
-          "least_mass", [](const Reader& reader) { return reader.least_mass.load(); },
-          [](Reader& reader, double mass) { reader.least_mass = mass; })
+      .def_prop_ro("least_mass", [](const Reader& reader) { return reader.least_mass.load(); })
       .def_rw("hasty", &Reader::hasty)
       .def("prioritize", [](Reader& reader) { reader.kind = Reader::kPrioritized; })
       .def("make_passes",
@@ -316,7 +315,9 @@ void bind_codec(nb::module_& module) {
              new (self) Codec(columns_of(fields));
            })
       .def("pack", &Codec::pack)
-      .def("unpack", &Codec::unpack);
+      .def("unpack", &Codec::unpack)
+      .def("interleave", &Codec::interleave);
+  module.def("deal", &deal_places);
 }
 
 void bind_translation(nb::module_& module) {

@@ -35,7 +35,7 @@ struct Reader {
   atomic<u64> longest_run = 0;  // As of the last sample that found no slice.
   atomic<i64> last_repair_ms = 0;
   atomic<size_t> threads = 1;
-  atomic<double> least_mass = 0;  // Of the table's other shards; 0 for none.
+  atomic<double> least_mass = 0;  // That the last importance weights were relative to.
   bool hasty = false;             // Give up, as kContended, where a call would begin to take long.
 
   // For kPasses.
@@ -233,9 +233,8 @@ inline Status sample_rows(const Ring& ring, const Tree* tree, Reader& reader, co
   // The tree may lag behind a leaf, so the batch's own masses bound the minimum too.
   float* masses = batch.masses;
   double least = *std::min_element(masses, masses + request.filled);
-  for (const double other : {double{tree->least_mass()}, reader.least_mass.load(kRelaxed)}) {
-    if (other > 0) least = std::min(least, other);
-  }
+  if (const double in_tree = tree->least_mass(); in_tree > 0) least = std::min(least, in_tree);
+  reader.least_mass.store(least, kRelaxed);
   for (size_t i = 0; i < request.filled; ++i) masses[i] = power(least / masses[i], beta);
   return kOk;
 }
