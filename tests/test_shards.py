@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from helpers import OPEN_PORT, assert_distribution, eventually, freeze, in_fork, in_thread
+from helpers import OPEN_PORT, ROOT, assert_distribution, eventually, freeze, in_fork, in_thread
 from network import Service
 from rbclient import (
     ArgumentError,
@@ -312,6 +312,16 @@ def test_a_snapshot_covers_every_shard(three, tmp_path):
     with pytest.raises(ArgumentError, match="3 shards"):
         ReplayBuffer(9).loads(tmp_path / "saved")
     assert (tmp_path / "saved/shards.json").read_text() == '{"version": 1, "shards": 3}'
+
+
+def test_a_format_1_snapshot_of_shards_opens_whole(serve):
+    """The fixture is never made again."""
+    servers = [serve(capacity=4, alpha=1, eps=0) for _ in range(2)]
+    rb = connect([server.address for server in servers], sampler=Prioritized(), seed=0)
+    assert rb.loads(ROOT / "tests/fixtures/format-1/shards") == {"step": 7}
+    rows = [0, 1, 2, 10, 11, 12, 13]
+    assert rb[:]["t"].tolist() == rows
+    assert_distribution(rb.sample(20_000)["t"], {t: t + 1 for t in rows})
 
 
 def test_what_shards_cannot_do_is_refused(serve, three):
