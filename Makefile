@@ -22,6 +22,7 @@ lint: .venv/.has-test .venv/.built
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
+	.venv/bin/lint-imports --no-cache
 	.venv/bin/clang-format --dry-run --Werror $(ALL_CPP)
 
 format: .venv/.has-test

@@ -1,82 +1,79 @@
-"""Time rbserver beside its peers, and print the tables of docs/performance.md.
-
-The contenders take turns, so that a busy machine slows them alike. Each figure is the median turn.
-"""
+"""Time every line in every mode beside the peers, for the first tables and the chart."""
 
 import argparse
 import contextlib
+import gc
 import itertools
+import os
 import statistics
-import time
+import sys
+from functools import partial
 
 import torch
 
-from contenders import COLUMNS, PEERS, Unsupported
+import report
+from contenders import Copy, Ours, Unsupported, as_dict, as_tensordict
+from peers import Baselines, Cpprb, Flashbax, TorchRL
+from timing import Figure, ratio, take_turns, timed
 from workloads import LINES
 
-TURN_S = 0.1
+MODES = ("single", "served", "file", "TCP")
+OURS = {mode: [partial(Ours, mode=mode)] for mode in MODES} | {
+    "TensorDict": [partial(Ours, mode="single", convert=as_tensordict)]
+}
+# A column shows the fastest of its variants.
+PEERS = {
+    "TorchRL": [partial(TorchRL, convert=convert) for convert in (as_dict, as_tensordict)],
+    "cpprb": [Cpprb],
+    "SB3": [partial(Baselines, envs=envs) for envs in (1, 64)],
+    "flashbax": [Flashbax],
+}
+COLUMNS = OURS | PEERS | {"copy": [Copy]}
 
 
-def turn(call, count):
-    """Microseconds a call."""
-    started = time.perf_counter()
-    for _ in range(count):
-        call()
-    return (time.perf_counter() - started) / count * 1e6
+def measure(line, contenders, rounds):
+    """Each column's turns."""
+    most = float("inf")
+    if line.filled < 1 and line.kind == "extend":  # The last turn must still find unused rows.
+        most = int(line.workload.capacity * (1 - line.filled)) // line.size // (rounds + 2)
+    columns, turns = [], []
+    for column, contender in contenders:
+        with contextlib.suppress(Unsupported):
+            turns.append(timed(contender.call(line), 0.05, most))
+            columns.append(column)
+    results = zip(columns, take_turns(turns, rounds), strict=True)
+    return dict(sorted(results, key=lambda result: -statistics.median(result[1])))
 
 
-def measure(line, contenders, turns):
-    calls = [(column, contender.call(line)) for column, contender in contenders]
-    counts = []
-    for _, call in calls:
-        turn(call, 3)
-        counts.append(max(3, int(TURN_S * 1e6 / turn(call, 10))))
-    rounds = [
-        [turn(call, count) for (_, call), count in zip(calls, counts, strict=True)]
-        for _ in range(turns)
-    ]
-    best = {}
-    for (column, _), times in zip(calls, zip(*rounds, strict=True), strict=True):
-        best[column] = min(best.get(column, float("inf")), statistics.median(times))
-    return best
+def fastest_peer(times):
+    return min(PEERS.keys() & times.keys(), key=lambda peer: statistics.median(times[peer]))
 
 
-def table(header, rows):
-    for cells in (header, ["---"] + ["---:"] * (len(header) - 1), *rows):
-        print(f"| {' | '.join(cells)} |")
-    print()
+def speed_ups(times):
+    return {mode: ratio(times[fastest_peer(times)], times[mode]) for mode in MODES}
 
 
-def figure(value):
-    return "" if value is None else f"{value:,.{0 if value >= 100 else 1}f}"
-
-
-def report(results):
-    table(
-        ["Microseconds a call", *COLUMNS],
-        [[title, *(figure(times.get(column)) for column in COLUMNS)] for title, times in results],
-    )
-    rows = []
-    for title, times in results:
-        ratios = [
-            " / ".join(f"{figure(times[peer] / times[ours])}x" for ours in ("single", "served"))
-            if peer in times
-            else ""
-            for peer in PEERS
-        ]
-        rows.append([title, *ratios, f"{times['served'] / times['small pages']:.2f}"])
-    table(["Speed-up, single / served", *PEERS, "served time over small pages"], rows)
+def tables(results):
+    absolute, relative = [], []
+    for title, times in results.items():
+        figures = [Figure.of(times[column]) if column in times else None for column in COLUMNS]
+        absolute.append([title, *map(report.cell, figures)])
+        ratios = [*speed_ups(times).values(), ratio(times["TorchRL"], times["TensorDict"])]
+        ratios.append(ratio(times["served"], times["copy"]))
+        relative.append([title, fastest_peer(times), *(report.cell(r, "x") for r in ratios)])
+    header = ["Speed-up", "Over", *MODES, "TensorDict over TorchRL", "Served, in copies"]
+    return report.table(header, relative), report.table(["Microseconds", *COLUMNS], absolute)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("only", nargs="?", default="", help="run the lines whose title has this")
+    parser.add_argument("only", nargs="?", help="only print the lines whose title has this")
     parser.add_argument("--turns", type=int, default=15)
     args = parser.parse_args()
     torch.set_num_threads(1)
 
-    results = []
-    chosen = [line for line in LINES if args.only in line.title]
+    results = {}
+    chosen = [line for line in LINES if (args.only or "") in line.title]
     for _, group in itertools.groupby(chosen, lambda line: line.table):
         lines = list(group)
         with contextlib.ExitStack() as stack:
@@ -85,8 +82,17 @@ def main():
                 for variant in variants:
                     with contextlib.suppress(Unsupported):
                         contenders.append((column, variant(lines[0], stack)))
-            results += [(line.title, measure(line, contenders, args.turns)) for line in lines]
-    report(results)
+            os.sync()
+            for line in lines:
+                print(line.title, file=sys.stderr)
+                results[line.title] = measure(line, contenders, args.turns)
+        del contenders
+        gc.collect()
+    if args.only:
+        print(*tables(results), sep="\n")
+    else:
+        report.publish("lines", *tables(results))
+        report.chart({title: speed_ups(times) for title, times in results.items()})
 
 
 if __name__ == "__main__":

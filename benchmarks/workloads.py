@@ -1,6 +1,6 @@
 """The rows that every buffer is given."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -25,9 +25,13 @@ class Workload:
             rows["done"] = ((steps + 1) % EPISODE_STEPS == 0)[:, None]
         return rows
 
-    def fill(self, extend):
-        for first in range(0, self.capacity, self.capacity // 20):
+    def fill(self, extend, share=1):
+        for first in range(0, int(self.capacity * share), self.capacity // 20):
             extend(self.rows(self.capacity // 20, first))
+
+    @property
+    def row_bytes(self):
+        return sum(column.nbytes for column in self.rows(1).values())
 
 
 STATE = Workload(
@@ -41,39 +45,46 @@ STATE = Workload(
         "next_obs": ((17,), "float32"),
     },
 )
+DONE = {"done": STATE.fields["done"]}
 PIXELS = Workload("pixels", 20_000, dict.fromkeys(("obs", "next_obs"), ((4, 84, 84), "uint8")))
-
-
-@dataclass(frozen=True)
-class Line:
-    """One thing to time. `kind` is add, extend, sample, prioritized, pass or slices."""
-
-    workload: Workload
-    kind: str
-    size: int
-    title: str
-
-    @property
-    def table(self):
-        """Lines with the same table share one filled buffer for each contender."""
-        return self.workload.name, "uniform" if self.kind in (
-            "add",
-            "extend",
-            "sample",
-        ) else self.kind
 
 
 SLICE_STEPS = 64
 
-LINES = [
-    Line(STATE, "add", 1, "state: add 1"),
-    Line(STATE, "extend", 64, "state: extend 64"),
-    Line(STATE, "sample", 256, "state: sample 256"),
-    Line(STATE, "prioritized", 256, "state: prioritized sample 256 and update"),
-    Line(STATE, "pass", 256, "state: 256 rows of a pass"),
-    Line(STATE, "slices", 16, "state: extend 64, then 16 slices of 64"),
-    Line(PIXELS, "add", 1, "pixels: add 1"),
-    Line(PIXELS, "extend", 64, "pixels: extend 64"),
-    Line(PIXELS, "sample", 32, "pixels: sample 32"),
-    Line(PIXELS, "sample", 256, "pixels: sample 256"),
-]
+
+@dataclass(frozen=True)
+class Line:
+    """One thing to time. `kind` is add, extend, sample, iterate, prioritized, pass or slices."""
+
+    workload: Workload
+    kind: str
+    size: int
+    name: str
+    filled: float = 1  # The share of the table that is written first.
+
+    @property
+    def title(self):
+        return f"{self.workload.name}: {self.name}"
+
+    @property
+    def table(self):
+        """Lines with the same table share one buffer for each contender."""
+        plain = self.kind in ("add", "extend", "sample", "iterate")
+        return self.workload.name, "uniform" if plain else self.kind, self.filled
+
+
+def lines_of(workload, batch, slices):
+    return [
+        Line(workload, "add", 1, "add 1"),
+        Line(workload, "extend", 64, "extend 64"),
+        Line(workload, "sample", batch, f"sample {batch}"),
+        Line(workload, "iterate", batch, f"iterate {batch}"),
+        Line(workload, "prioritized", batch, f"prioritized {batch}, and update"),
+        Line(workload, "pass", batch, f"{batch} of a pass"),
+        Line(workload, "slices", slices, f"extend 64, slices {slices}x64"),
+        Line(workload, "sample", batch, f"sample {batch}, filling", 0.25),
+        Line(workload, "extend", 64, "extend 64, filling", 0.25),
+    ]
+
+
+LINES = lines_of(STATE, 256, 16) + lines_of(replace(PIXELS, fields=PIXELS.fields | DONE), 32, 2)

@@ -36,17 +36,6 @@ def test_faults_break_no_promise(rig, seconds, audit):
     assert counts.get("server_kills", 0) + counts.get("server_stops", 0) > 0
 
 
-@pytest.mark.parametrize(
-    ("edit", "failure"),
-    [
-        (("ring.h", "at(seen.slot).stamp.load(kRelaxed) == seen.stamp", "true"), "torn"),
-        (("ring.h", "id_plus_one.load(kRelaxed) > static_cast<u64>(id)", "stamp == ~0ul"), "lost"),
-        (
-            ("tree.h", "while (leaf::tag(seen) == tag)", "for (tag = leaf::tag(seen);;)"),
-            "wrong_priorities",
-        ),
-    ],
-    ids=["no stamp check", "no lap check", "no tag check"],
-)
-def test_the_rig_fails_without_a_guard(edit, failure):
-    assert run_rig("ring", 120, variants.build(edit=edit))[failure] > 0
+@pytest.mark.parametrize("failure", variants.BROKEN)
+def test_the_rig_fails_without_a_guard(failure):
+    assert run_rig("ring", 120, variants.build(edit=variants.BROKEN[failure]))[failure] > 0

@@ -135,7 +135,7 @@ DAMAGE = {
     "huge capacity": (lambda t: redescribe(t, capacity=2**39), "damaged"),
     "short schema": (lambda t: os.truncate(t / "schema", 20), "damaged"),
     "newer schema": (lambda t: edit_schema(t, '"version":1', '"version":2'), "Upgrade"),
-    "new kind": (lambda t: edit_schema(t, '"array"', '"text"'), "'text'.*Upgrade"),
+    "new kind": (lambda t: edit_schema(t, '"array"', '"graph"'), "'graph'.*Upgrade"),
     "wider schema": (lambda t: edit_schema(t, "[]", "[99]"), "truncated|damaged"),
 }
 

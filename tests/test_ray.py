@@ -4,10 +4,13 @@ import os
 import re
 import subprocess
 import sys
+import time
 
 import pytest
 
-from helpers import ROOT
+from helpers import ROOT, eventually, python
+from rbclient import connect
+from rbserver.wire.address import Address
 
 ALONE = [
     "unshare",
@@ -36,3 +39,27 @@ def test_ape_x_learns_while_a_shard_is_killed_and_comes_back():
     done = run_alone(ROOT / "examples/apex_ray.py", "--eager", "--goal", 200, "--kill-at", 100)
     assert "Shard 1 is back" in done.stdout and "is lost" in done.stderr
     assert float(re.search(r"Solved: a mean return of ([\d.]+)", done.stdout)[1]) >= 200
+
+
+@pytest.mark.parametrize("replaced", [False, True])
+def test_the_sweeper_frees_what_a_killed_actor_left(replaced, name, serve, tmp_path):
+    keys, folder = tmp_path / "keys", Address.named(name).folder
+    keys.mkdir()
+    python(f"""
+import os, signal
+import rbclient
+from rbserver.service import config, launch, sweeper
+
+loaded = config.load(None, dict(capacity=4), {name!r})
+os.dup2(os.open(os.devnull, os.O_WRONLY), 1), os.dup2(1, 2)
+kept = sweeper.Sweeper(loaded, {str(keys)!r}, 2), launch.Server(loaded, 60, own_name=False)
+rbclient.connect({name!r}, output="numpy").add(7)
+os.kill(kept[1].pid, signal.SIGKILL)
+os._exit(0)
+""")
+    assert folder.exists()
+    if replaced:
+        serve(name=name, capacity=4)
+        time.sleep(3)
+        assert connect(name)[0] == 7
+    eventually(lambda: not keys.exists() and folder.exists() == replaced)

@@ -2,6 +2,7 @@
 
 import pickle
 import signal
+import time
 import warnings
 
 import numpy as np
@@ -47,7 +48,8 @@ def three(serve, far):
 
 @pytest.fixture
 def services(cleanup, tmp_path, far):
-    return [Service(cleanup, tmp_path / name, "--capacity", 100, "--alpha", 1) for name in "ab"]
+    flags = "--capacity", 100, "--alpha", 1, "--rights", "finish"
+    return [Service(cleanup, tmp_path / name, *flags) for name in "ab"]
 
 
 def steps(first, count):
@@ -260,6 +262,58 @@ def test_pipelined_writes_that_a_lost_shard_never_confirmed_are_reported(service
     rb.add(2)
     rb.flush()
     assert rb[:].tolist() == [2]
+
+
+@pytest.mark.filterwarnings("ignore:Shard")
+def test_a_pass_goes_on_past_a_shard_that_came_back_empty(serve, name):
+    servers = [serve(capacity=50), serve(name=name, capacity=50)]
+    addresses = [server.address for server in servers]
+    for address in addresses:
+        connect(address).extend(np.arange(50))
+    rb = connect(addresses, sampler=WithoutReplacement(), timeout=1)
+    rb.sample(10)
+    servers[1].stop()
+    assert len(rb) == 50
+    serve(name=name, capacity=50)
+    eventually(lambda: rb.stats()["shards"] == [0, 1])
+    assert len(rb.sample(200).unique()) == 50
+
+
+def test_a_shard_that_returns_with_another_config_is_reported(serve, name):
+    first = serve(name=name, capacity=5, alpha=1)
+    rb = connect([serve(capacity=5, alpha=1).address, name])
+    first.stop()
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        len(rb)
+        serve(name=name, capacity=5, alpha=0.5)
+        eventually(lambda: len(seen) == 2)
+    assert "is back, but cannot be used" in str(seen[1].message)
+
+
+def test_a_lost_shard_is_named_by_indexing_and_by_finish(services):
+    fill([service.address for service in services], (2, 2))
+    rb = connect([service.address for service in services])
+    services[1].kill()
+    with pytest.warns(UserWarning, match="Shard 1"):
+        assert rb[2]["t"] == 1
+    with pytest.raises(Unreachable, match="Shard 1 is lost"):
+        rb[1]
+    with pytest.raises(Unreachable, match="Finish again"):
+        rb.finish()
+    assert connect(services[0].address).stats()["finished"]
+
+
+def test_a_call_behind_pipelined_writes_has_the_handles_timeout(serve, far):
+    server = serve(capacity=9, min_size=1, samples_per_insert=1, tolerance=2, **OPEN_PORT)
+    rb = connect([server.tcp_address], pipeline=True, timeout=30)
+    for step in range(6):
+        rb.add(step)
+    counting = in_thread(len, rb)
+    time.sleep(1.2)  # Past a shard's own patience.
+    for _ in range(4):
+        connect(server.address).sample(1)
+    assert counting.result(30) == 6
 
 
 def test_a_shard_that_is_down_at_first_joins_later(services, monkeypatch):

@@ -1,4 +1,7 @@
-"""Other builds of the kernels: stoppable, sanitized, or broken on purpose."""
+"""Other builds of the kernels: stoppable, sanitized, or broken on purpose.
+
+Run as a program, it builds them ahead of the tests.
+"""
 
 import hashlib
 import os
@@ -10,12 +13,17 @@ from pathlib import Path
 import nanobind
 from filelock import FileLock
 
-from helpers import ROOT
-
+ROOT = Path(__file__).resolve().parent.parent
 SOURCE = ROOT / "rbserver/table/native"
 HERE = Path(__file__).resolve().parent / "variant"
 BUILDS = ROOT / "build/variants"
 SANITIZE = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-g1")
+# A missing guard, as (file, old, new), and what the chaos rig must then find.
+BROKEN = {
+    "torn": ("ring.h", "at(seen.slot).stamp.load(kRelaxed) == seen.stamp", "true"),
+    "lost": ("ring.h", "id_plus_one.load(kRelaxed) > static_cast<u64>(id)", "stamp == ~0ul"),
+    "wrong_priorities": ("tree.h", "while (leaf::tag(seen) == tag)", "for (tag = leaf::tag(seen);;)"),
+}
 
 
 def _compile(output, *arguments):
@@ -66,3 +74,10 @@ def sanitized():
     ]
     options = "detect_leaks=0:allocator_may_return_null=1:quarantine_size_mb=32"
     return {**build(*SANITIZE), "LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": options}
+
+
+if __name__ == "__main__":
+    sanitized()
+    for edit in BROKEN.values():
+        build(edit=edit)
+    stoppable()

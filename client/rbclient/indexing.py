@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from rbclient import arrays
-from rbserver.errors import ArgumentError, NoSuchRow
+from rbserver.errors import ArgumentError, NoSuchRow, Unreachable
 from rbserver.table.interface import Table
 
 
@@ -31,6 +31,9 @@ def slots_of(table: Table, index: object) -> Any:
     slots = arrays.integers("The index", index)
     if slots.ndim > 2:
         raise ArgumentError(f"The index has {slots.ndim} axes, and 2 is the most. Flatten it.")
+    for number, shard in enumerate(shards):
+        if shard is None and (slots % len(shards) == number).any():
+            raise Unreachable(f"Shard {number} is lost. Read its slots once it is back.")
     first = -extents[0] if len(shards) == 1 else 0
     outside = (slots < first) | (slots // len(shards) >= extents[slots % len(shards)])
     if outside.any():

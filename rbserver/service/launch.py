@@ -113,10 +113,11 @@ def _stop(
     for line in last_words:
         _raise_failure(line)
     if own_name and process.returncode < 0:  # It was killed, and no restart will ask for its name.
-        _clear_up(config)
+        clear_up(config)
 
 
-def _clear_up(config: configs.Config) -> None:
+def clear_up(config: configs.Config) -> None:
+    """Do what a named server that was killed would have done as it stopped."""
     tables = config.address.tables
     if config.snapshots and all((tables / name / "header").exists() for name in config.tables):
         with keeper.own_folder(config):

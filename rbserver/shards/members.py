@@ -35,6 +35,7 @@ T = TypeVar("T")
 MAX_SHARDS = 100  # Calls to them nest, a few frames each.
 PATIENCE_S = 0.5  # For a shard that refuses connections. A silent one gets the link's grace.
 LOSSES = (Unreachable, Closed)
+_PASSING = (WaitTimeout, *LOSSES)
 _STRAGGLERS_S = 3.0  # At connect, once one shard has answered.
 _RETRY_S = 0.25
 _ID_BITS = 44
@@ -97,7 +98,7 @@ class Members:
         self._tags = (1 << 62 - _ID_BITS) // self.count
         self._earlier: dict[int, tuple[bytes, int, int]] = {}  # Identity, tag and attachment.
         self._headers: dict[int, Header] = {}
-        self._problems: dict[int, ReplayError] = {}
+        self._problems: dict[int, Exception] = {}
         self._missed: set[int] = set()  # Lost, and warned of.
         self.after_fork()
         system.watch_forks(self)
@@ -116,7 +117,7 @@ class Members:
         self._seek_missing()
         while not all(self.shards):
             for problem in list(self._problems.values()):
-                if not isinstance(problem, (WaitTimeout, *LOSSES)):
+                if not isinstance(problem, _PASSING):
                     raise problem
             if any(self.shards) and not any_up:
                 deadline, any_up = min(deadline, time.monotonic() + _STRAGGLERS_S), True
@@ -150,10 +151,16 @@ class Members:
         try:
             table, name = self._locators[number].attach(self.name, self._pipeline)
             self._admit(number, table, name)
-        except ReplayError as problem:
+        except Exception as problem:
+            earlier = self._problems.get(number)
             self._problems[number] = problem.with_traceback(None)
             if table:
                 _let_go(table)
+            is_news = type(earlier) is not type(problem)
+            if number in self._missed and is_news and not isinstance(problem, _PASSING):
+                warnings.warn(
+                    f"Shard {number} is back, but cannot be used. {problem}", stacklevel=1
+                )
         return self.closed or bool(self.shards[number])
 
     def _admit(self, number: int, table: WholeTable, name: str) -> None:
@@ -232,16 +239,20 @@ class Members:
             self._seek_missing()  # A forked child has none of its parent's threads.
         return shards
 
+    def holds(self, shard: Shard) -> bool:
+        """Whether this very attachment is still in use."""
+        return self.shards[shard.number] is shard
+
     def lose(self, shard: Shard, why: ReplayError) -> None:
         with self._lock:
-            if self.shards[shard.number] is not shard or self.closed:
+            if not self.holds(shard) or self.closed:
                 return
             self.shards[shard.number] = None
         threading.Thread(target=_let_go, args=(shard.table,), daemon=True).start()
         self._seek_missing()
         self._warn(shard.number, why)
 
-    def _warn(self, number: int, why: ReplayError) -> None:
+    def _warn(self, number: int, why: Exception) -> None:
         if self.shards[number] is None and number not in self._missed:
             self._missed.add(number)
             warnings.warn(

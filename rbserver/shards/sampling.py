@@ -19,6 +19,7 @@ from rbserver.table.schema import Schema
 from rbserver.wire import payloads
 
 _LONGEST_PAUSE_S = 0.05
+_TURN_S = 2.0  # However short its timeout, a thread waits this long for another's pass.
 _WORD = 2**64 - 1
 _NOT_BEGUN = (0, 0, 0, 0, 0)
 
@@ -108,12 +109,14 @@ class Draw:
         self._unfilled: Any = np.arange(request.size)
         self._parts: list[_Part] = []
         self._refusal: WaitTimeout | None = None
-        self._deals = 0
+        self._deals, self._began = 0, time.monotonic()
         self._fruitless = False  # Whether this call began the pass and has had nothing from it.
 
     def run(self, as_torch: bool) -> Arrays:
-        reader = self._reader
-        with reader.lock:
+        reader, timeout = self._reader, self._request.timeout
+        if not reader.lock.acquire(timeout=min(max(timeout, _TURN_S), threading.TIMEOUT_MAX)):
+            raise WaitTimeout(f"Another thread's sample is still waiting after {timeout:g} s.")
+        try:
             before = reader.state if reader.reading.passes else None
             self._call, reader.calls = reader.calls, reader.calls + 1
             if before:
@@ -122,13 +125,15 @@ class Draw:
                 except BaseException:
                     reader.state = before
                     raise
+        finally:
+            reader.lock.release()
         if not before:
             self._fill(self._fill_independently)
         return self._joined(as_torch)
 
     def _fill(self, attempt: Callable[[dict[int, Shard]], bool]) -> None:
         """`attempt` leaves out any shard that refuses, and is false if the batch has to wait."""
-        timeout, began = self._request.timeout, time.monotonic()
+        timeout, began = self._request.timeout, self._began
         for waits in itertools.count(1):
             self._refusal = None
             if attempt({shard.number: shard for shard in self._readable()}):
@@ -267,6 +272,8 @@ class Draw:
             calls, number, size, position, floor = own.state
             is_over = not rows or rows[-1] < count
             passes[shard.number] = calls, number, size, size if is_over else position, floor
+        elif not shard.table.weigh().length:  # It was cleared, or came back empty.
+            passes[shard.number] = _NOT_BEGUN
         return rows
 
     def _keep(self, shard: Shard, places: Any, rows: Any, least_mass: float) -> None:

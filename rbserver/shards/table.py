@@ -1,6 +1,5 @@
 """A table whose rows are spread over several servers."""
 
-import contextlib
 import mmap
 import random
 import sys
@@ -57,9 +56,7 @@ class ShardedTable:
             )
 
     def after_fork(self) -> None:
-        self._homes: list[
-            int
-        ] = []  # The shards, from the one that this process would rather write.
+        self._homes: list[int] = []  # The shards, in the order that this process prefers.
         self._thread = threading.local()
         self._unflushed: dict[tuple[int, int], Shard] = {}
 
@@ -71,7 +68,8 @@ class ShardedTable:
         return self._token
 
     def shards(self) -> list[WholeTable | None]:
-        self._members.reachable()
+        self._drain(self._timeout)
+        self._members.call(self._members.reachable(), lambda shard: shard.table.counter("length"))
         return [shard.table if shard else None for shard in self._members.shards]
 
     def _readable(self) -> list[Shard]:
@@ -81,6 +79,7 @@ class ShardedTable:
         self, call: Callable[[Shard], T], shards: Callable[[], list[Shard]] | None = None
     ) -> list[T]:
         """The results of the shards that can be reached, once there is one."""
+        self._drain(self._timeout)
         deadline = time.monotonic() + self._timeout
         while not (results := self._members.call((shards or self._members.reachable)(), call)):
             _pause(deadline, self._timeout)
@@ -174,33 +173,39 @@ class ShardedTable:
         """Streams end where their writer leaves, or they would jump the steps written elsewhere."""
         was = getattr(self._thread, "home", None)
         if was is not home:
-            if was and self._members.shards[was.number] is was:
+            if was and self._members.holds(was):
                 with self._members.watching(was):
                     was.table.cut_streams(None)
             self._thread.home = home
 
     def cut_streams(self, env_ids: Any) -> None:
-        self._members.reachable()
-        if (home := getattr(self._thread, "home", None)) and self._members.shards[
-            home.number
-        ] is home:
+        self._drain(self._timeout)
+        home = getattr(self._thread, "home", None)
+        if home and self._members.holds(home):
             with self._members.watching(home):
                 home.table.cut_streams(env_ids)
 
-    def flush(self, timeout: float) -> None:
+    def _drain(self, timeout: float) -> None:
+        """Wait for pipelined writes, for longer than a shard's next call would by itself."""
         self._members.reachable()
         deadline = time.monotonic() + timeout
         for key, shard in list(self._unflushed.items()):
-            while self._members.shards[shard.number] is shard:
+            while key in self._unflushed and self._members.holds(shard):
                 left = max(deadline - time.monotonic(), 0.0)
-                with (
-                    self._members.watching(shard),
-                    contextlib.suppress(*[WaitTimeout] * (left > PATIENCE_S)),
-                ):
+                try:
                     shard.table.flush(min(left, PATIENCE_S))
-                    break
-            self._unflushed.pop(key, None)
-            if self._members.shards[shard.number] is not shard:
+                    self._unflushed.pop(key, None)
+                except LOSSES as why:
+                    self._members.lose(shard, why)
+                except WaitTimeout:
+                    if left <= PATIENCE_S:
+                        raise
+
+    def flush(self, timeout: float) -> None:
+        self._drain(timeout)
+        for key, shard in list(self._unflushed.items()):
+            if not self._members.holds(shard):
+                self._unflushed.pop(key, None)
                 raise Unreachable(
                     f"Shard {shard.number} was lost before it confirmed its last pipelined writes, "
                     "which may or may not be stored. Later writes went to another."
@@ -274,6 +279,7 @@ class ShardedTable:
             raise NoSuchRow(
                 "An update is for a negative slot or row id. Pass the info that sample() returned."
             )
+        self._drain(self._timeout)
         shares = {}
         for shard in (shards := self._members.reachable()):
             if by_slot:
@@ -314,18 +320,21 @@ class ShardedTable:
 
     def clear(self) -> None:
         self.flush(self._timeout)
-        shards = self._members.reachable()
-        answering = self._members.call(shards, lambda shard: shard.table.counter("length"))
-        if len(answering) < self._members.count:
+        if None in self.shards():
             raise Unreachable(
                 "A shard is lost, and would bring its rows back. Clear once it answers."
             )
-        if len(self._members.call(shards, lambda shard: shard.table.clear())) < len(shards):
+        cleared = self._members.call(self._members.reachable(), lambda shard: shard.table.clear())
+        if len(cleared) < self._members.count:
             raise Unreachable("A shard was lost while the others were cleared. Clear again.")
 
     def finish(self) -> None:
         self.flush(self._timeout)
-        self._on_any(lambda shard: shard.table.finish())
+        if len(self._on_any(lambda shard: shard.table.finish())) < self._members.count:
+            raise Unreachable(
+                "The shards that answer are finished, but one is lost. Finish again once it is "
+                "back."
+            )
 
     def meters(self) -> meters.Figures:
         return meters.combined(

@@ -179,7 +179,6 @@ class Channel:
                     if work := self.meanwhile:
                         self.meanwhile = None
                         work()
-                        self._heard = time.monotonic()
                     if not done():
                         answer = self._take(self._receive(deadline), deadline, timeout)
                 except Lost:

@@ -31,6 +31,9 @@ class ClientKey(NamedTuple):
     secret: bytes
     server: bytes  # The server's public key.
 
+    def __repr__(self) -> str:
+        return "<a client's key>"
+
 
 class Listed(NamedTuple):
     name: str

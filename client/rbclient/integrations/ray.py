@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import os
 import secrets
-import shutil
 import tempfile
 import threading
 import time
@@ -20,6 +19,7 @@ from rbserver import values
 from rbserver.errors import ArgumentError, ReplayError, StorageError, WaitTimeout
 from rbserver.service import config as configs
 from rbserver.service import launch
+from rbserver.service.sweeper import Sweeper
 from rbserver.shards.members import MAX_SHARDS, PATIENCE_S, Locator
 from rbserver.table.interface import WholeTable
 from rbserver.wire import keys, messages
@@ -37,6 +37,9 @@ class _Keys(NamedTuple):
     server_secret: bytes
     client: keys.ClientKey
 
+    def __repr__(self) -> str:
+        return "<the shards' keys>"
+
 
 class _Place(NamedTuple):
     node: str
@@ -50,11 +53,12 @@ class _Keeper:
 
     def __init__(self, config: bytes, name: str, number: int, count: int, secrets: _Keys) -> None:
         self._count, self._key = count, secrets.client
-        self._folder = Path(tempfile.mkdtemp(prefix="rbserver-keys-"))
+        folder = Path(tempfile.mkdtemp(prefix="rbserver-keys-"))
         keys.write_server_keys(
-            self._folder, secrets.server_secret, zmq.curve_public(secrets.client.secret)
+            folder, secrets.server_secret, zmq.curve_public(secrets.client.secret)
         )
-        self._config = _config_of_shard(launch.decode(config), name, number, self._folder)
+        self._config = _config_of_shard(launch.decode(config), name, number, folder)
+        self._sweeper = Sweeper(self._config, folder)
         self._lock, self._stopped = threading.Lock(), False
         self._server: launch.Server | None = None
         self._failure: ReplayError | None = None
@@ -104,7 +108,7 @@ class _Keeper:
         except ReplayError as error:
             return error
         finally:
-            shutil.rmtree(self._folder, ignore_errors=True)
+            self._sweeper.dismiss()
         return None
 
 
