@@ -35,7 +35,7 @@ struct Batch {
 
   bool has_every_field() const { return line_count_ == 0; }
 
-  void prefetch(const Ring& ring, u64 slot) const {
+  [[gnu::always_inline]] void prefetch(const Ring& ring, u64 slot) const {
     if (has_every_field()) return ring.prefetch(slot);
     const char* start = reinterpret_cast<const char*>(&ring.at(slot));
     for (size_t i = 0; i < line_count_; ++i) __builtin_prefetch(start + lines_[i]);

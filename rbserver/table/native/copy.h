@@ -33,7 +33,7 @@ inline void with_copier(size_t bytes, Use&& use) {
 }
 
 // The address may lie beyond the array.
-inline void prefetch_past(const char* start, size_t offset) {
+[[gnu::always_inline]] inline void prefetch_past(const char* start, size_t offset) {
   __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(start) + offset));
 }
 

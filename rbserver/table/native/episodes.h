@@ -99,7 +99,7 @@ class Walker {
   }
 
   // Before a long walk from `at`: the rows that its first hops would find unprefetched.
-  void prefetch_from(const Step& at) const {
+  [[gnu::always_inline]] void prefetch_from(const Step& at) const {
     for (i64 i = 1; at.next >= 0 && i <= kAhead; ++i)
       prefetch(at.seen.slot + i * u64(at.next - at.seen.id));
   }

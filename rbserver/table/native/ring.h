@@ -211,8 +211,9 @@ struct Ring {
   }
 
   // Longer rows are left to the hardware, which follows a sequential copy by itself.
+  // Every helper that only prefetches must be inlined: GCC deletes calls that have no effect.
   template <int kForWriting = 0>
-  void prefetch(u64 slot) const {
+  [[gnu::always_inline]] void prefetch(u64 slot) const {
     const auto start = reinterpret_cast<uintptr_t>(&at(slot));
     const uintptr_t end = start + std::min<size_t>(stride, 512);
     for (uintptr_t line = start & ~uintptr_t{63}; line < end; line += 64) {

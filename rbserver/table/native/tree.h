@@ -107,7 +107,7 @@ class Tree {
     return false;
   }
 
-  void prefetch_path(u64 slot) const {
+  [[gnu::always_inline]] void prefetch_path(u64 slot) const {
     __builtin_prefetch(&leaves_[slot], 1);
     for (size_t depth = 0; depth < std::min<size_t>(levels_.size(), 2); ++depth) {
       slot /= kFanout;
