@@ -70,6 +70,7 @@ class Ours(TorchLike):
             "pass": {"sampler": rbclient.WithoutReplacement()},
             "slices": {"window": rbclient.Slice(SLICE_STEPS), "layout": "time"},
         }.get(line.kind, {})
+        options["output"] = "numpy" if convert is dict else None
         capacity = line.workload.capacity
         if mode in ("served", "TCP"):
             settings = {"listen": "tcp://127.0.0.1:0", "insecure": True} if mode == "TCP" else {}

@@ -8,7 +8,6 @@ Every server is a process of its own. The contenders take turns, and each figure
 import contextlib
 import multiprocessing
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -20,6 +19,8 @@ import zmq
 
 import rbclient
 import rbserver
+import report
+from timing import Figure, ratio, take_turns
 from workloads import PIXELS, STATE
 
 TURNS, TURN_S, REVERB_TURN_S = 15, 0.2, 0.5
@@ -103,31 +104,31 @@ def measure(line, keys):
                 turns[f"pipelined{suffix}"] = ours(stack, *line, folder, pipeline=True)
         if workload is STATE and sys.argv[1:]:
             turns["Reverb"] = reverb(stack, writing)
-        rounds = [{name: turn() for name, turn in turns.items()} for _ in range(TURNS)]
-    return {name: statistics.median(one[name] for one in rounds) for name in turns}
+        return dict(zip(turns, take_turns(list(turns.values()), TURNS), strict=True))
+
+
+def rows_of(line, rates):
+    title = f"{line[0].name}: {'extend' if line[1] else 'sample'} {line[2]}"
+    for name in ("ours", "pipelined")[: 1 + line[1]]:
+        pair, peer = (rates[name], rates[f"{name}, keys"]), rates.get("Reverb")
+        bare_pair = rates["bare"], rates["bare, keys"]
+        yield [
+            title + ", pipelined" * (name != "ours"),
+            *(report.cell(own and Figure.of(own)) for own in (*pair, peer)),
+            " / ".join(f"{ratio(own, peer).median:.0f}x" for own in pair if peer),
+            " / ".join(f"{ratio(*two).median:.0%}" for two in zip(pair, bare_pair, strict=True)),
+        ]
 
 
 def main():
     torch.set_num_threads(1)
     os.environ.pop("RBSERVER_KEY", None)
-    print("| Rows a second | Insecure | With keys | Times Reverb | Share of bare pyzmq |")
-    print("| --- | ---: | ---: | ---: | ---: |")
     with tempfile.TemporaryDirectory() as keys:
         keygen = [sys.executable, "-m", "rbserver", "keygen", keys]
         subprocess.run(keygen, check=True, stdout=subprocess.DEVNULL)
-        for line in LINES:
-            rates = measure(line, keys)
-            title = f"{line[0].name}: {'extend' if line[1] else 'sample'} {line[2]}"
-            for name in ("ours", "pipelined")[: 1 + line[1]]:
-                pair = rates[name], rates[f"{name}, keys"]
-                times = [f"{own / rates['Reverb']:.0f}x" for own in pair if "Reverb" in rates]
-                shares = [
-                    f"{a / rates[b]:.0%}" for a, b in zip(pair, ("bare", "bare, keys"), strict=True)
-                ]
-                cells = [title + ", pipelined" * (name != "ours"), *(f"{own:,.0f}" for own in pair)]
-                print(f"| {' | '.join([*cells, ' / '.join(times), ' / '.join(shares)])} |")
-            if "Reverb" in rates:
-                print(f"| {title}, Reverb | {rates['Reverb']:,.0f} | | | |", flush=True)
+        rows = [row for line in LINES for row in rows_of(line, measure(line, keys))]
+    header = ["Rows a second", "Insecure", "With keys", "Reverb", "Times Reverb", "Of bare pyzmq"]
+    report.publish("network", report.table(header, rows))
 
 
 if __name__ == "__main__":

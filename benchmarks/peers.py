@@ -84,8 +84,11 @@ class Baselines:
         self.rb = BaselinesBuffer(
             line.workload.capacity, *spaces, "cpu", envs, handle_timeout_termination=False
         )
-        for _ in range(int(line.workload.capacity * line.filled) // envs):
-            self.rb.add(*step)
+        self.rb.pos = int(self.rb.buffer_size * line.filled) - 1
+        for column in vars(self.rb).values():  # A million calls would take longer than the rest.
+            if isinstance(column, np.ndarray):
+                column[: self.rb.pos] = 1
+        self.rb.add(*step)
 
     def step(self):
         rows, one = self.workload.rows(self.envs), np.ones((self.envs, 1), np.float32)

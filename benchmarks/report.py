@@ -49,11 +49,11 @@ def chart(speed_ups):
         )
     axes.axvline(1, color="black", linewidth=1)
     axes.set_xscale("log")
-    ticks = [0.02, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20]
+    ticks = [0.2, 0.5, 1, 2, 5, 10, 20]
     axes.set_xticks(ticks, [f"{tick}x" for tick in ticks])
     axes.set_yticks(range(len(speed_ups)), list(speed_ups))
     axes.invert_yaxis()
     axes.grid(alpha=0.3)
-    axes.set_xlabel("Speed, as a multiple of the fastest in-process peer's")
+    axes.set_xlabel("Speed, as a multiple of the fastest peer's")
     axes.figure.legend(loc="outside upper center", ncols=len(modes))
     plt.savefig(DOCS / "performance.svg", metadata={"Date": None, "Creator": None})

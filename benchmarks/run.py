@@ -19,8 +19,10 @@ from workloads import LINES
 
 MODES = ("single", "served", "file", "TCP")
 OURS = {mode: [partial(Ours, mode=mode)] for mode in MODES} | {
-    "TensorDict": [partial(Ours, mode="single", convert=as_tensordict)]
+    "TensorDict": [partial(Ours, mode="single", convert=as_tensordict)],
+    "NumPy": [partial(Ours, mode="single", convert=dict)],
 }
+CHARTED = ("single", "NumPy", "served", "file")
 # A column shows the fastest of its variants.
 PEERS = {
     "TorchRL": [partial(TorchRL, convert=convert) for convert in (as_dict, as_tensordict)],
@@ -50,7 +52,7 @@ def fastest_peer(times):
 
 
 def speed_ups(times):
-    return {mode: ratio(times[fastest_peer(times)], times[mode]) for mode in MODES}
+    return {mode: ratio(times[fastest_peer(times)], times[mode]) for mode in CHARTED}
 
 
 def tables(results):
@@ -61,7 +63,7 @@ def tables(results):
         ratios = [*speed_ups(times).values(), ratio(times["TorchRL"], times["TensorDict"])]
         ratios.append(ratio(times["served"], times["copy"]))
         relative.append([title, fastest_peer(times), *(report.cell(r, "x") for r in ratios)])
-    header = ["Speed-up", "Over", *MODES, "TensorDict over TorchRL", "Served, in copies"]
+    header = ["Speed-up", "Over", *CHARTED, "TensorDict over TorchRL", "Served, in copies"]
     return report.table(header, relative), report.table(["Microseconds", *COLUMNS], absolute)
 
 

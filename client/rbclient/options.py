@@ -1,9 +1,9 @@
 """A handle's own options, checked before any table is made or reached."""
 
-import enum
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import EllipsisType
 from typing import Any, Final, TypeAlias
 
 from rbclient import devices
@@ -17,16 +17,9 @@ from rbserver.table.reasons import not_for_queues
 from rbserver.table.schema import Schema
 from rbserver.wire.address import as_path
 
-
-class Default(enum.Enum):
-    DEFAULT = enum.auto()
-
-    def __repr__(self) -> str:
-        return "<default>"
-
-
-DEFAULT: Final = Default.DEFAULT
-Timeout: TypeAlias = float | Default | None
+# A literal, because dynamo would guard any other object in Python at each compiled call.
+DEFAULT: Final = ...
+Timeout: TypeAlias = float | EllipsisType | None
 
 WAIT_S = 600.0  # Long enough for a learner to compile.
 CONNECT_S = 60.0
@@ -44,7 +37,7 @@ class Options:
     schema: Schema | None
     output: str | None
     seed: int | None
-    timeout: float | Default
+    timeout: float | EllipsisType
     key: str | None = None
     pipeline: bool = False
     names_sampler: bool = False

@@ -147,7 +147,7 @@ class Session:
         self._sequence, self._answer = sequence, answer
         return answer
 
-    def _weigh(self, call: Call, rows: int, size: int) -> int:
+    def _check_size(self, call: Call, rows: int, size: int) -> int:
         messages.check_size(rows, size, self._max_message)
         if call.at_once and (rows > _QUICK_ROWS or size > _QUICK_BYTES):
             raise Later
@@ -175,12 +175,14 @@ class Session:
         envs = call.number("envs", 0, messages.MAX_ROWS) if axes[0] else 1
         steps = call.number("steps", 0, messages.MAX_ROWS) if axes[1] else 1
         lead, count = (envs,) * axes[0] + (steps,) * axes[1], envs * steps
-        self._weigh(call, count, count * schema.row_bytes)
-        frames = [memoryview(b"?")] * 2 + call.frames  # So that a missing one is merely malformed.
+        self._check_size(call, count, count * schema.row_bytes)
+        frames = list(call.frames)
+        if len(frames) < flag("prioritized") + flag("named"):
+            raise payloads.malformed("number of frames")
         priority = _array(frames.pop(), "float64", lead) if flag("prioritized") else None
         env_ids = _array(frames.pop(), "int64", (envs,)) if flag("named") else None
         assert self._rows
-        leaves = self._rows.views(frames[2:], lead)
+        leaves = self._rows.views(frames, lead)
         linked, streams = flag("linked") and not table.header.on_full, self._writer.streams
         if linked and (envs > messages.MAX_ENVS or len(streams) + envs > messages.MAX_STREAMS):
             raise ArgumentError(
@@ -212,7 +214,7 @@ class Session:
         return Answer(news, results)
 
     def _cut(self, table: MappedTable, call: Call) -> Answer:
-        self._weigh(call, sum(map(len, call.frames)) // 8, 0)
+        self._check_size(call, sum(map(len, call.frames)) // 8, 0)
         table.cut_streams(_array(call.parts(1)[0], "int64") if call.frames else None)
         return Answer({})
 
@@ -242,7 +244,7 @@ class Session:
         wanted = call.message.get("fields")
         places = None if wanted is None else payloads.places_of(wanted, self._schema_of(table))
         count, one_pass, info = call.number("count", 1), call.flag("one_pass"), call.flag("info")
-        size = self._weigh(
+        size = self._check_size(
             call, count * payloads.steps_of(reading), count * draw_bytes(places, info)
         )
         if call.at_once and isinstance(reading.window, HindsightPlan):  # Episodes have no bound.
@@ -275,7 +277,7 @@ class Session:
     def _read(self, table: MappedTable, call: Call) -> Answer:
         (frame,) = call.parts(1)
         count = len(frame) // 8
-        size = self._weigh(call, count, count * self._schema_of(table).row_bytes)
+        size = self._check_size(call, count, count * self._schema_of(table).row_bytes)
         slots = _array(frame, "int64")
         if ((slots < 0) | (slots >= table.header.capacity)).any():
             raise malformed("index")
@@ -286,13 +288,13 @@ class Session:
         size = self._schema_of(table).row_bytes
         if table.counter("cursor") - 1 <= newer_than:
             return Answer({})
-        self._weigh(call, 1, size)
+        self._check_size(call, 1, size)
         arrays = table.latest(newer_than, False)
         return Answer({}, frames_of(arrays, size) if arrays else [])
 
     def _update_priority(self, table: MappedTable, call: Call) -> Answer:
         targets, priority = call.parts(2)
-        self._weigh(call, len(targets) // 8, 0)
+        self._check_size(call, len(targets) // 8, 0)
         if table.schema() is None:
             return Answer({"taken": False})
         taken = table.update_priority(
@@ -308,7 +310,7 @@ class Session:
         reasons.check_update(table.header, [schema.paths[place] for place in places])
         framing = Framing([Field((), "int64"), *payloads.fields_at(places, schema)])
         count = call.number("count")
-        self._weigh(call, count, count * framing.row_bytes)
+        self._check_size(call, count, count * framing.row_bytes)
         targets, *leaves = framing.views(call.frames, (count,))
         if not table.update(targets.copy(), call.flag("by_slot"), places, leaves, True):
             raise malformed("update")
@@ -319,7 +321,7 @@ class Session:
         values.choice("counter", name, get_args(Counter))
         return Answer({"value": table.counter(name)})
 
-    def _weight(self, table: MappedTable, _: Call) -> Answer:
+    def _weigh(self, table: MappedTable, _: Call) -> Answer:
         return Answer({"weight": table.weigh()})
 
     def _meters(self, table: MappedTable, _: Call) -> Answer:
@@ -342,7 +344,7 @@ class Session:
         first = call.number("first", 0, table.header.slots)
         count = call.number("count", 1, table.header.slots - first)
         size = record_bytes(self._schema_of(table))
-        records = memoryview(bytearray(self._weigh(call, count, count * size)))
+        records = memoryview(bytearray(self._check_size(call, count, count * size)))
         saved = table.export_slots(first, count, records)
         return Answer({"count": saved}, [records[: saved * size]])
 
@@ -382,7 +384,7 @@ _HANDLERS: dict[str, Callable[[Session, MappedTable, Call], Answer]] = {
     "update_priority": Session._update_priority,
     "update": Session._update,
     "counter": Session._counter,
-    "weigh": Session._weight,
+    "weigh": Session._weigh,
     "meters": Session._meters,
     "counters": Session._counters,
     "clear": Session._clear,

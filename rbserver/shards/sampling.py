@@ -14,12 +14,11 @@ from rbserver.shards.members import Members, Shard
 from rbserver.table import _native, reasons
 from rbserver.table.fields import native_columns
 from rbserver.table.interface import Arrays, Places, Weight
-from rbserver.table.reading import Reading, SlicePlan
+from rbserver.table.reading import Reading, SlicePlan, turn
 from rbserver.table.schema import Schema
 from rbserver.wire import payloads
 
 _LONGEST_PAUSE_S = 0.05
-_TURN_S = 2.0  # However short its timeout, a thread waits this long for another's pass.
 _WORD = 2**64 - 1
 _NOT_BEGUN = (0, 0, 0, 0, 0)
 
@@ -113,10 +112,8 @@ class Draw:
         self._fruitless = False  # Whether this call began the pass and has had nothing from it.
 
     def run(self, as_torch: bool) -> Arrays:
-        reader, timeout = self._reader, self._request.timeout
-        if not reader.lock.acquire(timeout=min(max(timeout, _TURN_S), threading.TIMEOUT_MAX)):
-            raise WaitTimeout(f"Another thread's sample is still waiting after {timeout:g} s.")
-        try:
+        reader = self._reader
+        with turn(reader.lock, self._request.timeout):
             before = reader.state if reader.reading.passes else None
             self._call, reader.calls = reader.calls, reader.calls + 1
             if before:
@@ -125,8 +122,6 @@ class Draw:
                 except BaseException:
                     reader.state = before
                     raise
-        finally:
-            reader.lock.release()
         if not before:
             self._fill(self._fill_independently)
         return self._joined(as_torch)

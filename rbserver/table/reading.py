@@ -1,7 +1,12 @@
 """How a handle reads a table, as plain data that any kind of table can act on."""
 
+import contextlib
+import threading
+import time
+from collections.abc import Iterator
 from typing import NamedTuple, TypeAlias
 
+from rbserver.errors import WaitTimeout
 from rbserver.table import _native
 from rbserver.table.dtypes import DTYPES
 from rbserver.table.fields import Ragged, pad_bits
@@ -52,6 +57,18 @@ class Reading(NamedTuple):
     prioritized: bool = False
     passes: Passes | None = None
     window: Plan | None = None
+
+
+@contextlib.contextmanager
+def turn(lock: "threading.Lock", timeout: float) -> Iterator[float]:
+    """Threads take turns at a pass, and wait 2 s for one at least. Yields the timeout's rest."""
+    began = time.monotonic()
+    if not lock.acquire(timeout=min(max(timeout, 2.0), threading.TIMEOUT_MAX)):
+        raise WaitTimeout(f"Another thread's sample is still waiting after {timeout:g} s.")
+    try:
+        yield max(timeout - (time.monotonic() - began), 0.0)
+    finally:
+        lock.release()
 
 
 def native_reader(

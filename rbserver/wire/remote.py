@@ -1,43 +1,40 @@
 """A table that this process reaches over TCP."""
 
 import atexit
-import contextlib
 import functools
 import math
 import mmap
 import os
 import sys
 import threading
-import time
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from rbserver.errors import Closed, ReplayError, Unreachable, WaitTimeout
+from rbserver.errors import ReplayError, Unreachable, WaitTimeout
 from rbserver.table import _native, reasons, system
 from rbserver.table.fields import Field
 from rbserver.table.interface import Arrays, Counter, Places, Weight
-from rbserver.table.mapped import CLOSED
 from rbserver.table.meters import Figures
-from rbserver.table.reading import Reading
+from rbserver.table.reading import Reading, turn
 from rbserver.table.records import Counters, Saved
 from rbserver.table.schema import Schema
 from rbserver.wire import keys, messages, payloads
 from rbserver.wire.address import Endpoint
-from rbserver.wire.channel import Channel, Reply, Target
+from rbserver.wire.channel import Reply, Target
 from rbserver.wire.frames import Framing
 from rbserver.wire.messages import Message
+from rbserver.wire.seats import Seats
 
 _ID = Field((), "int64")
 _FRAMINGS_KEPT = 32
 _LEAVING_S = 10.0  # For the writes of a handle that is dropped, or still open at exit.
 
 _open: "weakref.WeakSet[RemoteTable]" = weakref.WeakSet()
-_inherited: list[object] = []  # A forked child must neither use nor free its parent's sockets.
 
 
 @atexit.register
@@ -74,30 +71,6 @@ class RemoteReader:
         self.lock = threading.Lock()
 
 
-class _Seat:
-    """A thread's channel. Another thread may take it to flush or close it."""
-
-    def __init__(self, target: Target) -> None:
-        self.channel = Channel(target)
-        self.thread = threading.current_thread()
-        self.lock = threading.RLock()
-        self.failure: ReplayError | None = None  # Of a pipelined write, met by another thread.
-
-    def flush(self, timeout: float) -> None:
-        """The caller holds the lock."""
-        try:
-            self.channel.flush(timeout)
-        except ReplayError as error:
-            if not self.channel.pipelining and self.thread is not threading.current_thread():
-                self.failure = type(error)(*error.args)
-            raise
-
-    def report_failure(self) -> None:
-        failure, self.failure = self.failure, None
-        if failure:
-            raise failure
-
-
 class RemoteTable:
     """Implements `WholeTable`. Each thread has a connection of its own.
 
@@ -119,11 +92,9 @@ class RemoteTable:
         self._schema: Schema | None = None
         self._token = memoryview(mmap.mmap(-1, 8, mmap.MAP_PRIVATE))
         self._labels = [Framing([_ID]), Framing([_ID, _ID])]
-        self._seats: list[_Seat] = []
-        self.after_fork()
-        system.watch_forks(self)
+        self._seats = Seats(self._target, pipeline)
         try:
-            self._seat().channel.open(connect_s)
+            self._seats.own().channel.open(connect_s)
         except Unreachable as error:
             raise WaitTimeout(f"{error} It needs `rbserver serve --listen`.") from None
         self.name = str(self._target.table)
@@ -136,39 +107,6 @@ class RemoteTable:
         except Exception:  # The interpreter may be half gone.
             return
 
-    def after_fork(self) -> None:
-        if self._seats:
-            _inherited.append(self._seats)
-        self._seats, self._local, self._seating = [], threading.local(), threading.Lock()
-
-    def _seat(self) -> _Seat:
-        if self._target.closed:
-            raise Closed(self._target.closed)
-        seat: _Seat | None = getattr(self._local, "seat", None)
-        if seat is None:
-            seat = self._local.seat = self._new_seat()
-        if seat.failure:
-            seat.report_failure()
-        return seat
-
-    def _new_seat(self) -> _Seat:
-        """Those of threads that have ended make way, unless `flush` has yet to report on them."""
-        with self._seating:
-            self._seats = seats = [*self._seats, _Seat(self._target)]
-        for old in seats:
-            if not old.thread.is_alive():
-                with old.lock, contextlib.suppress(ReplayError):
-                    old.flush(0)
-                if not (old.channel.pipelining or old.failure):
-                    self._unseat(old)
-        return seats[-1]
-
-    def _unseat(self, seat: _Seat) -> None:
-        with seat.lock:
-            seat.channel.close()
-        with self._seating:
-            self._seats = [other for other in self._seats if other is not seat]
-
     def _call(
         self,
         fields: Message,
@@ -177,9 +115,9 @@ class RemoteTable:
         timeout: float | None = None,
     ) -> Reply:
         """With a `timeout`, the server may wait that long for the table."""
-        seat, waits = self._seat(), timeout is not None
-        if self._pipeline and not all(other.thread.is_alive() for other in self._seats):
-            self._flush(self._timeout, ended_only=True)
+        seat, waits = self._seats.own(), timeout is not None
+        if self._pipeline:
+            self._seats.flush_ended_threads(self._timeout)
         with seat.lock:
             return seat.channel.call(
                 fields, frames, size, self._timeout if timeout is None else timeout, waits
@@ -204,7 +142,7 @@ class RemoteTable:
         return self._schema
 
     def schema(self) -> Schema | None:
-        self._seat()
+        self._seats.own()
         return self._schema or self._adopt(self._call({"op": "schema"}))
 
     def fix_schema(self, schema: Schema) -> Schema:
@@ -260,55 +198,34 @@ class RemoteTable:
             )
         fields["pipelined"] = True
         _flush_as_a_child_ends(os.getpid())
-        seat = self._seat()
+        seat = self._seats.own()
         with seat.lock:
             seat.channel.post(fields, frames, size, timeout)
         return []
 
     def flush(self, timeout: float) -> None:
-        self._seat()
-        self._flush(timeout)
-
-    def _flush(self, timeout: float, ended_only: bool = False) -> None:
-        deadline = time.monotonic() + timeout
-        for seat in self._seats if self._pipeline else ():
-            if not seat.thread.is_alive():
-                seat.report_failure()
-            elif ended_only:
-                continue
-            while seat.channel.pipelining:  # Its own thread may be flushing it already.
-                left = max(round(deadline - time.monotonic(), 2), 0.0)
-                if seat.lock.acquire(timeout=0.05):
-                    try:
-                        seat.flush(left)
-                    finally:
-                        seat.lock.release()
-                    break
-                if not left:
-                    raise WaitTimeout(
-                        f"Another thread's writes are still on their way after {timeout:g} s. "
-                        "Check that a learner is sampling, and flush again."
-                    )
+        self._seats.own()
+        self._seats.flush(timeout)
 
     def cut_streams(self, env_ids: Any) -> None:
         frames = [] if env_ids is None else [env_ids.tobytes()]
         self._check_size(0, sum(map(len, frames)))
         self._call({"op": "cut"}, frames)
-        channel = self._seat().channel
+        channel = self._seats.own().channel
         if env_ids is None:
             channel.streams = _native.Streams()
         for env in () if env_ids is None else env_ids.reshape(-1).tolist():
             channel.streams.forget(env)
 
     def streams(self) -> _native.Streams:
-        seat = self._seat()
+        seat = self._seats.own()
         with seat.lock:
             seat.channel.flush(self._timeout)
             return seat.channel.streams
 
     def replace_streams(self, streams: _native.Streams) -> None:
         self.cut_streams(None)
-        seat = self._seat()
+        seat = self._seats.own()
         with seat.lock:
             seat.channel.close()
             seat.channel.renew(streams)
@@ -344,7 +261,7 @@ class RemoteTable:
         if reader.weight:
             fields["weigh"] = True
         if reader.in_passes:
-            with _turn(reader, timeout) as left:
+            with turn(reader.lock, timeout) as left:
                 reply, frames = self._call({**fields, "state": reader.state}, (), size, left)
                 reader.state = tuple(reply["state"])
         else:
@@ -422,24 +339,24 @@ class RemoteTable:
 
     def meanwhile(self, work: Callable[[], None] | None) -> None:
         """Do `work` during this thread's next call, once that is sent."""
-        self._seat().channel.meanwhile = work
+        self._seats.own().channel.meanwhile = work
 
     def meters(self) -> Figures:
         return dict(self._call({"op": "meters"})[0]["reading"])
 
     def clear(self) -> None:
-        self._flush(self._timeout)
+        self._seats.flush(self._timeout)
         self._call({"op": "clear"})
 
     def finish(self) -> None:
-        self._flush(self._timeout)
+        self._seats.flush(self._timeout)
         self._call({"op": "finish"})
 
     def shortage(self) -> int | None:
         return self._target.shortage
 
     def counters(self) -> Counters:
-        self._flush(self._timeout)
+        self._seats.flush(self._timeout)
         return Counters(*self._call({"op": "counters"})[0]["counters"])
 
     def export_slots(self, first: int, count: int, out: memoryview) -> int:
@@ -450,46 +367,19 @@ class RemoteTable:
     def restore(self, saved: Saved, chunks: Iterable[memoryview]) -> _native.Translation:
         fields, frames = payloads.describe_saved(saved)
         self._check_size(0, max(saved.record_bytes, sum(map(len, frames))))
-        self._flush(self._timeout)
+        self._seats.flush(self._timeout)
         runs = self._call({"op": "begin_load", **fields}, frames)[1][0]
         for chunk in chunks:
             self._call({"op": "load"}, [bytes(chunk)], len(chunk))
         self._call({"op": "end_load"})
         return _native.Translation(payloads.unpack_integers(runs.buffer, 3), [], 0.0, 0.0)
 
-    def close(self, timeout: float | None = None) -> None:
-        """Raises if pipelined writes could not be stored, and closes all the same."""
-        if self._target.closed:
-            return
-        try:
-            if own := getattr(self._local, "seat", None):
-                own.report_failure()
-            self._flush(self._timeout if timeout is None else timeout)
-        except WaitTimeout:
-            raise Unreachable(
-                "The table still held back pipelined writes when the handle was closed, so they "
-                "may or may not have been stored. Call flush() first, with a longer timeout."
-            ) from None
-        finally:
-            self._target.closed = CLOSED
-            for seat in self._seats:
-                self._unseat(seat)
+    def close(self) -> None:
+        self._seats.close(self._timeout)
 
     def leave(self) -> None:
         """Close, where nobody could catch an error."""
         try:
-            self.close(min(self._timeout, _LEAVING_S))
+            self._seats.close(min(self._timeout, _LEAVING_S))
         except ReplayError as error:
             warnings.warn(f"A ReplayBuffer was left unflushed. {error}", stacklevel=1)
-
-
-@contextlib.contextmanager
-def _turn(reader: RemoteReader, timeout: float) -> Iterator[float]:
-    """Threads take turns at a pass. Yields what is left of the timeout."""
-    began = time.monotonic()
-    if not reader.lock.acquire(timeout=min(max(timeout, 2.0), threading.TIMEOUT_MAX)):
-        raise WaitTimeout(f"Another thread's sample is still waiting after {timeout:g} s.")
-    try:
-        yield max(timeout - (time.monotonic() - began), 0.0)
-    finally:
-        reader.lock.release()
