@@ -22,7 +22,11 @@ SANITIZE = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-g1")
 BROKEN = {
     "torn": ("ring.h", "at(seen.slot).stamp.load(kRelaxed) == seen.stamp", "true"),
     "lost": ("ring.h", "id_plus_one.load(kRelaxed) > static_cast<u64>(id)", "stamp == ~0ul"),
-    "wrong_priorities": ("tree.h", "while (leaf::tag(seen) == tag)", "for (tag = leaf::tag(seen);;)"),
+    "wrong_priorities": (
+        "tree.h",
+        "while (leaf::tag(seen) == tag)",
+        "for (tag = leaf::tag(seen);;)",
+    ),
 }
 
 

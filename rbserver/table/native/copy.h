@@ -20,7 +20,7 @@ inline void copy_ends(char* to, const char* from, size_t bytes) {
 
 // Calls `use` with the fastest function that copies `bytes` bytes.
 template <class Use>
-inline void with_copier(size_t bytes, Use&& use) {
+[[gnu::always_inline]] inline void with_copier(size_t bytes, Use&& use) {
   if (bytes > 128) return use([=](char* to, const char* from) { std::memcpy(to, from, bytes); });
   if (bytes > 80) return use([=](char* to, const char* from) { copy_ends<64>(to, from, bytes); });
   if (bytes > 64) return use([=](char* to, const char* from) { copy_ends<48>(to, from, bytes); });

@@ -186,7 +186,7 @@ struct Ring {
   }
 
   // A row that is being updated is still the table's, so it is waited for and not passed over.
-  bool see(u64 slot, i64 floor, Seen& seen) const {
+  [[gnu::always_inline]] bool see(u64 slot, i64 floor, Seen& seen) const {
     const Slot& source = at(slot);
     seen.slot = slot;
     seen.stamp = source.stamp.load(kAcquire);
@@ -214,11 +214,12 @@ struct Ring {
   // Every helper that only prefetches must be inlined: GCC deletes calls that have no effect.
   template <int kForWriting = 0>
   [[gnu::always_inline]] void prefetch(u64 slot) const {
-    const auto start = reinterpret_cast<uintptr_t>(&at(slot));
-    const uintptr_t end = start + std::min<size_t>(stride, 512);
-    for (uintptr_t line = start & ~uintptr_t{63}; line < end; line += 64) {
-      __builtin_prefetch(reinterpret_cast<const void*>(line), kForWriting);
-    }
+    const char* start = reinterpret_cast<const char*>(&at(slot));
+    const size_t last = std::min<size_t>(stride, 512) - 1;
+    // The count is the same for every row, however it lies, so that the loop's end is predicted.
+    for (size_t offset = 0; offset < last; offset += 64)
+      __builtin_prefetch(start + offset, kForWriting);
+    __builtin_prefetch(start + last, kForWriting);
   }
 
   // Kills every row, and returns the new floor. Ids never go back, so no writer in flight can

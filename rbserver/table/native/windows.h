@@ -240,7 +240,8 @@ class RowWindow : public WindowBase {
   }
 
  private:
-  static constexpr size_t kGroup = 8, kAhead = 48;
+  // Small groups spread the prefetches out, so that memory works while rows are copied.
+  static constexpr size_t kGroup = 4, kAhead = 16;
 
   [[gnu::noinline]] bool read_again(Seen& row, size_t place) const {
     for (Rereading rereading(ring_.control); rereading.go_on() && ring_.see_again(row);) {
