@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from rbclient import arrays
-from rbserver.errors import ArgumentError, NoSuchRow, Unreachable
+from rbserver.errors import ArgumentError, NoSuchRow
+from rbserver.table import reasons
 from rbserver.table.interface import Table
 
 
@@ -33,7 +34,7 @@ def slots_of(table: Table, index: object) -> Any:
         raise ArgumentError(f"The index has {slots.ndim} axes, and 2 is the most. Flatten it.")
     for number, shard in enumerate(shards):
         if shard is None and (slots % len(shards) == number).any():
-            raise Unreachable(f"Shard {number} is lost. Read its slots once it is back.")
+            raise reasons.lost_shard(number)
     first = -extents[0] if len(shards) == 1 else 0
     outside = (slots < first) | (slots // len(shards) >= extents[slots % len(shards)])
     if outside.any():

@@ -178,7 +178,7 @@ class Session:
         self._check_size(call, count, count * schema.row_bytes)
         frames = list(call.frames)
         if len(frames) < flag("prioritized") + flag("named"):
-            raise payloads.malformed("number of frames")
+            raise malformed("number of frames")
         priority = _array(frames.pop(), "float64", lead) if flag("prioritized") else None
         env_ids = _array(frames.pop(), "int64", (envs,)) if flag("named") else None
         assert self._rows

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rbserver.errors import Empty, Unreachable, WaitTimeout
+from rbserver.errors import Empty, WaitTimeout
 from rbserver.shards.members import Members, Shard
 from rbserver.table import _native, reasons
 from rbserver.table.fields import native_columns
@@ -312,7 +312,5 @@ class Draw:
 
 def _timed_out(refusal: WaitTimeout | None, timeout: float) -> Exception:
     if refusal is None:
-        return Unreachable(
-            f"No shard can be reached after {timeout:g} s. Check that their servers run."
-        )
+        return reasons.no_shard(timeout)
     return type(refusal)(f"No shard has rows to give after {timeout:g} s. One says: {refusal}")

@@ -13,7 +13,7 @@ import numpy as np
 from rbserver.errors import ArgumentError, NoSuchRow, Unreachable, WaitTimeout
 from rbserver.shards.members import LOSSES, PATIENCE_S, Locator, Members, Shard
 from rbserver.shards.sampling import Draw, Request, ShardReader
-from rbserver.table import masses, meters, system
+from rbserver.table import masses, meters, reasons, system
 from rbserver.table.dtypes import DTYPES, in_numpy
 from rbserver.table.header import Header
 from rbserver.table.interface import Arrays, Counter, Places, WholeTable
@@ -241,7 +241,7 @@ class ShardedTable:
             asked, lambda shard: shard.table.read(own[numbers == shard.number], False)
         )
         for number in set(numbers.tolist()) - set(parts):
-            raise Unreachable(f"Shard {number} is lost. Read its slots once it is back.")
+            raise reasons.lost_shard(number)
         columns = []
         for place, field in enumerate(schema.fields):
             column = np.empty((len(own), *field.shape), DTYPES[field.dtype].carrier)
@@ -293,9 +293,8 @@ class ShardedTable:
         return all(taken.values())
 
     def update_priority(self, targets: Any, by_slot: bool, priority: Any) -> bool:
-        exact = type(targets) is type(priority) is np.ndarray and targets.shape == priority.shape
         kept = self.header.priorities
-        if not (kept and exact and targets.dtype == np.int64 and priority.dtype == np.float64):
+        if not (kept and masses.are_converted(targets, priority)):
             return False
         masses.check(priority, kept)  # Or one shard might take what another refuses.
         return self._route(
@@ -355,9 +354,7 @@ class ShardedTable:
 
 def _pause(deadline: float, timeout: float) -> None:
     if (left := deadline - time.monotonic()) <= 0:
-        raise Unreachable(
-            f"No shard can be reached after {timeout:g} s. Check that their servers run."
-        )
+        raise reasons.no_shard(timeout)
     time.sleep(min(left, _PAUSE_S))
 
 

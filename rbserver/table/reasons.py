@@ -8,6 +8,7 @@ from rbserver.errors import (
     Finished,
     NoSuchRow,
     ReplayError,
+    Unreachable,
     WaitTimeout,
 )
 from rbserver.table import _native
@@ -152,3 +153,13 @@ def _shortfall(reader: _native.Reader) -> str:
     if reader.world_size > 1:
         return f": there are too few to give each of {reader.world_size:,} ranks one. Write more."
     return ". Write more rows."
+
+
+def no_shard(timeout: float) -> Unreachable:
+    return Unreachable(
+        f"No shard can be reached after {timeout:g} s. Check that their servers run."
+    )
+
+
+def lost_shard(number: int) -> Unreachable:
+    return Unreachable(f"Shard {number} is lost. Read its slots once it is back.")

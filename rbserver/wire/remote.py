@@ -13,10 +13,8 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from rbserver.errors import ReplayError, Unreachable, WaitTimeout
-from rbserver.table import _native, reasons, system
+from rbserver.table import _native, masses, reasons, system
 from rbserver.table.fields import Field
 from rbserver.table.interface import Arrays, Counter, Places, Weight
 from rbserver.table.meters import Figures
@@ -293,8 +291,7 @@ class RemoteTable:
         return self._latest(frames, (), as_torch) if frames else None
 
     def update_priority(self, targets: Any, by_slot: bool, priority: Any) -> bool:
-        exact = type(targets) is type(priority) is np.ndarray and targets.shape == priority.shape
-        if not (exact and targets.dtype == np.int64 and priority.dtype == np.float64):
+        if not masses.are_converted(targets, priority):
             return False
         size = self._check_size(targets.size, 16 * targets.size)
         fields = {"op": "update_priority", "by_slot": by_slot}
