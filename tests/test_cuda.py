@@ -4,8 +4,21 @@ import pytest
 import torch
 from tensordict.nn import CudaGraphModule
 
-from helpers import eventually
-from rbclient import ArgumentError, Frames, Prioritized, ReplayBuffer, Slice, WithoutReplacement
+from helpers import OPEN_PORT, eventually
+from rbclient import (
+    ArgumentError,
+    Field,
+    Frames,
+    Hindsight,
+    Mix,
+    Prioritized,
+    Ragged,
+    ReplayBuffer,
+    Slice,
+    Text,
+    WithoutReplacement,
+    connect,
+)
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -122,3 +135,115 @@ def test_cudagraphmodule_is_refused_a_sample_and_works_through_out():
         rb.sample(1, out=batch)
         assert right().item() == turn
     eventually(lambda: rb.stats()["sample_count"] == 180)
+
+
+def compiled_by(mode, function):
+    torch.compiler.reset()
+    return function if mode == "eager" else torch.compile(function, mode=mode, fullgraph=True)
+
+
+each_compiler = pytest.mark.parametrize("mode", ["eager", "default", "reduce-overhead"])
+
+
+@each_compiler
+def test_some_fields_go_to_the_gpu_and_updates_come_back(mode):
+    rb = ReplayBuffer(8, sampler=WithoutReplacement(), device="cuda")
+    rb.extend({"n": torch.arange(8.0), "sum": torch.zeros(8), "unread": torch.zeros(8, 9)})
+
+    def step():
+        batch, info = rb.sample(4, keys=["n", "sum"], return_info=True)
+        rb.update(info, {"sum": batch["sum"] + batch["n"]})
+
+    step = compiled_by(mode, step)
+    for _ in range(20):
+        torch.compiler.cudagraph_mark_step_begin()
+        step()
+    assert rb[:]["sum"].tolist() == [10 * n for n in range(8)]
+
+
+@each_compiler
+def test_rows_made_on_the_gpu_are_written_with_their_priorities(mode):
+    rb = ReplayBuffer(40, sampler=Prioritized(alpha=1, eps=0), device="cuda")
+
+    def step(n):
+        rb.extend({"n": n * 2}, priority=n % 2)
+        batch, info = rb.sample(64, return_info=True)
+        rb.update_priority(info, batch["n"] * 0 + 1)
+        return batch["n"] % 4
+
+    step = compiled_by(mode, step)
+    for first in range(0, 40, 4):
+        torch.compiler.cudagraph_mark_step_begin()
+        assert step(torch.arange(first, first + 4.0, device="cuda")).unique().tolist() == [2]
+    assert rb[:]["n"].tolist() == list(range(0, 80, 2))
+
+
+@pytest.mark.parametrize("prefetch", [0, 2])
+def test_text_stays_on_the_host_and_ragged_values_move(make, prefetch):
+    schema = {"n": Field((), "int64"), "task": Text(8), "tokens": Ragged(3, "int32", pad=-1)}
+    rb = make(4, schema=schema, device="cuda", prefetch=prefetch)
+    n = torch.arange(4, device="cuda")
+    rb.extend({"n": n, "task": list("abcd"), "tokens": [n[:length] for length in range(4)]})
+    batch = rb.sample(20)
+    drawn = batch["n"].tolist()
+    assert batch["task"] == ["abcd"[i] for i in drawn]
+    assert batch["tokens"]["values"].is_cuda and batch["tokens"]["length"].tolist() == drawn
+    assert batch["tokens"]["values"].tolist() == [[*range(i), -1, -1, -1][:3] for i in drawn]
+
+
+@pytest.mark.parametrize("prefetch", [0, 2])
+def test_hindsight_rewards_reach_the_gpu(make, prefetch):
+    window = Hindsight("goal", "t", lambda t, goal: t - goal, strategy="final", ratio=1)
+    rb = make(9, layout="time", window=window, device="cuda", prefetch=prefetch)
+    t = torch.arange(9.0, device="cuda")
+    rb.extend({"t": t, "goal": t * 0, "reward": t * 0, "done": t == 8})
+    for _ in range(5):
+        batch = rb.sample(50)
+        assert batch["reward"].is_cuda and torch.equal(batch["reward"], batch["t"] - 8)
+
+
+@each_compiler
+def test_a_mix_of_a_table_and_shards_is_sampled_and_updated_on_the_gpu(serve, mode):
+    servers = [serve(capacity=4, alpha=1, **OPEN_PORT) for _ in range(2)]
+    own = ReplayBuffer(4, device="cuda")
+    for number, rb in enumerate([own, *(connect(server.address) for server in servers)]):
+        rb.extend({"n": torch.arange(4.0) + 4 * number, "twice": torch.zeros(4)})
+    shards = connect([s.tcp_address for s in servers], sampler=Prioritized(), device="cuda")
+    mix = Mix({own: 1, shards: 3})
+
+    def step():
+        batch, info = mix.sample(400, return_info=True)
+        mix.update(info, {"twice": batch["n"] * 2})
+        mix.update_priority(info, batch["n"])
+        return (batch["n"] >= 4) == info["source"]
+
+    step = compiled_by(mode, step)
+    for _ in range(5):
+        torch.compiler.cudagraph_mark_step_begin()
+        assert step().all()
+    assert own[:]["twice"].tolist() + shards[:]["twice"].tolist() == list(range(0, 24, 2))
+
+
+def test_stable_baselines3_learns_on_the_gpu():
+    from stable_baselines3 import SAC
+
+    from rbclient.integrations import sb3
+
+    options = {"replay_buffer_class": sb3.ReplayBuffer, "learning_starts": 10, "device": "cuda"}
+    buffer = SAC("MlpPolicy", "Pendulum-v1", **options).learn(30).replay_buffer
+    assert buffer.size() == 30 and buffer.sample(4).observations.is_cuda
+
+
+def test_a_torchrl_storage_on_the_gpu_gives_batches_there():
+    from torchrl.data import LazyTensorStorage
+
+    from rbclient.integrations.torchrl import TensorDictPrioritizedReplayBuffer
+    from torchrl_peer import steps
+
+    storage = LazyTensorStorage(20, device="cuda")
+    rb = TensorDictPrioritizedReplayBuffer(storage=storage, alpha=1, beta=1, eps=0)
+    rb.extend(steps(0, 20).cuda())
+    batch = rb.sample(2000)
+    assert batch.device.type == "cuda" and batch["obs"].is_cuda
+    rb.update_tensordict_priority(batch.set("td_error", (batch["index"] == 7).float()))
+    assert rb.sample(50)["index"].unique().tolist() == [7]
