@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
-from torch import Tensor
+from torch import Tensor, autograd
 
 from rbclient import tracing
 from rbclient.forms import FORMS
@@ -64,9 +64,23 @@ def _define(signature: str, real: Callable[..., Any], fake: Callable[..., Any]) 
     name = signature.partition("(")[0]
     library: Any = _library
     library.define(signature, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe))
+    _skip_dispatch(getattr(torch.ops.rbserver, name).default, real)  # First: it changes the hash.
     library.impl(name, real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"rbserver::{name}", fake, lib=_library)
     library._register_effectful_op(f"rbserver::{name}", EffectType.ORDERED)
+
+
+def _skip_dispatch(overload: Any, real: Callable[..., Any]) -> None:
+    """The dispatcher turns every argument into C++ and back, which costs more than a sample. So a
+    call goes through it only if something is tracing, checking or profiling the ops."""
+    dispatch, modes, profiler = overload._op, torch._C._len_torch_dispatch_stack, autograd.profiler
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if kwargs or type(args[0]) is not Tensor or modes() or profiler._is_profiler_enabled:
+            return dispatch(*args, **kwargs)
+        return real(*args)
+
+    overload._op = call
 
 
 def timeout_of(seconds: float) -> Timeout:
