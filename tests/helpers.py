@@ -1,4 +1,5 @@
 import contextlib
+import ctypes
 import multiprocessing
 import os
 import signal
@@ -101,6 +102,16 @@ def mounted(folder, size):
     if subprocess.run([*prefix, "true"], capture_output=True).returncode:
         pytest.skip("needs a mount namespace")
     return prefix
+
+
+@contextlib.contextmanager
+def no_huge_pages():
+    set_thp_disable, prctl = 41, ctypes.CDLL(None).prctl
+    prctl(set_thp_disable, 1, 0, 0, 0)
+    try:
+        yield
+    finally:
+        prctl(set_thp_disable, 0, 0, 0, 0)
 
 
 def cli(*arguments, status=0):

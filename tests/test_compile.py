@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from tensordict import TensorDict
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from helpers import MODES, in_fork, python
@@ -325,3 +326,22 @@ def test_a_handle_made_before_torch_was_imported_compiles():
         print(step(torch.tensor(5)).item())
     """
     assert python(code) == "5"
+
+
+def test_the_ops_show_in_a_profile_and_to_a_dispatch_mode(compiler):
+    rb, seen = ReplayBuffer(4), []
+    rb.add(1.0)
+    step = compiler(lambda: rb.sample(2))
+    step()
+
+    class Spy(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args, kwargs=None):
+            seen.append(op.name())
+            return op(*args)
+
+    with Spy():
+        assert torch.ops.rbserver.counter.default(rb._handle.token, "length").tolist() == 1
+    assert seen == ["rbserver::counter"]
+    with torch.profiler.profile() as profile:
+        assert step().tolist() == [1, 1]
+    assert "rbserver::sample" in [event.name for event in profile.events()]

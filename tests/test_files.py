@@ -1,10 +1,13 @@
 """Tables in files: resuming them, and refusing the ones that cannot be trusted or held."""
 
+import contextlib
 import json
 import os
 import re
+import resource
 import struct
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -22,6 +25,7 @@ from rbclient import (
     StorageError,
     connect,
 )
+from rbserver.table import _native, system
 
 
 @pytest.fixture
@@ -187,3 +191,43 @@ def test_a_small_shared_memory_is_a_message_and_no_crash():
     message, during, after = python(code, prefix=mounted("/dev/shm", "64m")).splitlines()
     assert re.search(r"needs 128,0\d\d,\d+ bytes.* has 66,\d+,\d+ free.*--shm-size", message)
     assert (during, after) == ("['control', 'header']", "[]")
+
+
+def written_bytes():
+    return int(Path("/proc/self/io").read_text().split("wchar:")[1].split()[0])
+
+
+@pytest.mark.parametrize("limit", [None, 10**6], ids=["by system call", "when that fails"])
+def test_long_fields_reach_a_large_table_on_a_disk(tmp_path, cleanup, limit):
+    if system.file_system(system.Descriptor(tmp_path, os.O_RDONLY)) not in ("ext4", "xfs"):
+        pytest.skip("needs ext4 or XFS")
+    random = np.random.default_rng(0)
+    rows = {key: random.integers(0, 256, (30, 40_001), np.uint8) for key in "ab"}
+    rows["n"] = np.arange(30)
+    rb = cleanup.enter_context(ReplayBuffer(1000, path=tmp_path, output="numpy"))
+    rb.extend({key: value[:0] for key, value in rows.items()})
+    limits, before = resource.getrlimit(resource.RLIMIT_FSIZE), written_bytes()
+    with contextlib.ExitStack() as stack:
+        stack.callback(resource.setrlimit, resource.RLIMIT_FSIZE, limits)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (limit or limits[0], limits[1]))
+        rb.extend(rows)
+        rb.update(np.arange(30), {"a": rows["b"]})
+    assert (written_bytes() - before >= 90 * 40_001) == (limit is None)
+    np.testing.assert_equal(rb[:], rows | {"a": rows["b"]})
+
+
+def test_a_table_in_shared_memory_is_mapped_in_huge_pages(serve):
+    probe = _native.Mapping(_native.HUGE_PAGE, -1, False, False)
+    memoryview(probe)[0] = 1
+    if not probe.make_huge(0):
+        pytest.skip("needs Linux 6.1, and a huge page to spare")
+
+    def huge_kib():
+        text = Path("/proc/self/smaps_rollup").read_text()
+        return int(text.split("ShmemPmdMapped:")[1].split()[0])
+
+    address, before = serve(capacity=10**6).address, huge_kib()
+    writer, reader = connect(address), connect(address)
+    writer.extend(torch.arange(10**6))
+    assert torch.equal(reader[:], torch.arange(10**6))
+    assert huge_kib() - before >= 2 * 20_000

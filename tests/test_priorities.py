@@ -35,6 +35,19 @@ def test_draws_and_weights_follow_the_masses(rows, alpha, eps):
     assert np.allclose(weights, (masses[batch] / masses.min()) ** -0.4, rtol=1e-5)
 
 
+@pytest.mark.parametrize("alpha", [1e-3, 0.1, 0.5, 0.6, 1.5, 7])
+def test_masses_are_powers_to_a_floats_precision(tmp_path, alpha):
+    reach = min(87 / alpha, 700)
+    priorities = np.exp(np.random.default_rng(0).uniform(-reach, reach, 5000))
+    priorities[:5] = 0, 1, 4, 5e-324, 1e-310
+    rb = ReplayBuffer(5000, path=tmp_path, sampler=Prioritized(alpha, 0.4, 0))
+    rb.extend(np.arange(5000), priority=priorities)
+    wanted = np.maximum(priorities**alpha, np.finfo(np.float32).tiny * (priorities > 0))
+    np.testing.assert_array_max_ulp(tree_of(tmp_path).masses, wanted.astype(np.float32), 1)
+    assert tree_of(tmp_path).masses[:2].tolist() == [0, 1]
+    assert_tree_exact(tmp_path)
+
+
 def test_draws_within_a_batch_are_independent():
     rb = filled(ReplayBuffer, [1.0, 1.0])
     pairs = [int(a * 2 + b) for a, b in (rb.sample(2) for _ in range(4000))]

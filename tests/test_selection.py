@@ -152,3 +152,15 @@ def test_each_list_of_keys_is_one_graph(compiler):
     assert (compiler.graphs, compiler.breaks) == (2, 0)
     with pytest.raises(ArgumentError, match="'time'"):
         draw(rb, ["time"])
+
+
+@pytest.mark.parametrize("window", [None, Slice(7, end_key=None)])
+def test_fields_of_every_width_come_whole_alone_and_together(window):
+    random, widths = np.random.default_rng(0), [*range(36), 63, 64, 65, 255, 256, 257]
+    rows = {str(width): random.integers(0, 256, (20, width), np.uint8) for width in widths}
+    rb = ReplayBuffer(20, layout="time", window=window, output="numpy", seed=0)
+    rb.extend(rows)
+    together = [random.choice(list(rows), count).tolist() for count in range(2, 40)]
+    for keys in [[key] for key in rows] + together:
+        batch, info = rb.sample(11, keys=keys, return_info=True)
+        np.testing.assert_equal(batch, {key: rows[key][info["index"]] for key in keys})

@@ -294,3 +294,14 @@ def test_a_reader_lapped_in_mid_copy_returns_whole_rows(table, call):
     with table.victim(call, "field read") as victim:
         table.write(CAPACITY)
         assert end(victim, signal.SIGCONT) == 0
+
+
+@pytest.mark.parametrize("window", ["None", "rbclient.Slice(5)"])
+@pytest.mark.parametrize("after", [0, 2])
+def test_a_reader_of_short_fields_lapped_in_mid_copy_returns_whole_rows(table, window, after):
+    table = table(CAPACITY)
+    reader = f"rbclient.connect(address, window={window}, output='numpy')"
+    call = f"rows.count_torn(*{reader}.sample(8, keys=rows.SHORT_KEYS, return_info=True))"
+    with table.victim(call, "field read", after) as victim:
+        table.write(CAPACITY)
+        assert end(victim, signal.SIGCONT) == 0

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from tensordict import TensorDict
 
 import rbserver
-from helpers import assert_distribution, in_fork
+from helpers import assert_distribution, in_fork, no_huge_pages
 from rbclient import (
     ArgumentError,
     Empty,
@@ -175,7 +175,8 @@ def test_threads_and_forked_children_start_their_own_streams(serve):
 def test_a_sample_does_not_scan_a_large_table(serve, sampler):
     address = serve(capacity="10M", alpha=1).address
     writer = connect(address, layout="time", output="numpy")
-    writer.extend({"done": np.arange(10_000_000) % 50 == 49})
+    with no_huge_pages():
+        writer.extend({"done": np.arange(10_000_000) % 50 == 49})
     rb = connect(address, sampler=sampler, window=Slice(4), output="numpy", seed=0)
 
     def mapped_kib():

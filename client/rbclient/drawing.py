@@ -155,7 +155,7 @@ class Drawer:
         reader = self._reader
         if count >= form.smallest_shared:
             reader.threads = _threads()
-        wait = handle.read_wait(timeout)
+        wait = handle.read_timeout if timeout is DEFAULT else handle.read_wait(timeout)
         if self._plain and out is None:
             return self._gather(handle, reader, form, count, False, return_info, wait, None)
 

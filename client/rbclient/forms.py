@@ -115,8 +115,7 @@ class Form:
         build = _native.Structure(self._decoded_outline).build
         wrap: Callable[[dict[str, Any], object], Any] | None = None
         if self.output == "tensordict":
-            make = sys.modules["tensordict"].TensorDict._new_unsafe
-            wrap = functools.partial(make, nested=False)
+            wrap = _tensordict_maker()
         if self.texts:
             return lambda leaves, axes: build(self._decode(leaves), wrap, leaves[0].shape[:axes])
         if wrap:
@@ -157,6 +156,25 @@ def entries_under(schema: Schema, argument: str, key: object) -> list[Path]:
     raise ArgumentError(
         f"{argument} has {show(key)}, which names no field. The table has {schema.known()}."
     )
+
+
+@functools.cache
+def _tensordict_maker() -> Callable[[dict[str, Any], object], Any]:
+    """From a dict that fits and its batch size. Even the unchecked constructor takes a sixth of a
+    small sample, so where that only sets a few constants beside the two, they are copied."""
+    kind = sys.modules["tensordict"].TensorDict
+    unchecked = functools.partial(kind._new_unsafe, nested=False)
+    constants = dict(vars(unchecked({}, arrays.torch().Size())))
+    own = type(constants.pop("_tensordict", None)), constants.pop("_batch_size", None)
+    if own != (dict, ()) or not all(isinstance(c, bool | None) for c in constants.values()):
+        return unchecked
+
+    def make(source: dict[str, Any], batch_size: object) -> Any:
+        made = object.__new__(kind)
+        made.__dict__ = dict(constants, _tensordict=source, _batch_size=batch_size)
+        return made
+
+    return make
 
 
 def _non_tensor(strings: Any, shape: Any) -> Any:

@@ -4,7 +4,6 @@ import contextlib
 import errno
 import fcntl
 import functools
-import mmap
 import os
 import resource
 import socket
@@ -22,6 +21,7 @@ from rbserver.table import _native
 
 _FLOCK = struct.Struct("hhqqi4x")
 _TCP_INFO = struct.Struct("128xQ")  # As far as tcpi_bytes_received.
+_ONE_PAGE_CACHE = ("ext4", "xfs")  # Where writes and mappings are known to share their pages.
 _NETWORK_FILE_SYSTEMS = frozenset(
     [
         "9p",
@@ -226,15 +226,27 @@ def remove_if_empty(folders: list[Path]) -> None:
 
 def map_memory(size: int, file: Descriptor | None = None) -> memoryview:
     """Map a file, shared, or else private zeros. It is unmapped when the last view is dropped."""
-    memory = mmap.mmap(file.fd, size) if file else mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-    if file is None or file_system(file) == "tmpfs":
-        with contextlib.suppress(OSError):  # Not every kernel has huge pages.
-            memory.madvise(mmap.MADV_HUGEPAGE)
-    return memoryview(memory)
+    kind = file_system(file) if file else "tmpfs"
+    fd = file.fd if file else -1
+    return memoryview(_native.Mapping(size, fd, kind == "tmpfs", kind in _ONE_PAGE_CACHE))
+
+
+def _take_huge_pages(file: Descriptor, size: int) -> None:
+    """They spare every client the faults of its first lap, and most of its TLB misses."""
+    with contextlib.suppress(OSError):
+        os.ftruncate(file.fd, size)
+        mapping = _native.Mapping(size, file.fd, True, False)
+        for offset in range(0, size, _native.HUGE_PAGE):
+            # Linux passes over a range that has no page yet.
+            os.posix_fallocate(file.fd, offset, 1)
+            if not mapping.make_huge(offset):
+                return
 
 
 def reserve(file: Descriptor, size: int) -> None:
     """Give a file all its blocks now, so that a full disk is an error here and no SIGBUS later."""
+    if size >= _native.HUGE_PAGE and file_system(file) == "tmpfs":
+        _take_huge_pages(file, size)
     while (error := _native.reserve(file.fd, size)) == errno.EINTR:
         pass
     if error:

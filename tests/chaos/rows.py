@@ -4,9 +4,8 @@ import numpy as np
 
 ENVS = 2
 EPISODE = 13
+SHORT_KEYS = ["key", "reward", "done", "next_key", "goal"]  # They are copied in another way.
 _FRAMES, _PATTERN = np.arange(8)[:, None], np.arange(1, 33)
-
-
 _LATENT = np.arange(1, 65)
 
 
@@ -58,11 +57,13 @@ def _matches(payload, key):
 def count_torn(batch, info):
     """The rows, slices or n-step returns of a batch that nobody could have written."""
     key, last = batch["key"], batch["next_key"]
-    good = _matches(batch["obs"], key) & _matches(batch["next_obs"], last)
-    good &= batch["done"] == _ends(last)
-    first = batch["latent"][..., :1]
-    good &= ((batch["latent"] == first * _LATENT) & (batch["echo"] == batch["latent"])).all(-1)
-    good &= first[..., 0] % np.maximum(2 * key, 1) == key
+    good, blank = (batch["done"] == _ends(last)) & (key >> 32 > 0), key == 0
+    if list(batch) != SHORT_KEYS:
+        good &= _matches(batch["obs"], key) & _matches(batch["next_obs"], last)
+        first = batch["latent"][..., :1]
+        good &= ((batch["latent"] == first * _LATENT) & (batch["echo"] == batch["latent"])).all(-1)
+        good &= first[..., 0] % np.maximum(2 * key, 1) == key
+        blank &= ~batch["obs"].any((-1, -2)) & ~batch["echo"].any(-1)
     later = batch["goal"] - key
     good &= (later >= 0) & (
         later <= (EPISODE - 1 - key % 2**32 % EPISODE) * info.get("hindsight", 0)
@@ -77,7 +78,6 @@ def count_torn(batch, info):
     if "mask" in info:
         real = info["mask"]
         follows = (np.diff(key) == 1) & ~batch["done"][:, :-1] & real[:, :-1]
-        blank = ~batch["obs"].any((-1, -2)) & (key == 0) & ~batch["echo"].any(-1)
         good = np.where(real, good, blank).all(1) & (follows | ~real[:, 1:]).all(1) & real[:, 0]
     if "priority_weight" in info:
         good &= (info["priority_weight"] > 0) & (info["priority_weight"] <= 1)

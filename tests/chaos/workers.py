@@ -109,9 +109,10 @@ def learn(seat, rig, number):
         for s, w in itertools.product(samplers, windows)
     ]
     for turn, rb in enumerate(itertools.cycle(handles)):
+        seat.torn += rows.count_torn(*rb.sample(64, keys=rows.SHORT_KEYS, return_info=True))
         batch, info = rb.sample(16, return_info=True)
         seat.torn += rows.count_torn(batch, info)
-        seat.checked += 16
+        seat.checked += 80
         keys = batch["key"]
         latent = rows.latent_of(keys, turn % 1000)
         for _ in range(8):  # So that faults often land inside one.

@@ -65,6 +65,35 @@ struct Libraries {
 };
 inline Libraries libraries;
 
+inline PyTypeObject* keep_type(nb::object type) {
+  return reinterpret_cast<PyTypeObject*>(type.release().ptr());
+}
+
+inline void use_numpy() {
+  if (libraries.ndarray) return;
+  const nb::module_ numpy = nb::module_::import_("numpy");
+  libraries.numpy_empty = nb::object(numpy.attr("empty")).release();
+  libraries.numpy_scalar = keep_type(numpy.attr("generic"));
+  libraries.ndarray = keep_type(numpy.attr("ndarray"));
+}
+
+inline bool use_torch(nb::handle tensor, nb::handle parameter, nb::handle storage) {
+  const nb::object capsule = nb::getattr(tensor, "__dlpack_c_exchange_api__", nb::none());
+  if (!PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api")) return false;
+  const auto* table =
+      static_cast<dlpack::Exchange*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
+  if (table->major != 1 || !table->lend || !table->adopt) return false;
+  libraries.is_neg = nb::object(tensor.attr("is_neg")).release();
+  libraries.is_conj = nb::object(tensor.attr("is_conj")).release();
+  libraries.storage = nb::object(tensor.attr("untyped_storage")).release();
+  libraries.storage_start = nb::object(storage.attr("data_ptr")).release();
+  libraries.storage_bytes = nb::object(storage.attr("nbytes")).release();
+  libraries.torch = table;
+  libraries.tensor = keep_type(nb::borrow(tensor));
+  libraries.parameter = keep_type(nb::borrow(parameter));
+  return true;
+}
+
 inline bool set_shape(View& view, int ndim, const auto* dims) {
   if (ndim > pool::kMaxDims) return false;
   view.ndim = ndim;

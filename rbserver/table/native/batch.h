@@ -1,6 +1,8 @@
 // The batch that a read fills.
 #pragma once
 
+#include <concepts>
+
 #include "ring.h"
 
 namespace rb {
@@ -19,31 +21,46 @@ struct Batch {
 
   size_t threads = 1;      // That may fill it.
   bool from_disk = false;  // Its rows are probably not in memory.
+  bool has_every_field = true;
+};
 
-  // For a batch of only some fields: from now on, prefetch the stamp and the start of those.
-  void choose_lines(const Ring& ring) {
-    lines_[line_count_++] = 0;
+// Prefetches what a batch wants of a slot: the stamp, and the start of its fields.
+// Every helper that only prefetches must be inlined: GCC deletes calls that have no effect.
+class Lines {
+ public:
+  // The count is the same for every row, however it lies, so that the loop's end is predicted.
+  Lines(const Ring& ring, const Batch& batch) : slots_(ring.slots), stride_(ring.stride) {
+    if (batch.has_every_field) {
+      add(0, std::min<size_t>(stride_, 512));
+      return;
+    }
+    add(0, 1);
     for (size_t i = 0; i < ring.fields.size(); ++i) {
       const Field& field = ring.fields[i];
-      const size_t bytes = field.stored_bytes();
-      for (size_t at = 0; columns[i] && bytes && line_count_ < std::size(lines_); at += 64) {
-        lines_[line_count_++] = sizeof(Slot) + field.offset + std::min(at, bytes - 1);
-        if (at + 1 >= bytes) break;
-      }
+      if (batch.columns[i]) add(sizeof(Slot) + field.offset, field.stored_bytes());
     }
   }
 
-  bool has_every_field() const { return line_count_ == 0; }
-
-  [[gnu::always_inline]] void prefetch(const Ring& ring, u64 slot) const {
-    if (has_every_field()) return ring.prefetch(slot);
-    const char* start = reinterpret_cast<const char*>(&ring.at(slot));
-    for (size_t i = 0; i < line_count_; ++i) __builtin_prefetch(start + lines_[i]);
+  [[gnu::always_inline]] void prefetch(std::convertible_to<u64> auto... slots) const {
+    const char* const starts[] = {slots_ + slots * stride_...};
+    for (size_t i = 0; i < count_; ++i) {
+      for (const char* start : starts) __builtin_prefetch(start + offsets_[i]);
+    }
   }
 
  private:
-  size_t lines_[12];  // Offsets within a slot.
-  size_t line_count_ = 0;
+  void add(size_t first, size_t bytes) {
+    const size_t last = first + bytes - 1;
+    for (size_t at = first; bytes && count_ < std::size(offsets_); at += 64) {
+      const size_t offset = std::min(at, last);
+      if (!count_ || stride_ % 64 || offset / 64 != offsets_[count_ - 1] / 64)
+        offsets_[count_++] = offset;
+      if (offset == last) break;
+    }
+  }
+
+  const char* slots_;
+  size_t stride_, count_ = 0, offsets_[12];
 };
 
 constexpr size_t kTaskBytes = 128 << 10;

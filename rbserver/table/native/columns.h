@@ -38,6 +38,24 @@ struct Column {
   }
 };
 
+using ColumnArgs = std::tuple<std::tuple<uint8_t, uint8_t, uint16_t>, nb::object, std::vector<i64>>;
+
+inline std::vector<Column> columns_of(const std::vector<ColumnArgs>& fields) {
+  use_numpy();
+  const nb::object numpy_dtype = nb::module_::import_("numpy").attr("dtype");
+  std::vector<Column> columns;
+  for (const auto& [type, carrier, shape] : fields) {
+    const auto [code, bits, lanes] = type;
+    const nb::object dtype = numpy_dtype(carrier);
+    if (nb::cast<int>(dtype.attr("itemsize")) * 8 != bits * lanes) {
+      throw nb::value_error("a field's two types differ in width");
+    }
+    if (shape.size() > pool::kMaxDims - 2) throw nb::value_error("a field has too many axes");
+    columns.push_back({{{code, bits, lanes}, dtype}, shape});
+  }
+  return columns;
+}
+
 // The memory of a write's leaves, which all share the batch axes `lead()`.
 class Inputs {
  public:

@@ -214,10 +214,13 @@ inline void copy_past_cache(char* to, const char* from, size_t bytes) {
 #endif
 }
 
+// On a disk, a store faults on each page that has been written back, and first reads any that is
+// not cached. A system call does neither.
 inline void store_field(const Ring& ring, const Field& field, char* row, const char* from) {
-  constexpr size_t kLongCopy = 4096, kBeyondCaches = 64 << 20;
+  constexpr size_t kLongCopy = 4096, kLongWrite = 16 << 10, kBeyondCaches = 64 << 20;
   if (field.bytes >= kLongCopy && ring.capacity * ring.stride >= kBeyondCaches) {
-    copy_past_cache(row + field.offset, from, field.bytes);
+    if (field.bytes < kLongWrite || !ring.file.write(row + field.offset, from, field.bytes))
+      copy_past_cache(row + field.offset, from, field.bytes);
   } else {
     with_copier(field.bytes, [&](auto copy) { copy(row + field.offset, from); });
   }

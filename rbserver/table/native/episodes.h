@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstring>
+#include <optional>
 
 #include "batch.h"
 
@@ -44,9 +45,9 @@ enum Hop {
 // word by word stalls the CPU.
 class Walker {
  public:
-  // The rows ahead are prefetched for `batch`, or for their marks alone if that is null.
-  Walker(const Ring& ring, const EpisodeRule& rule, const Batch* batch, i64 floor)
-      : ring_(ring), rule_(rule), batch_(batch), floor_(floor) {}
+  // The rows ahead are prefetched by `lines`, or for their marks alone if there are none.
+  Walker(const Ring& ring, const EpisodeRule& rule, std::optional<Lines> lines, i64 floor)
+      : ring_(ring), rule_(rule), lines_(lines), floor_(floor) {}
 
   [[gnu::always_inline]] bool load(u64 slot, Step& step) {
     ++rows_visited;
@@ -67,9 +68,11 @@ class Walker {
     return false;
   }
 
-  // Moves `at` only if it returns kMoved; likewise `back`.
-  [[gnu::always_inline]] Hop forward(Step& at) {
+  // Moves `at` only if it returns kMoved; likewise `back`. The walk may go on for `hops_left`.
+  [[gnu::always_inline]] Hop forward(Step& at, u64 hops_left = ~u64{0}) {
     if (at.ends || at.next == kCut) return kEdge;
+    if (at.next < 0 || at.next > kIdMask) return kUnknown;
+    if (hops_left > kAhead) prefetch(at.seen.slot + (kAhead + 1) * u64(at.next - at.seen.id));
     Step to;
     if (!neighbour(at, at.next, +1, to)) return kUnknown;
     if (to.trajectory != at.trajectory) return kEdge;
@@ -79,6 +82,7 @@ class Walker {
 
   Hop back(Step& at) {
     if (at.step == 0) return kEdge;
+    prefetch(at.seen.slot + (kAhead + 1) * (u64(at.previous) - at.seen.id));
     Step to;
     if (!neighbour(at, at.previous, -1, to) || to.next != at.seen.id) return kUnknown;
     if (to.ends || to.trajectory != at.trajectory) return kEdge;
@@ -89,30 +93,29 @@ class Walker {
   // Loads the row `id`, if it is `steps` along the stream of `from`.
   [[gnu::always_inline]] bool neighbour(const Step& from, i64 id, i64 steps, Step& to) {
     if (id < 0 || id > kIdMask) return false;
-    // Neighbours are usually near and evenly spaced, which saves a division and guides a prefetch.
-    const u64 distance = id - from.seen.id;
-    u64 slot = from.seen.slot + distance;
+    u64 slot = from.seen.slot + (id - from.seen.id);  // Usually near, which saves a division.
     if (slot >= ring_.capacity) slot = ring_.slot_of(id);
-    if (steps == 1 || steps == -1) prefetch(slot + kAhead * distance);
     return load(slot, to) && to.seen.id == id && to.stream == from.stream &&
            to.step == from.step + steps;
   }
 
-  // Before a long walk from `at`: the rows that its first hops would find unprefetched.
-  [[gnu::always_inline]] void prefetch_from(const Step& at) const {
-    for (i64 i = 1; at.next >= 0 && i <= kAhead; ++i)
-      prefetch(at.seen.slot + i * u64(at.next - at.seen.id));
+  // Before a walk from `slot`: the rows that its first hops would find unprefetched. Neighbours are
+  // usually evenly spaced, and a wrong guess only wastes a read.
+  [[gnu::always_inline]] void prefetch_from(u64 slot, u64 hops = kAhead) const {
+    const i64 next = ring_.links[slot].next.load(kRelaxed);
+    const u64 distance = next + u64{1} - ring_.at(slot).id_plus_one.load(kRelaxed);
+    for (u64 i = 1; next >= 0 && i <= std::min(hops, kAhead); ++i) prefetch(slot + i * distance);
   }
 
   u64 rows_visited = 0;
 
  private:
-  static constexpr i64 kAhead = 8;
+  static constexpr u64 kAhead = 8;
 
   [[gnu::always_inline]] void prefetch(u64 slot) const {
     if (slot >= ring_.capacity) return;
     __builtin_prefetch(&ring_.links[slot]);
-    if (batch_) return batch_->prefetch(ring_, slot);
+    if (lines_) return lines_->prefetch(slot);
     __builtin_prefetch(&ring_.at(slot));
     __builtin_prefetch(ring_.row(slot) +
                        (rule_.ends.empty() ? rule_.trajectory : rule_.ends[0]).offset);
@@ -120,7 +123,7 @@ class Walker {
 
   const Ring& ring_;
   const EpisodeRule& rule_;
-  const Batch* batch_;
+  std::optional<Lines> lines_;
   i64 floor_;
 };
 

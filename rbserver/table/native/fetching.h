@@ -44,8 +44,8 @@ inline void read_ahead(const Ring& ring, const WindowSpec& window, const Batch& 
     }
   }
   for (const u64 slot : slots) {
-    hints.add(&ring.at(slot), batch.has_every_field() ? ring.stride : sizeof(Slot));
-    for (size_t i = 0; !batch.has_every_field() && i < ring.fields.size(); ++i) {
+    hints.add(&ring.at(slot), batch.has_every_field ? ring.stride : sizeof(Slot));
+    for (size_t i = 0; !batch.has_every_field && i < ring.fields.size(); ++i) {
       const Field& field = ring.fields[i];
       if (batch.columns[i]) hints.add(ring.row(slot) + field.offset, field.stored_bytes());
     }

@@ -32,7 +32,7 @@ class HindsightWindow : public WindowBase {
     constexpr i64 kSteps = Shortcuts::kSteps;
     const Shortcuts& shortcuts = *spec_.shortcuts;
     const i64 era = ring_.control->mark_updates.load();
-    walker_.prefetch_from(at);
+    walker_.prefetch_from(at.seen.slot);
     trail_.assign(1, {at.step, at.seen.id});
     for (i64 from = kNoRow; trail_.size() <= ring_.capacity;) {
       if (at.step % kSteps == 0) {
@@ -52,7 +52,8 @@ class HindsightWindow : public WindowBase {
   bool jump(Step& at, const Mark& mark) {
     Step to;
     if (!walker_.neighbour(at, mark.id, mark.step - at.step, to)) return false;
-    walker_.prefetch_from(at = to);
+    at = to;
+    walker_.prefetch_from(at.seen.slot);
     return true;
   }
 

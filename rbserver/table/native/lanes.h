@@ -8,12 +8,16 @@
 #include <cmath>
 #include <cstring>
 #include <utility>
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
 
 #include "layout.h"
 
 namespace rb::lanes {
 
 using Floats = float __attribute__((vector_size(16)));
+using Words = u32 __attribute__((vector_size(16)));
 using Doubles = double __attribute__((vector_size(16)));
 
 struct Group {
@@ -30,14 +34,18 @@ T load(const void* from) {
 // The masses of eight leaves, without their tags.
 inline std::pair<Floats, Floats> masses(const atomic<u64>* leaves) {
   const auto four = [](const atomic<u64>* from) {
-    const Floats a = load<Floats>(from), b = load<Floats>(from + 2);
-    return Floats{a[0], a[2], b[0], b[2]};
+    return __builtin_shufflevector(load<Floats>(from), load<Floats>(from + 2), 0, 2, 4, 6);
   };
   return {four(leaves), four(leaves + 4)};
 }
 
 inline Group widen(Floats a, Floats b) {
+#ifdef __SSE2__  // GCC would take the upper halves through the stack.
+  return {{_mm_cvtps_pd(a), _mm_cvtps_pd(_mm_movehl_ps(a, a)), _mm_cvtps_pd(b),
+           _mm_cvtps_pd(_mm_movehl_ps(b, b))}};
+#else
   return {{Doubles{a[0], a[1]}, Doubles{a[2], a[3]}, Doubles{b[0], b[1]}, Doubles{b[2], b[3]}}};
+#endif
 }
 
 inline double sum(const Group& group) {
@@ -46,15 +54,16 @@ inline double sum(const Group& group) {
   return halves[0] + halves[1];
 }
 
-// The bits of the smallest positive lane, or 0 if there is none.
+// The bits of the smallest positive lane, or 0 if there is none. Lanes are 0 or normal floats.
+// Mirroring their bits reverses their order and turns 0 into -0, so that a maximum finds it.
 inline u32 least_positive(Floats a, Floats b) {
-  const Floats none = {INFINITY, INFINITY, INFINITY, INFINITY};
-  a = a > 0 ? a : none;
-  b = b > 0 ? b : none;
-  const Floats both = a < b ? a : b;
-  const float least = std::min(std::min(both[0], both[2]), std::min(both[1], both[3]));
-  const u32 bits = std::bit_cast<u32>(least);
-  return bits == std::bit_cast<u32>(INFINITY) ? 0 : bits;
+  constexpr u32 kMirror = 1u << 31;
+  const auto mirrored = [](Floats x) { return Floats(kMirror - Words(x)); };
+  const auto larger = [](Floats x, Floats y) { return x > y ? x : y; };
+  Floats most = larger(mirrored(a), mirrored(b));
+  most = larger(most, __builtin_shufflevector(most, most, 2, 3, 0, 1));
+  most = larger(most, __builtin_shufflevector(most, most, 1, 0, 3, 2));
+  return kMirror - Words(most)[0];
 }
 
 // Returns the child that `point` falls in and makes `point` relative to it, without a branch.

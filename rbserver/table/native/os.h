@@ -94,6 +94,55 @@ inline void yield() { sched_yield(); }
   for (;;) pause();
 }
 
+constexpr size_t kHugePage = 2 << 20;
+
+// Null, with errno set, if it fails. Memory that is on no disk is offered for huge pages.
+inline char* map(size_t size, int fd, bool in_memory) {
+  static const size_t page = sysconf(_SC_PAGESIZE);
+  if (size >> 60) return errno = ENOMEM, nullptr;
+  size = (size + page - 1) / page * page;
+  const size_t slack = size < kHugePage ? 0 : kHugePage;
+  constexpr int kPrivate = MAP_PRIVATE | MAP_ANONYMOUS;
+  char* room = static_cast<char*>(mmap(nullptr, size + slack, PROT_NONE, kPrivate, -1, 0));
+  if (room == MAP_FAILED) return nullptr;
+  const size_t before = slack ? -reinterpret_cast<uintptr_t>(room) % slack : 0;
+  char* start = room + before;
+  const int flags = MAP_FIXED | (fd < 0 ? kPrivate : MAP_SHARED);
+  if (mmap(start, size, PROT_READ | PROT_WRITE, flags, fd, 0) == MAP_FAILED) {
+    const int error = errno;
+    munmap(room, size + slack);
+    return errno = error, nullptr;
+  }
+  if (before) munmap(room, before);
+  if (slack) munmap(start + size, slack - before);
+  if (in_memory) madvise(start, size, MADV_HUGEPAGE);
+  return start;
+}
+
+inline int duplicate(int fd) { return fcntl(fd, F_DUPFD_CLOEXEC, 0); }
+
+inline void unmap(char* start, size_t size, int fd) {
+  munmap(start, size);
+  if (fd >= 0) close(fd);
+}
+
+// From Linux 6.1 on, this works on shared memory even where it gets no huge pages by itself.
+inline bool make_huge(char* start) {
+  constexpr int kCollapse = 25;  // MADV_COLLAPSE, which older headers lack.
+  return madvise(start, kHugePage, kCollapse) == 0;
+}
+
+// A file that is mapped from `start` on.
+struct MappedFile {
+  int fd = -1;
+  const char* start = nullptr;
+
+  // As memcpy into the mapping. If it returns false, any part may have been copied.
+  bool write(const char* to, const char* from, size_t bytes) const {
+    return fd >= 0 && pwrite(fd, from, bytes, to - start) == static_cast<ssize_t>(bytes);
+  }
+};
+
 // Gives a file its blocks, and returns an errno or 0. Where the file system cannot, it only sets
 // the size: posix_fallocate would write zeros there, racing with other processes' rows.
 inline int reserve(int fd, i64 size) {

@@ -56,7 +56,7 @@ struct Outputs {
       }
     }
     batch.columns = pointers.data();
-    if (!places.every_field()) batch.choose_lines(ring);
+    batch.has_every_field = places.every_field();
   }
 
   template <class T>

@@ -88,7 +88,7 @@ struct Translation {
 
   float new_mass(const Tree& tree, float mass) const {
     if (alpha == 0) return tree.mass_of(1);
-    if (tree.has_exponent(alpha, eps)) return mass;
+    if (tree.has_exponent(alpha, eps)) return mass > 0 ? std::max(mass, FLT_MIN) : 0;
     const float converted = tree.mass_of(std::max(std::pow(mass, 1 / alpha) - eps, 0.0));
     return std::isnan(converted) ? FLT_MAX : converted;
   }
@@ -128,7 +128,7 @@ inline i64 restore_rows(const Ring& ring, const Tree* tree, const Queue* queue,
     if (id == kNoRow) continue;
     if (queue && !queue->open(id)) return kNoRow;
     if (!claim_reserved(ring, id, slot, held)) continue;
-    if (slot + 8 < ring.capacity) ring.prefetch<1>(slot + 8);
+    if (slot + 8 < ring.capacity) ring.prefetch_to_write(slot + 8);
     for (size_t i = 0; i < columns.size(); ++i) {
       columns[i] = records + sizeof record + translation.offsets[i];
     }

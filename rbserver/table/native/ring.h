@@ -73,6 +73,7 @@ struct Ring {
   size_t stride = 0;
   size_t row_bytes = 0;  // As a row is written and read.
   std::vector<Field> fields;
+  os::MappedFile file;
 
   // This process's client number and generation, as they appear in a stamp.
   u64 owner = 0;
@@ -211,15 +212,10 @@ struct Ring {
   }
 
   // Longer rows are left to the hardware, which follows a sequential copy by itself.
-  // Every helper that only prefetches must be inlined: GCC deletes calls that have no effect.
-  template <int kForWriting = 0>
-  [[gnu::always_inline]] void prefetch(u64 slot) const {
+  [[gnu::always_inline]] void prefetch_to_write(u64 slot) const {
     const char* start = reinterpret_cast<const char*>(&at(slot));
-    const size_t last = std::min<size_t>(stride, 512) - 1;
-    // The count is the same for every row, however it lies, so that the loop's end is predicted.
-    for (size_t offset = 0; offset < last; offset += 64)
-      __builtin_prefetch(start + offset, kForWriting);
-    __builtin_prefetch(start + last, kForWriting);
+    for (size_t offset = 0; offset < std::min<size_t>(stride, 512); offset += 64)
+      __builtin_prefetch(start + offset, 1);
   }
 
   // Kills every row, and returns the new floor. Ids never go back, so no writer in flight can

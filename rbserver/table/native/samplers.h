@@ -235,7 +235,13 @@ inline Status sample_rows(const Ring& ring, const Tree* tree, Reader& reader, co
   double least = *std::min_element(masses, masses + request.filled);
   if (const double in_tree = tree->least_mass(); in_tree > 0) least = std::min(least, in_tree);
   reader.least_mass.store(least, kRelaxed);
-  for (size_t i = 0; i < request.filled; ++i) masses[i] = power(least / masses[i], beta);
+  for (size_t first = 0; first < request.filled; first += kDrawsAtOnce) {
+    const size_t count = std::min(request.filled - first, kDrawsAtOnce);
+    double weights[kDrawsAtOnce];
+    for (size_t i = 0; i < count; ++i) weights[i] = least / masses[first + i];
+    raise_all({weights, count}, beta);
+    std::copy_n(weights, count, masses + first);
+  }
   return kOk;
 }
 

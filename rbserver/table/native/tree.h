@@ -10,15 +10,10 @@
 #include <span>
 
 #include "lanes.h"
+#include "power.h"
 #include "ring.h"
 
 namespace rb {
-
-// To a float's precision, which takes a third of the time wherever the base fits in one.
-inline double power(double base, double exponent) {
-  if (exponent == 1) return base;
-  return base >= FLT_MIN && base <= FLT_MAX ? powf(base, exponent) : std::pow(base, exponent);
-}
 
 namespace leaf {
 inline u64 make(u32 tag, float mass) { return u64{tag} << 32 | std::bit_cast<u32>(mass); }
@@ -72,12 +67,29 @@ class Tree {
     atomic<u64>& state_;
   };
 
-  // NaN for a priority that is negative, not finite, or too large for a float32 mass.
+  // False if a priority is negative, not finite, or too large for a float32 mass.
+  bool masses_of(std::span<const double> priorities, float* masses) const {
+    for (size_t first = 0; first < priorities.size(); first += kRound) {
+      const size_t count = std::min(kRound, priorities.size() - first);
+      double powers[kRound];
+      for (size_t i = 0; i < count; ++i) {
+        powers[i] = priorities[first + i] + eps_;
+        if (!(priorities[first + i] >= 0 && powers[i] <= DBL_MAX)) return false;
+      }
+      raise_all({powers, count}, alpha_);
+      for (size_t i = 0; i < count; ++i) {
+        if (powers[i] > FLT_MAX) return false;
+        const bool positive = priorities[first + i] + eps_ > 0;
+        masses[first + i] = std::max<float>(positive ? FLT_MIN : 0, powers[i]);
+      }
+    }
+    return true;
+  }
+
+  // NaN for a priority that `masses_of` refuses.
   float mass_of(double priority) const {
-    if (!(priority >= 0 && priority <= DBL_MAX)) return NAN;
-    const double base = priority + eps_, mass = power(base, alpha_);
-    if (mass > FLT_MAX) return NAN;
-    return base > 0 ? std::max<float>(mass, FLT_MIN) : mass;
+    float mass;
+    return masses_of({&priority, 1}, &mass) ? mass : NAN;
   }
 
   bool has_exponent(double alpha, double eps) const { return alpha == alpha_ && eps == eps_; }
@@ -93,6 +105,9 @@ class Tree {
   }
 
   u32 tag_of(i64 id) const { return static_cast<u64>(id) / ring_.capacity + 1; }
+  bool is_tag_of(u32 tag, const Seen& row) const {  // Mostly without a division.
+    return u32(tag - 1) * ring_.capacity + row.slot == u64(row.id) || tag == tag_of(row.id);
+  }
   atomic<u64>& leaf_at(u64 slot) const { return leaves_[slot]; }
   double total() const { return levels_.back().sums[0].load(kRelaxed); }
   float least_mass() const { return std::bit_cast<float>(levels_.back().least[0].load(kRelaxed)); }
@@ -120,9 +135,12 @@ class Tree {
   void propagate(std::vector<u64>& nodes) const {
     for (size_t depth = 0; depth < levels_.size(); ++depth) {
       if (nodes.size() >= levels_[depth].count) return rebuild_from(depth);
-      for (u64& node : nodes) node /= kFanout;
-      nodes.erase(std::unique(nodes.begin(), nodes.end()), nodes.end());
-      settle(depth, nodes.size(), [&](size_t i) { return nodes[i]; });
+      size_t count = 0;
+      for (u64 last = ~u64{0}; const u64 child : nodes) {
+        if (child / kFanout != last) nodes[count++] = last = child / kFanout;
+      }
+      nodes.resize(count);
+      settle(depth, nodes.size(), [each = nodes.data()](size_t i) { return each[i]; });
     }
   }
 
@@ -132,7 +150,7 @@ class Tree {
     const double rounding = total() * 0x1p-46;
     for (size_t i = 0; i < points.size(); ++i) draws[i].slot = 0;
     for (size_t depth = levels_.size() - 1; depth-- > 0;) {
-      const Level& level = levels_[depth];
+      const Level level = levels_[depth];
       const void* below = depth ? static_cast<void*>(levels_[depth - 1].sums) : leaves_;
       for (size_t i = 0; i < points.size(); ++i) {
         const u64 first = draws[i].slot * kFanout;
@@ -185,6 +203,8 @@ class Tree {
   }
 
  private:
+  static constexpr size_t kRound = 64;
+
   struct Level {
     atomic<double>* sums;
     atomic<u32>* least;  // The bits of the smallest positive mass below; 0 if there is none.
@@ -200,18 +220,16 @@ class Tree {
 
   atomic<u64>& own_state() const { return ring_.clients[stamp::client(ring_.owner)].state; }
 
-  template <bool kAboveLeaves>
-  Node compute(size_t depth, u64 node) const {
+  static Node compute(const atomic<u64>* leaves, u64 node) {
+    const auto [low, high] = lanes::masses(&leaves[node * kFanout]);
+    return {lanes::sum(lanes::widen(low, high)), lanes::least_positive(low, high)};
+  }
+
+  static Node compute(const Level& below, u64 node) {
     using namespace lanes;
-    if constexpr (kAboveLeaves) {
-      const auto [low, high] = masses(&leaves_[node * kFanout]);
-      return {sum(widen(low, high)), least_positive(low, high)};
-    } else {
-      const Level& below = levels_[depth - 1];
-      const atomic<u32>* least = &below.least[node * kFanout];
-      return {sum(load<Group>(&below.sums[node * kFanout])),
-              least_positive(load<Floats>(least), load<Floats>(least + 4))};
-    }
+    const atomic<u32>* least = &below.least[node * kFanout];
+    return {sum(load<Group>(&below.sums[node * kFanout])),
+            least_positive(load<Floats>(least), load<Floats>(least + 4))};
   }
 
   // Stores parents until a whole round finds them right. One store is not enough: it may be
@@ -219,22 +237,20 @@ class Tree {
   // Rounds are short, or other clients' changes would keep a long one from ever finding rest.
   template <class NodeAt>
   void settle(size_t depth, size_t count, NodeAt node_at) const {
-    constexpr size_t kRound = 64;
     for (size_t first = 0; first < count; first += kRound) {
-      settle_round(depth, std::min(count - first, kRound),
-                   [&](size_t i) { return node_at(first + i); });
+      const size_t end = std::min(first + kRound, count);
+      depth ? settle_round(levels_[depth], levels_[depth - 1], first, end, node_at)
+            : settle_round(levels_[0], leaves_, first, end, node_at);
     }
   }
 
-  template <class NodeAt>
-  void settle_round(size_t depth, size_t count, NodeAt node_at) const {
-    const Level& level = levels_[depth];
+  static void settle_round(Level level, auto children, size_t first, size_t end, auto node_at) {
     for (bool stored = true; stored;) {
       stored = false;
       std::atomic_thread_fence(std::memory_order_seq_cst);  // Earlier stores precede these loads.
-      for (size_t i = 0; i < count; ++i) {
+      for (size_t i = first; i < end; ++i) {
         const u64 node = node_at(i);
-        const Node fresh = depth ? compute<false>(depth, node) : compute<true>(depth, node);
+        const Node fresh = compute(children, node);
         const double sum = level.sums[node].load(kRelaxed);
         if (std::bit_cast<u64>(sum) == std::bit_cast<u64>(fresh.sum) &&
             level.least[node].load(kRelaxed) == fresh.least) {

@@ -13,6 +13,7 @@
 #include "crew.h"
 #include "episodes.h"
 #include "meters.h"
+#include "moves.h"
 #include "shortcuts.h"
 #include "tree.h"
 
@@ -79,8 +80,11 @@ class WindowBase {
         floor_(ring.floor()),
         oldest_(ring.oldest()),
         length_(ring.length()),
-        walker_(ring, spec.episodes, spec.kind == WindowSpec::kHindsight ? nullptr : &batch,
-                oldest_) {}
+        lines_(ring, batch),
+        walker_(ring, spec.episodes,
+                spec.kind == WindowSpec::kHindsight ? std::nullopt : std::optional(lines_),
+                oldest_),
+        moves_(ring, batch.columns) {}
 
   u64 rows_visited() const { return walker_.rows_visited; }
   bool outdated() const { return ring_.floor() != floor_ || ring_.oldest() != oldest_; }
@@ -124,8 +128,12 @@ class WindowBase {
   bool drawn_fairly(const Draw& draw, bool found, const Seen& seen) const {
     if (!tree_) return found;
     if (!found) tree_->mend(draw.slot);
-    return found && draw.slot < length_ && leaf::mass(draw.leaf) > 0 &&
-           leaf::tag(draw.leaf) == tree_->tag_of(seen.id);
+    return found && has_its_mass(draw, seen);
+  }
+
+  [[gnu::always_inline]] bool has_its_mass(const Draw& draw, const Seen& seen) const {
+    return draw.slot < length_ && leaf::mass(draw.leaf) > 0 &&
+           tree_->is_tag_of(leaf::tag(draw.leaf), seen);
   }
 
   // Word by word, for the same reason that hops are inlined.
@@ -134,7 +142,8 @@ class WindowBase {
     row.slot = at.seen.slot, row.stamp = at.seen.stamp, row.id = at.seen.id;
   }
 
-  void gather(const Seen* rows, size_t count, size_t place) const {
+  [[gnu::always_inline]] void gather(const Seen* rows, size_t count, size_t place) const {
+    if (moves_) return moves_.copy(rows, count, place);
     gather_rows(ring_, rows, count, batch_.columns, place);
   }
 
@@ -148,7 +157,7 @@ class WindowBase {
     return ring_.intact(rows[0]);  // The oldest.
   }
 
-  void label(const Seen* rows, size_t count, size_t place) {
+  [[gnu::always_inline]] void label(const Seen* rows, size_t count, size_t place) {
     ages.add(rows, count);
     for (size_t i = 0; batch_.ids && i < count; ++i) {
       batch_.slots[place + i] = rows[i].slot;
@@ -158,11 +167,17 @@ class WindowBase {
 
   template <class ReadOne>
   size_t read_each(std::span<const Draw> draws, size_t place, ReadOne read_one) {
-    for (size_t i = 0; i < draws.size(); ++i) {
-      if (i + 4 < draws.size()) {
-        batch_.prefetch(ring_, draws[i + 4].slot);
-        __builtin_prefetch(&ring_.links[draws[i + 4].slot]);
+    // Anchors are prefetched first, and then, by their links, the rows that follow them.
+    const size_t soon = spec_.length > 8 ? 1 : 3, later = soon + 4;
+    for (size_t next = 0; next < draws.size() + later; ++next) {
+      if (next < draws.size()) {
+        lines_.prefetch(draws[next].slot);
+        __builtin_prefetch(&ring_.links[draws[next].slot]);
       }
+      if (const size_t i = next - later + soon; i < draws.size())
+        walker_.prefetch_from(draws[i].slot, spec_.length - 1);
+      if (next < later) continue;
+      const size_t i = next - later;
       bool whole;
       Rereading rereading(ring_.control);
       do {
@@ -183,7 +198,9 @@ class WindowBase {
   const Batch& batch_;
   const i64 floor_, oldest_;
   const u64 length_;
+  const Lines lines_;
   Walker walker_;
+  Moves moves_;
   std::vector<Seen> rows_;
   bool updated_ = false;  // An update spoiled the last copy.
 };
@@ -193,20 +210,64 @@ class RowWindow : public WindowBase {
  public:
   using WindowBase::WindowBase;
 
-  // Rows are copied a field at a time in groups, while the next group is prefetched. The longest
-  // go one by one, which gives a writer the least time to overtake them.
   size_t read(std::span<const Draw> draws, size_t place) {
-    const size_t bytes = batch_.row_bytes;
-    const size_t group = bytes <= kLongField ? kGroup : bytes <= 1 << 20 ? kStreams : 1;
     walker_.rows_visited += draws.size();
-    for (size_t i = 0; i < std::min(kAhead, draws.size()); ++i)
-      batch_.prefetch(ring_, draws[i].slot);
+    for (size_t i = 0; i < std::min(kAhead, draws.size()); ++i) lines_.prefetch(draws[i].slot);
+    if (!moves_) return read_any(draws, place);
+    const Draw *next = draws.data(), *end = next + draws.size();
+    for (; end - next >= i64{kGroup}; next += kGroup) {
+      if (end - next >= i64{kAhead + kGroup}) {
+        const Draw* soon = next + kAhead;
+        lines_.prefetch(soon[0].slot, soon[1].slot, soon[2].slot, soon[3].slot);
+      }
+      place = read_group(next, place) ? place + kGroup : read_any({next, kGroup}, place);
+    }
+    return read_any({next, end}, place);
+  }
+
+  // Every slot counts, so that ranks agree on their shares whatever writers are doing.
+  bool fits(u64) const { return true; }
+
+  template <class Found>
+  void scan(u64 length, Found found) const {
+    Seen seen;
+    for (u64 slot = 0; slot < length; ++slot) {
+      if (ring_.see(slot, oldest_, seen)) found(slot);
+    }
+  }
+
+ private:
+  // Small groups spread the prefetches out, so that memory works while rows are copied.
+  static constexpr size_t kGroup = Moves::kRowsAtOnce, kAhead = 16;
+
+  // Short rows, all or none.
+  [[gnu::always_inline]] bool read_group(const Draw* draws, size_t place) {
+    Seen rows[kGroup];
+#pragma GCC unroll 4
+    for (size_t i = 0; i < kGroup; ++i) {
+      if (!ring_.see(draws[i].slot, oldest_, rows[i])) return false;
+    }
+    moves_.copy(rows, kGroup, place);
+#pragma GCC unroll 4
+    for (size_t i = 0; i < kGroup; ++i) {
+      if (!ring_.intact(rows[i]) || (tree_ && !has_its_mass(draws[i], rows[i]))) return false;
+    }
+    label(rows, kGroup, place);
+    for (size_t i = 0; batch_.masses && i < kGroup; ++i)
+      batch_.masses[place + i] = leaf::mass(draws[i].leaf);
+    return true;
+  }
+
+  // Passes over the rows that are not whole. The longest are copied alone, which gives a writer
+  // the least time to overtake them.
+  [[gnu::noinline]] size_t read_any(std::span<const Draw> draws, size_t place) {
+    const size_t group = batch_.row_bytes <= 1 << 20 ? kGroup : 1;
     for (size_t next = 0; next < draws.size();) {
       Seen rows[kGroup];
       float masses[kGroup];
       size_t count = 0;
       for (; count < group && next < draws.size(); ++next) {
-        if (next + kAhead < draws.size()) batch_.prefetch(ring_, draws[next + kAhead].slot);
+        if (next + kAhead < draws.size()) lines_.prefetch(draws[next + kAhead].slot);
         const bool found = ring_.see(draws[next].slot, oldest_, rows[count]);
         masses[count] = leaf::mass(draws[next].leaf);
         count += drawn_fairly(draws[next], found, rows[count]);
@@ -228,21 +289,6 @@ class RowWindow : public WindowBase {
     return place;
   }
 
-  // Every slot counts, so that ranks agree on their shares whatever writers are doing.
-  bool fits(u64) const { return true; }
-
-  template <class Found>
-  void scan(u64 length, Found found) const {
-    Seen seen;
-    for (u64 slot = 0; slot < length; ++slot) {
-      if (ring_.see(slot, oldest_, seen)) found(slot);
-    }
-  }
-
- private:
-  // Small groups spread the prefetches out, so that memory works while rows are copied.
-  static constexpr size_t kGroup = 4, kAhead = 16;
-
   [[gnu::noinline]] bool read_again(Seen& row, size_t place) const {
     for (Rereading rereading(ring_.control); rereading.go_on() && ring_.see_again(row);) {
       gather(&row, 1, place);
@@ -260,7 +306,7 @@ class SliceWindow : public WindowBase {
 
   size_t read(std::span<const Draw> draws, size_t place) {
     return read_each(draws, place, [&](const Step& anchor, size_t at) {
-      return find_rows(anchor) && copy_rows(anchor, at);
+      return find_rows(anchor, at) && copy_rows(anchor, at);
     });
   }
 
@@ -288,22 +334,34 @@ class SliceWindow : public WindowBase {
   }
 
  private:
-  // Sets `rows_` to at most `limit` rows from `at` on, and says what stopped it.
-  Hop collect(Step at, size_t limit) {
+  static constexpr size_t kNowhere = SIZE_MAX;
+
+  // Sets `rows_` to at most `limit` rows from `at` on, and says what stopped it. Given a place,
+  // it copies short rows there as it goes, while the next ones are on their way from memory.
+  Hop collect(Step at, size_t limit, size_t place = kNowhere) {
+    constexpr size_t kGroup = Moves::kRowsAtOnce;
+    const bool copying = moves_ && place != kNowhere;
     rows_.assign(1, at.seen);
     Hop hop = kMoved;
-    while (rows_.size() < limit && (hop = walker_.forward(at)) == kMoved) remember(at);
+    size_t count = 1;
+    while (count < limit && (hop = walker_.forward(at, limit - count)) == kMoved) {
+      remember(at);
+      if (++count % kGroup == 0 && copying)
+        moves_.copy(&rows_[count - kGroup], kGroup, place * limit + count - kGroup);
+    }
+    copied_ = copying ? count / kGroup * kGroup : 0;
     return hop;
   }
 
-  bool find_rows(Step at) {
-    const Hop end = collect(at, spec_.length);
+  bool find_rows(Step at, size_t place = kNowhere) {
+    const Hop end = collect(at, spec_.length, place);
     if (rows_.size() == spec_.length || spec_.pad == Pad::kTail) return true;
     const bool may_be_whole = spec_.pad == Pad::kShort && end == kEdge;
     if (!tree_) return may_be_whole && walker_.back(at) == kEdge;
 
     const size_t ahead = rows_.size();
     Hop start = kMoved;
+    copied_ = 0;
     while (rows_.size() < spec_.length && (start = walker_.back(at)) == kMoved) {
       remember(at);
     }
@@ -335,7 +393,7 @@ class SliceWindow : public WindowBase {
         gather(rows_.data() + at, std::min(each, count - at), first + at);
       });
     } else {
-      gather(rows_.data(), count, first);
+      gather(rows_.data() + copied_, count - copied_, first + copied_);
     }
     if (!all_unchanged(rows_.data(), count)) return false;
     if (padding) pad(first + count, padding);
@@ -347,6 +405,8 @@ class SliceWindow : public WindowBase {
     batch_.anchor_ids[place] = anchor.seen.id;
     return true;
   }
+
+  size_t copied_ = 0;  // Of `rows_`.
 };
 
 // The drawn row, with the rewards of up to n steps summed and the outcome of the last of them.
@@ -362,8 +422,9 @@ class NStepWindow : public WindowBase {
   bool fold(Step at, size_t place) {
     rows_.assign(1, at.seen);
     double discount = spec_.gamma;
-    for (; rows_.size() < spec_.length && walker_.forward(at) == kMoved; discount *= spec_.gamma) {
+    for (u64 left = spec_.length - 1; left && walker_.forward(at, left) == kMoved; --left) {
       remember(at);
+      discount *= spec_.gamma;
     }
     for (size_t i = 0; i < ring_.fields.size(); ++i) {
       const Seen& source = spec_.from_last_step[i] ? rows_.back() : rows_.front();

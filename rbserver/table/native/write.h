@@ -42,7 +42,7 @@ class Claims {
       id = next_id_++;
       slot = next_slot_;
       if (++next_slot_ == ring_.capacity) next_slot_ = 0;
-      if (slot + kAhead < ring_.capacity) ring_.prefetch<1>(slot + kAhead);
+      if (slot + kAhead < ring_.capacity) ring_.prefetch_to_write(slot + kAhead);
       if ((held = ring_.claim(slot, id))) return true;
     }
     return false;
@@ -184,8 +184,8 @@ inline void update_masses(const Ring& ring, const Tree& tree, std::span<const i6
   std::vector<u64> slots(targets.size());
   std::vector<u32> tags(targets.size());
   for (size_t i = 0; i < targets.size(); ++i) {
-    slots[i] = ring.slot_of(targets[i]);
-    tags[i] = tree.tag_of(targets[i]);
+    const u64 slot = ring.slot_of(targets[i]), tag = tree.tag_of(targets[i]);  // One division.
+    slots[i] = slot, tags[i] = tag;
     tree.prefetch_path(slots[i]);
   }
   const i64 floor = ring.oldest();

@@ -1,0 +1,63 @@
+// Python's calls on a table as a whole: clearing, saving, loading and checking it.
+#pragma once
+
+#include "kernel.h"
+#include "records.h"
+
+namespace rb::calls {
+
+// Returns (the new floor,).
+inline nb::object clear(Kernel& self, i64 at_least, i64 reserved) {
+  if (const Status status = self.usable()) return fail(status);
+  i64 floor;
+  {
+    const LongWork work(self.tree() ? self.ring.capacity * sizeof(u64) : 0);
+    floor = clear_rows(self.ring, self.tree(), at_least & kIdMask, reserved & kIdMask);
+  }
+  return nb::make_tuple(floor);
+}
+
+// Fills `out` with the records of `count` slots, and returns (how many there were,).
+inline nb::object export_slots(Kernel& self, u64 first, u64 count, nb::handle out) {
+  if (const Status status = self.ready()) return fail(status);
+  if (first > self.ring.capacity || count > self.ring.capacity - first) return fail(kMismatch);
+  const Memory memory(out, count * (sizeof(Record) + self.ring.row_bytes), 1);
+  size_t saved;
+  {
+    const LongWork work;
+    saved = export_rows(self.ring, self.tree(), self.queue(), first, count, memory.data());
+  }
+  return nb::make_tuple(saved);
+}
+
+// Returns (the highest id written, plus one,), or (-1,) if other clients cut the load short.
+inline nb::object restore(Kernel& self, const Translation& translation, nb::handle records,
+                          u32 count) {
+  if (const Status status = self.ready()) return fail(status);
+  bool fits = translation.offsets.size() == self.ring.fields.size() && count <= 1 << 20;
+  for (size_t i = 0; fits && i < self.ring.fields.size(); ++i) {
+    fits = translation.offsets[i] <= self.ring.row_bytes - self.ring.fields[i].bytes;
+  }
+  if (!fits) return fail(kMismatch);
+  const Memory memory(records, count * (sizeof(Record) + self.ring.row_bytes), 1);
+  i64 end_id;
+  {
+    const LongWork work;
+    end_id = restore_rows(self.ring, self.tree(), self.queue(), translation, memory.data(), count);
+  }
+  return nb::make_tuple(end_id);
+}
+
+inline std::vector<u64> stuck_slots(Kernel& self) {
+  if (self.ready()) return {};
+  const LongWork work;
+  return slots_of_stopped_writers(self.ring);
+}
+
+inline std::array<u64, 3> audit(Kernel& self, bool repair) {
+  if (!self.ring.slots) return {};
+  const LongWork work;
+  return audit_slots(self.ring, self.tree(), repair);
+}
+
+}  // namespace rb::calls

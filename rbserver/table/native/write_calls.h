@@ -1,0 +1,179 @@
+// Python's calls that change rows: each checks its arguments, and then does the work.
+#pragma once
+
+#include "kernel.h"
+#include "outputs.h"
+#include "update.h"
+
+namespace rb::calls {
+
+// A receipt, in the table's files or else in private memory.
+class HeldReceipt {
+ public:
+  HeldReceipt() : own_(std::make_unique<Receipt>()), receipt(*own_), number(0) {}
+  HeldReceipt(nb::handle memory, u64 index)
+      : memory_(std::in_place, memory, sizeof(Receipt), alignof(Receipt)),
+        receipt(*reinterpret_cast<Receipt*>(memory_->data())),
+        number(index % kMaxReceipts + 1) {}
+
+ private:
+  std::unique_ptr<Receipt> own_;
+  std::optional<Memory> memory_;
+
+ public:
+  Receipt& receipt;
+  const u64 number;
+};
+
+struct Priorities {
+  std::vector<double> values;
+  std::vector<float> masses;
+};
+
+// Takes floats of shape `shape`, with or without a last axis of one.
+inline Status read_priorities(Kernel& self, nb::handle priority, Shape shape, Priorities& out) {
+  View view;
+  if (!self.tree() || !view_array(priority, view)) return kMismatch;
+  if (view.ndim == std::ssize(shape) + 1 && view.shape().back() == 1) --view.ndim;
+  const bool wide = view.type == kFloat64;
+  if ((!wide && view.type != kFloat32) || !std::ranges::equal(view.shape(), shape))
+    return kMismatch;
+  out.values.resize(view.elements);
+  out.masses.resize(view.elements);
+  for (size_t i = 0; i < view.elements; ++i) {
+    float narrow;
+    if (wide) {
+      std::memcpy(&out.values[i], view.data + i * sizeof(double), sizeof(double));
+    } else {
+      std::memcpy(&narrow, view.data + i * sizeof narrow, sizeof narrow);
+      out.values[i] = narrow;
+    }
+  }
+  return self.tree()->masses_of(out.values, out.masses.data()) ? kOk : kBadPriority;
+}
+
+// Refuses a slot or a row id that the table has never filled. Among ids, kNoRow is padding.
+inline Status read_targets(Kernel& self, const View& view, bool by_slot, std::vector<i64>& out) {
+  const i64* first = reinterpret_cast<const i64*>(view.data);
+  out.assign(first, first + view.elements);
+  const u64 limit =
+      by_slot ? self.ring.length() : self.ring.control->cursor.load(kRelaxed) & kIdMask;
+  for (const i64 target : out) {
+    if (static_cast<u64>(target) >= limit && (by_slot || target != kNoRow)) return kNoSuchRow;
+  }
+  return kOk;
+}
+
+// The leaves' batch axes are [env] if `env_axis`, then [step] if `step_axis`. Returns
+// [slots] or, with `want_ids`, [slots, row ids].
+inline nb::object write(Kernel& self, const nb::list& leaves, bool env_axis, bool step_axis,
+                        bool carriers, Streams* streams, HeldReceipt* receipt, nb::handle env_ids,
+                        nb::handle priority, bool paced, bool want_ids, bool as_torch) {
+  if (const Status status = self.ready()) return fail(status);
+  Inputs inputs;
+  if (self.queue() && !receipt) return fail(kMismatch);
+  if (!inputs.match(self.columns, leaves, env_axis + step_axis, carriers)) return fail(kMismatch);
+  const Shape lead = inputs.lead();
+  const size_t envs = env_axis ? lead.front() : 1, steps = step_axis ? lead.back() : 1;
+
+  Priorities priorities;
+  if (!priority.is_none()) {
+    if (const Status status = read_priorities(self, priority, lead, priorities))
+      return fail(status);
+  }
+  std::vector<Stream*> selected;
+  if (streams && envs && steps) {
+    View ids;
+    ids.data = nullptr;
+    if (!env_ids.is_none() && !(view_ids(env_ids, ids) && ids.elements == envs)) {
+      return fail(kMismatch);
+    }
+    if (!streams->select(reinterpret_cast<i64*>(ids.data), envs, selected))
+      return fail(kBadStreams);
+  }
+  const bool begun = receipt && receipt->receipt.begun();
+  if (const Status status = begun ? kOk : flow::admit_write(self.ring, paced)) return fail(status);
+
+  Write write{inputs.pointers(),
+              envs,
+              steps,
+              selected.empty() ? nullptr : selected.data(),
+              priorities.masses.empty() ? nullptr : priorities.masses.data(),
+              paced,
+              receipt ? &receipt->receipt : nullptr,
+              receipt ? receipt->number : 0,
+              nullptr,
+              nullptr};
+  nb::list result;
+  result.append(make_array(as_torch, self.int64, lead, {}, write.slots));
+  if (want_ids) result.append(make_array(as_torch, self.int64, lead, {}, write.ids));
+  Status status;
+  {
+    const LongWork work(envs * steps * self.row_cost());
+    status = self.queue() ? enqueue(self.ring, *self.queue(), write)
+                          : write_rows(self.ring, self.tree(), write);
+  }
+  if (status) return fail(status);
+  meter::rows(self.ring, kWriters, envs * steps);
+  if (write.masses) self.tree()->note_priority(std::ranges::max(priorities.values));
+  if (write.streams && env_ids.is_none()) streams->unnamed_envs = envs;
+  return result;
+}
+
+inline int update_priority(Kernel& self, nb::handle targets, bool by_slot, nb::handle priority) {
+  if (const Status status = self.ready()) return status;
+  View view;
+  Priorities priorities;
+  if (!view_ids(targets, view)) return kMismatch;
+  if (const Status status = read_priorities(self, priority, view.shape(), priorities))
+    return status;
+  std::vector<i64> copied;
+  if (const Status status = read_targets(self, view, by_slot, copied)) return status;
+  meter::call(self.ring);
+  const LongWork work(copied.size() * 64);
+  update_masses(self.ring, *self.tree(), copied, by_slot, priorities.masses.data(),
+                priorities.values.data());
+  return kOk;
+}
+
+// The leaves are for the fields at `wanted`, and lead with the shape of `targets`.
+inline int update(Kernel& self, nb::handle targets, bool by_slot, nb::handle wanted,
+                  const nb::list& leaves, bool carriers) {
+  if (const Status status = self.ready()) return status;
+  View view;
+  Places places;
+  if (self.queue() || !view_ids(targets, view) || !places.read(wanted, self.columns.size()))
+    return kMismatch;
+  std::vector<Column> columns;
+  std::vector<Field> fields;
+  size_t bytes = sizeof(Slot);
+  for (size_t i = 0; i < places.size(); ++i) {
+    columns.push_back(self.columns[places[i]]);
+    if (fields.emplace_back(self.ring.fields[places[i]]).frames) return kMismatch;
+    bytes += fields.back().bytes;
+  }
+  Inputs inputs;
+  if (!inputs.match(columns, leaves, view.ndim, carriers) ||
+      !std::ranges::equal(inputs.lead(), view.shape())) {
+    return kMismatch;
+  }
+  std::vector<i64> copied;
+  if (const Status status = read_targets(self, view, by_slot, copied)) return status;
+  meter::call(self.ring);
+  const LongWork work(copied.size() * bytes);
+  update_rows(self.ring, {copied, by_slot, fields, inputs.pointers()});
+  return kOk;
+}
+
+// Ends the streams of the envs `env_ids`, or all of them if that is None.
+inline int cut(Kernel& self, Streams& streams, nb::handle env_ids) {
+  if (const Status status = self.ready()) return status;
+  if (env_ids.is_none()) return streams.cut_all(self.ring), kOk;
+  View ids;
+  if (!view_ids(env_ids, ids)) return kMismatch;
+  for (size_t i = 0; i < ids.elements; ++i)
+    streams.cut(self.ring, reinterpret_cast<i64*>(ids.data)[i]);
+  return kOk;
+}
+
+}  // namespace rb::calls
