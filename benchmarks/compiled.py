@@ -38,7 +38,9 @@ def extend_and_sample(rb):
         return {name: column.clone() for name, column in rows.items()}
 
     compiled = [torch.compile(call, fullgraph=True) for call in (step_of(rb), clone)]
-    turns = turns_of([step_of(rb), *compiled], as_dict(STATE.rows(64)))
+    calls = [step_of(rb), *compiled]
+    calls.append(lambda rows: (calls[0](rows), calls[2](rows)))
+    turns = turns_of(calls, as_dict(STATE.rows(64)))
     for convert in (as_dict, as_tensordict):
         for compilable in (False, True):
             storage = torchrl.LazyTensorStorage(STATE.capacity, compilable=compilable)
@@ -46,12 +48,13 @@ def extend_and_sample(rb):
             STATE.fill(lambda rows, theirs=theirs, convert=convert: theirs.extend(convert(rows)))
             step = torch.compile(step_of(theirs)) if compilable else step_of(theirs)
             turns += turns_of([step], convert(STATE.rows(64)))
-    eager, compiled, clones, *peers = take_turns(turns)
+    eager, compiled, clones, both, *peers = take_turns(turns)
     peers = [min(variants, key=statistics.median) for variants in (peers[::2], peers[1::2])]
     allowed = [own + 2 * cloning for own, cloning in zip(eager, clones, strict=True)]
-    times = [eager, compiled, clones, *peers]
+    times = [eager, compiled, clones, both, *peers]
     ratios = [ratio(min(peers, key=statistics.median), compiled), ratio(compiled, allowed)]
-    header = ["µs", "Eager", "Compiled", "Compiled clones", "TorchRL", "TorchRL, compiled"]
+    header = ["µs", "Eager", "Compiled", "Compiled clones", "Eager, then clones"]
+    header += ["TorchRL", "TorchRL, compiled"]
     return report.table(
         [*header, "Speed-up over TorchRL", "Time over eager + 2 clones"],
         [["extend 64, sample 256", *cells(times, ratios)]],

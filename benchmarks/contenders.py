@@ -88,8 +88,12 @@ class Ours(TorchLike):
 class Copy:
     """One memcpy of a call's bytes, to or from as much memory as the table has."""
 
-    def __init__(self, line, stack):
-        self.table = np.zeros((line.workload.capacity, line.workload.row_bytes), np.uint8)
+    def __init__(self, line, stack, in_file=False):
+        shape = line.workload.capacity, line.workload.row_bytes
+        self.table = np.zeros(shape, np.uint8)
+        if in_file:
+            with tempfile.TemporaryFile() as file:
+                self.table = np.asarray(np.memmap(file, np.uint8, "w+", shape=shape))
         self.used = int(len(self.table) * line.filled)
         self.table[: self.used] = 1
 
@@ -97,7 +101,7 @@ class Copy:
         table, used = self.table, self.used
         size = line.size * (SLICE_STEPS if line.kind == "slices" else 1)
         batch, written = table[:size].copy(), table[:SLICE_STEPS].copy()
-        cursor = itertools.count(used, SLICE_STEPS)
+        cursor = itertools.count(used, min(size, SLICE_STEPS))
 
         def write(rows=batch):
             table[next(cursor) % (len(table) - SLICE_STEPS) :][: len(rows)] = rows

@@ -72,13 +72,9 @@ def private_memory(address):
 def larger_table(stack):
     workloads = [replace(STATE, capacity=size) for size in (10**6, 10**7)]
     addresses = [served(stack, workload) for workload in workloads]
-    private = [rbclient.ReplayBuffer(workload.capacity) for workload in workloads]
-    for workload, rb in zip(workloads, private, strict=True):
-        workload.fill(rb.extend)
-    buffers = [*map(rbclient.connect, addresses), *private]
+    buffers = map(rbclient.connect, addresses)
     times = take_turns([timed(lambda rb=rb: rb.sample(256), 0.2) for rb in buffers])
     yield "10,000,000 rows: time for sample 256 over that of 1,000,000", ratio(times[1], times[0])
-    yield "The same in one process, which gets huge pages", ratio(times[3], times[2])
     for size, address in zip(("1,000,000", "10,000,000"), addresses, strict=True):
         yield f"A NumPy client's private MB, with {size} rows", private_memory(address)
 

@@ -1,6 +1,7 @@
 """The other buffers, each at its best settings. One with no iterator iterates by sampling."""
 
 import itertools
+import tempfile
 
 import cpprb
 import flashbax
@@ -20,7 +21,7 @@ class TorchRL(TorchLike):
 
     rows_a_slice = SLICE_STEPS
 
-    def __init__(self, line, stack, convert):
+    def __init__(self, line, stack, convert, in_file=False):
         capacity = line.workload.capacity
         if line.kind == "prioritized":
             sampler = torchrl.PrioritizedSampler(capacity, ALPHA, BETA)
@@ -35,6 +36,9 @@ class TorchRL(TorchLike):
         else:
             sampler = torchrl.RandomSampler()
         storage = torchrl.LazyTensorStorage(capacity)
+        if in_file:
+            folder = stack.enter_context(tempfile.TemporaryDirectory())
+            storage = torchrl.LazyMemmapStorage(capacity, scratch_dir=folder)
         self.rb = torchrl.ReplayBuffer(storage=storage, sampler=sampler)
         self.convert = convert
         line.workload.fill(lambda rows: self.rb.extend(convert(rows)), line.filled)

@@ -30,7 +30,17 @@ PEERS = {
     "SB3": [partial(Baselines, envs=envs) for envs in (1, 64)],
     "flashbax": [Flashbax],
 }
-COLUMNS = OURS | PEERS | {"copy": [Copy]}
+IN_FILES = {
+    "TorchRL, file": [partial(TorchRL, convert=as_tensordict, in_file=True)],
+    "copy, file": [partial(Copy, in_file=True)],
+}
+COLUMNS = OURS | PEERS | {"copy": [Copy]} | IN_FILES
+RATIOS = {
+    "TensorDict over TorchRL": ("TorchRL", "TensorDict"),
+    "File over TorchRL's": ("TorchRL, file", "file"),
+    "Served, in copies": ("served", "copy"),
+    "File, in copies": ("file", "copy, file"),
+}
 
 
 def measure(line, contenders, rounds):
@@ -60,10 +70,12 @@ def tables(results):
     for title, times in results.items():
         figures = [Figure.of(times[column]) if column in times else None for column in COLUMNS]
         absolute.append([title, *map(report.cell, figures)])
-        ratios = [*speed_ups(times).values(), ratio(times["TorchRL"], times["TensorDict"])]
-        ratios.append(ratio(times["served"], times["copy"]))
+        ratios = [
+            *speed_ups(times).values(),
+            *(ratio(times[a], times[b]) for a, b in RATIOS.values()),
+        ]
         relative.append([title, fastest_peer(times), *(report.cell(r, "x") for r in ratios)])
-    header = ["Speed-up", "Over", *CHARTED, "TensorDict over TorchRL", "Served, in copies"]
+    header = ["Speed-up", "Over", *CHARTED, *RATIOS]
     return report.table(header, relative), report.table(["Microseconds", *COLUMNS], absolute)
 
 
