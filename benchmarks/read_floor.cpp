@@ -32,7 +32,7 @@ void measure(const char* name, const char* table) {
 }
 
 int main() {
-  constexpr size_t kPixelBytes = 2 * 4 * 84 * 84, kStateBytes = 184, kBytes = 20000 * kPixelBytes;
+  constexpr size_t kPixelBytes = 2 * 4 * 84 * 84, kStateBytes = 192, kBytes = 20000 * kPixelBytes;
   void* memory = mmap(nullptr, kBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (memory == MAP_FAILED) return std::perror("mmap"), 1;
   madvise(memory, kBytes, MADV_HUGEPAGE);
@@ -41,4 +41,7 @@ int main() {
   measure<kPixelBytes, 20000, 32, 8>("pixel", table);
   measure<kStateBytes, 1000000, 256, 1>("state", table);
   measure<kStateBytes, 1000000, 256, 8>("state", table);
+  constexpr size_t kSliceBytes = 64 * (kStateBytes + 32);  // With their links.
+  measure<kSliceBytes, 1000000 / 64, 16, 1>("slices of 64 state", table);
+  measure<kSliceBytes, 1000000 / 64, 16, 8>("slices of 64 state", table);
 }
