@@ -14,54 +14,28 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
 from typing import Any
 
 import zmq
 
 from rbserver import values
-from rbserver.errors import Closed, FormatError, NotAllowed, ReplayError, Unreachable
+from rbserver.errors import Closed, FormatError, NotAllowed, ReplayError
 from rbserver.service.config import Config
-from rbserver.service.door import Door, Wire
+from rbserver.service.door import Door
 from rbserver.service.hosting import Hosted
-from rbserver.service.session import Answer, Call, Later, Session
+from rbserver.service.seats import Peer, Seat, Seats
+from rbserver.service.session import Answer, Call, Later
 from rbserver.table import _native, system
-from rbserver.table.mapped import GONE
-from rbserver.table.receipts import NAME_BYTES, Receipts
+from rbserver.table.attachment import GONE
 from rbserver.wire import messages, payloads
 from rbserver.wire.address import Endpoint
 from rbserver.wire.control import pick_table
 from rbserver.wire.link import MORE, NOW
 
 _TICK_S = 0.2
-_LINGER_S = 60.0  # How long a session waits for its client to come back.
-_MOST_LINGERING = 256
 _FAREWELL_S = 0.3
 _SLOW_S = 0.01  # After a call this long, that client's next one goes to a thread.
 _BURST = 64
-
-
-@dataclass(eq=False)
-class _Peer:
-    """A connection that has spoken."""
-
-    route: bytes
-    wire: Wire
-    seat: "_Seat | None" = None
-    ticket: int = 0  # From the last answer. Asking for it proves that answers are being read.
-
-
-@dataclass(eq=False)
-class _Seat:
-    """A session, and its calls that are under way or waiting."""
-
-    key: tuple[str, str, bytes]  # Table, user and writer.
-    session: Session
-    peer: _Peer | None = None
-    attempt: int = 0
-    busy: bool = False
-    slow: bool = False
-    backlog: collections.deque[Call] = field(default_factory=collections.deque)
 
 
 class Gateway:
@@ -73,12 +47,10 @@ class Gateway:
         self._deletes_tables = bool(config.address.name)
         self._door = Door(context, config.tcp)
         self.endpoint = self._door.endpoint
-        self._receipts = {name: Receipts(store.path) for name, store in hosted.stores.items()}
-        self._peers: dict[bytes, _Peer] = {}
-        self._seats: dict[tuple[str, str, bytes], _Seat] = {}
-        self._lingering: dict[_Seat, float] = {}  # Since when, oldest first.
+        self._peers: dict[bytes, Peer] = {}
+        self._seats = Seats(hosted.stores, self._max_message)
         self._threads = ThreadPoolExecutor(_native.MAX_CLIENTS * len(hosted.stores) + 1)
-        self._results: collections.deque[tuple[_Seat, _Peer, Call, Answer]] = collections.deque()
+        self._results: collections.deque[tuple[Seat, Peer, Call, Answer]] = collections.deque()
         self._bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._stopping = False
 
@@ -110,13 +82,13 @@ class Gateway:
             self._wind_up()
 
     def _wind_up(self) -> None:
-        for seat in self._seats.values():
-            self._detach(seat)
+        for seat in self._seats:
+            seat.detach()
         self._threads.shutdown()
         for _, peer, call, answer in self._results:
             if "error" not in answer.message:
                 self._reply(peer, call, answer)
-        for seat in self._seats.values():
+        for seat in self._seats:
             if seat.session.table:  # Opened meanwhile.
                 seat.session.table.detach()
         for peer in list(self._peers.values()) if self._deletes_tables else ():
@@ -141,15 +113,15 @@ class Gateway:
                 peer.wire.delivered = True
                 self._handle(peer, header, frames)
 
-    def _meet(self, route: bytes, frame: zmq.Frame) -> _Peer | None:
+    def _meet(self, route: bytes, frame: zmq.Frame) -> Peer | None:
         wire = self._door.wire_of(frame)
         self._forget_closed()
         if wire is None or wire is not self._door.wires.get(wire.fd):
             return None
         wire.routes.append(route)
-        return self._peers.setdefault(route, _Peer(route, wire))
+        return self._peers.setdefault(route, Peer(route, wire))
 
-    def _handle(self, peer: _Peer, header: zmq.Frame, frames: list[memoryview]) -> None:
+    def _handle(self, peer: Peer, header: zmq.Frame, frames: list[memoryview]) -> None:
         try:
             if len(header) > messages.MAX_BYTES or len(frames) > messages.MAX_FRAMES:
                 raise FormatError(
@@ -169,35 +141,22 @@ class Gateway:
         except Exception as error:
             self._send(peer, _refusal(error))
 
-    def _open(self, peer: _Peer, call: Call) -> None:
+    def _open(self, peer: Peer, call: Call) -> None:
         name = pick_table(self._hosted.stores, call.message.get("table"), "The server")
-        receipts, writer = self._receipts[name], call.message.get("writer")
-        if call.message.get("identity") not in (None, receipts.identity):
-            raise Closed(GONE)
-        if peer.seat or not isinstance(writer, bytes) or len(writer) != NAME_BYTES:
-            raise payloads.malformed("'writer'")
-        key, attempt = (name, str(peer.wire.user), writer), call.number("attempt", 1)
-        if (seat := self._seats.get(key)) is None:
-            if call.flag("resuming") and writer not in receipts:
-                raise Unreachable("The server has forgotten this client, which was away too long.")
-            session = Session(self._hosted.stores[name], receipts.take(writer), self._max_message)
-            seat = self._seats[key] = _Seat(key, session)
-        if attempt <= seat.attempt:  # From a connection that its client has given up.
-            raise payloads.malformed("'attempt'")
+        seat = self._seats.find(name, peer, call)
         if earlier := seat.peer:
             self._drop(earlier)
-        self._lingering.pop(seat, None)
-        seat.peer, seat.attempt, peer.seat = peer, attempt, seat
+        self._seats.take(seat, peer)
         seat.backlog.append(call)
         self._advance(seat)
 
-    def _open_session(self, seat: _Seat, client: str, call: Call) -> Answer:
+    def _open_session(self, seat: Seat, client: str, call: Call) -> Answer:
         name, given = seat.key[0], values.printable(str(call.message.get("name"))[:64])
         seat.session.open(call, f"tcp:{client}:{given}" if client else f"tcp:{given}")
         return Answer(
             {
                 "table": name,
-                "identity": self._receipts[name].identity,
+                "identity": self._seats.receipts[name].identity,
                 "machine": system.machine(),
                 "folder": os.fsencode(self._hosted.stores[name].path),
                 "max_message": self._max_message,
@@ -205,7 +164,7 @@ class Gateway:
             }
         )
 
-    def _queue(self, seat: _Seat, peer: _Peer, call: Call) -> None:
+    def _queue(self, seat: Seat, peer: Peer, call: Call) -> None:
         if seat.backlog and (
             len(seat.backlog) >= messages.WINDOW_WRITES
             or sum(len(frame) for queued in seat.backlog for frame in queued.frames)
@@ -216,7 +175,7 @@ class Gateway:
         seat.backlog.append(call)
         self._advance(seat)
 
-    def _advance(self, seat: _Seat) -> None:
+    def _advance(self, seat: Seat) -> None:
         while seat.backlog and not seat.busy and (peer := seat.peer):
             call = seat.backlog.popleft()
             opening = call.message.get("op") == "open"
@@ -230,12 +189,11 @@ class Gateway:
                 self._reply(peer, call, self._perform(seat, peer, call))
             except Later:
                 seat.busy, call.at_once = True, False
-                with contextlib.suppress(
-                    RuntimeError
-                ):  # With no new thread, it waits for an old one.
+                # With no new thread, it waits for an old one.
+                with contextlib.suppress(RuntimeError):
                     self._threads.submit(self._perform_apart, seat, peer, call)
 
-    def _perform(self, seat: _Seat, peer: _Peer, call: Call) -> Answer:
+    def _perform(self, seat: Seat, peer: Peer, call: Call) -> Answer:
         began = time.monotonic()
         try:
             client = self._door.client(peer.wire)
@@ -251,7 +209,7 @@ class Gateway:
         finally:
             seat.slow = time.monotonic() - began > _SLOW_S
 
-    def _perform_apart(self, seat: _Seat, peer: _Peer, call: Call) -> None:
+    def _perform_apart(self, seat: Seat, peer: Peer, call: Call) -> None:
         self._results.append((seat, peer, call, self._perform(seat, peer, call)))
         os.eventfd_write(self._bell, 1)
 
@@ -264,10 +222,10 @@ class Gateway:
             if seat.peer is peer:
                 self._reply(peer, call, answer)
             else:
-                self._detach(seat)
+                seat.detach()
             self._advance(seat)
 
-    def _reply(self, peer: _Peer, call: Call, answer: Answer) -> None:
+    def _reply(self, peer: Peer, call: Call, answer: Answer) -> None:
         sequence = call.message.get("seq")
         message = {**answer.message, "seq": sequence if type(sequence) is int else None}
         if not (call.flag("pipelined") and call.message.get("op") == "write"):
@@ -276,7 +234,7 @@ class Gateway:
             answer = Answer({})  # It repeats the number of another kind of call.
         self._send(peer, Answer(message, answer.frames))
 
-    def _send(self, peer: _Peer, answer: Answer) -> None:
+    def _send(self, peer: Peer, answer: Answer) -> None:
         send, frames, last = self._door.channel.send, answer.frames, len(answer.frames) - 1
         header = messages.encode(**answer.message)
         try:
@@ -288,31 +246,14 @@ class Gateway:
         for place, frame in enumerate(frames):
             send(frame, 0 if place == last else MORE, copy=False)
 
-    def _detach(self, seat: _Seat) -> None:
-        """Give up the session's client number, which also ends any wait."""
-        if (table := seat.session.table) and not table.detached:
-            table.detach()
-
-    def _leave(self, peer: _Peer, *, for_good: bool) -> None:
-        seat, peer.seat = peer.seat, None
-        if seat:
-            seat.peer = None
-            seat.backlog.clear()
-            self._detach(seat)
-            self._lingering[seat] = time.monotonic()
-            if for_good and not seat.busy:
-                self._end(seat, forget=True)
+    def _leave(self, peer: Peer, *, for_good: bool) -> None:
+        self._seats.leave(peer, for_good=for_good)
         if for_good:
             self._send(peer, Answer({}))
 
-    def _drop(self, peer: _Peer) -> None:
+    def _drop(self, peer: Peer) -> None:
         self._leave(peer, for_good=False)
         self._door.cut(peer.wire)
-
-    def _end(self, seat: _Seat, *, forget: bool) -> None:
-        table, _, writer = seat.key
-        del self._seats[seat.key], self._lingering[seat]
-        self._receipts[table].put_back(writer, forget=forget)
 
     def _forget_closed(self) -> None:
         for wire in self._door.closed_wires():
@@ -321,14 +262,11 @@ class Gateway:
 
     def _tick(self, now: float) -> None:
         self._door.patrol()
-        for seat in list(self._seats.values()):
+        for seat in self._seats:
             if seat.busy and seat.peer:
                 self._send(seat.peer, Answer({"working": True}))
         self._forget_closed()
-        for seat, since in list(self._lingering.items()):
-            crowded = len(self._lingering) > _MOST_LINGERING
-            if not seat.busy and (crowded or now - since > _LINGER_S):
-                self._end(seat, forget=False)
+        self._seats.expire(now)
 
 
 def _refusal(error: Exception) -> Answer:

@@ -12,10 +12,11 @@ from rbserver import values
 from rbserver.errors import ArgumentError, NotAllowed, ReplayError, StorageError, WaitTimeout
 from rbserver.snapshots.format import masses_are_valid
 from rbserver.table import _native, reasons
+from rbserver.table.attachment import AT_ONCE
 from rbserver.table.fields import Field, field_bytes
 from rbserver.table.interface import Counter, Places
 from rbserver.table.loading import Load
-from rbserver.table.mapped import AT_ONCE, MappedTable, Writer
+from rbserver.table.mapped import MappedTable, Writer
 from rbserver.table.reading import HindsightPlan, Reading
 from rbserver.table.records import record_bytes
 from rbserver.table.schema import Schema

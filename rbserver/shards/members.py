@@ -20,9 +20,10 @@ from rbserver.errors import (
     WaitTimeout,
 )
 from rbserver.table import system
+from rbserver.table.attachment import CLOSED
 from rbserver.table.header import Header
 from rbserver.table.interface import WholeTable
-from rbserver.table.mapped import CLOSED, MappedTable
+from rbserver.table.mapped import MappedTable
 from rbserver.table.schema import Schema
 from rbserver.table.stores import FileStore
 from rbserver.wire import keys
@@ -185,8 +186,7 @@ class Members:
                 raise Unreachable("The schema was fixed while this shard was being reached.")
             if schema:
                 self._agree(schema, place)
-            if self.closed:
-                raise Closed(CLOSED)
+            self.check_open()
             tag, attachment = zlib.crc32(identity) % self._tags, 0
             if earlier := self._earlier.get(number):
                 was, old_tag, attachment = earlier
@@ -231,9 +231,12 @@ class Members:
         capacity = sum(self._headers.get(number, one).capacity for number in range(self.count))
         return Header(capacity, one.priorities, None, one.frames)
 
-    def reachable(self) -> list[Shard]:
+    def check_open(self) -> None:
         if self.closed:
             raise Closed(CLOSED)
+
+    def reachable(self) -> list[Shard]:
+        self.check_open()
         shards = [shard for shard in self.shards if shard]
         if len(shards) < self.count:
             self._seek_missing()  # A forked child has none of its parent's threads.

@@ -86,7 +86,7 @@ class ShardedTable:
         return list(results.values())
 
     def schema(self) -> Schema | None:
-        self._members.reachable()
+        self._members.check_open()
         return self._members.schema or self._members.fix_schema(None)
 
     def fix_schema(self, schema: Schema) -> Schema:
@@ -187,7 +187,7 @@ class ShardedTable:
 
     def _drain(self, timeout: float) -> None:
         """Wait for pipelined writes, for longer than a shard's next call would by itself."""
-        self._members.reachable()
+        self._members.check_open()
         deadline = time.monotonic() + timeout
         for key, shard in list(self._unflushed.items()):
             while key in self._unflushed and self._members.holds(shard):

@@ -1,46 +1,22 @@
 """A table that this process reads and writes directly."""
 
-import atexit
 import threading
 import time
-import weakref
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any
 
-from rbserver.errors import ArgumentError, Closed, NoSuchRow, ReplayError, StorageError, WaitTimeout
-from rbserver.table import _native, meters, reasons, system
-from rbserver.table.header import CONTROL, STOPPING, Header
+from rbserver.errors import ArgumentError, NoSuchRow, StorageError, WaitTimeout
+from rbserver.table import _native, meters, reasons
+from rbserver.table.attachment import AT_ONCE, READ_PATIENCE_S, Attachment
 from rbserver.table.interface import Arrays, Counter, Places, Weight
 from rbserver.table.loading import Load
 from rbserver.table.owner import Owner
 from rbserver.table.reading import NStepPlan, Reading, native_reader
 from rbserver.table.records import Counters, Saved
 from rbserver.table.schema import Schema
-from rbserver.table.stores import MemoryStore, Store, map_rows, new_kernel, read_meters
+from rbserver.table.stores import Store, read_meters
 
-T = TypeVar("T")
-
-_RECHECK_S = 0.1  # Whoever should wake a sleeper may die first.
-_READ_PATIENCE_S = 0.5
 _COMPUTED = ("length", "extent")
-AT_ONCE = -1.0  # A timeout that does not even wait for a writer to let go of a slot.
-
-CLOSED = "This handle is closed. Make a new one."
-GONE = "The table no longer exists: its server stopped, or it was replaced. Connect again."
-_FORKED = (
-    "A single-process ReplayBuffer cannot be used after fork. To share a table, start a server "
-    "with rbserver.start() and use connect(server.address)."
-)
-
-
-_open: "weakref.WeakSet[MappedTable]" = weakref.WeakSet()
-
-
-@atexit.register
-def _close_open() -> None:
-    """A table in a file is trusted after a restart only if it was closed."""
-    for table in list(_open):
-        table.close()
 
 
 class Writer:
@@ -55,7 +31,7 @@ class _EachThread(Writer, threading.local):
     pass
 
 
-class MappedTable:
+class MappedTable(Attachment):
     """Implements `WholeTable`. Unless `served`, it belongs to this process alone.
 
     Each thread is a writer of its own, unless one `writer` is given. `name` is for the meters.
@@ -70,126 +46,13 @@ class MappedTable:
         writer: Writer | None = None,
         name: str | None = None,
     ) -> None:
-        self.header = store.header
-        self._store = store
-        self._served = served
-        self._owner = owner
-        self._schema: Schema | None = None
-        self._why_closed = GONE
         self._writer = writer or _EachThread()
-        self._name = name
         self._is_queue = bool(store.header.on_full)
-        self._joining = threading.Lock()
-        self._kernel = new_kernel(store)
-        system.watch_forks(self)
-        self._check()
-        _open.add(self)
-
-    def __del__(self) -> None:
-        try:
-            self.close()
-        except Exception:  # The interpreter may be half gone.
-            return
+        super().__init__(store, served, owner, name)
 
     def after_fork(self) -> None:
         self._writer = _EachThread()
-        self._joining = threading.Lock()
-        if self._served:
-            self._kernel.joined = False
-        else:
-            self.detach(_FORKED)
-
-    def detach(self, why: str = CLOSED) -> None:
-        """Drop the mappings and the client number, as soon as calls in flight have ended."""
-        if self._kernel.left:
-            return
-        self._why_closed = why
-        self._kernel.left = True
-        self._kernel.wake_everyone()
-        self._store = MemoryStore(Header(1, None))
-        nothing = new_kernel(self._store)
-        nothing.left = True
-        self._kernel = nothing
-
-    @property
-    def detached(self) -> bool:
-        return self._kernel.left
-
-    def _check(self) -> None:
-        """Raise if the table is closed, and take a client number if this process has none."""
-        if self._kernel.status() == _native.FORKED:
-            with self._joining:
-                if self._kernel.status() == _native.FORKED:
-                    store, member = self._store, self._store.join()
-                    name = self._name or meters.process_name()
-                    meters.sign_in(store.header_memory, member.number, name)
-                    self._kernel.join(*member)
-        if self._kernel.status():
-            self.detach(GONE)
-            raise Closed(self._why_closed)
-
-    def _persist(
-        self,
-        attempt: Callable[[], T | int],
-        timeout: float,
-        writing: bool = False,
-        reader: _native.Reader | None = None,
-    ) -> T | None:
-        """Repeat a kernel call until it succeeds, declines (None), or cannot succeed in time."""
-        deadline = time.monotonic() + timeout
-        while True:
-            self._check()
-            ticket = self._kernel.arm(writing)
-            began = time.monotonic()
-            status = attempt()
-            if not isinstance(status, int):
-                return status
-            if status in (0, _native.MISMATCH):
-                return None
-            if status in (_native.CLOSED, _native.FORKED):
-                continue
-            if self._kernel.finished == STOPPING:
-                raise Closed("The table's server is stopping. Connect again once it is back.")
-            error = reasons.refusal(status, self.header)
-            if error is None and self._kernel.finished and status != _native.CONTENDED:
-                error = reasons.refusal(_native.FINISHED, self.header)
-            if error:
-                raise error
-            now = time.monotonic()
-            if status == _native.CONTENDED and not writing and timeout != AT_ONCE:
-                # Rows exist, and a running writer lets go of them within moments.
-                deadline += max(_READ_PATIENCE_S - timeout, 0)
-                timeout = max(timeout, _READ_PATIENCE_S)
-            if now >= deadline:
-                raise reasons.timeout(status, writing, self.header, self._kernel, reader, timeout)
-            if status in (_native.STARVED, _native.CONTENDED):
-                # The attempt scanned the table; leave most of the CPU to the writers.
-                time.sleep(min(max(4 * (now - began), 0.001), _RECHECK_S, deadline - now))
-            if status != _native.CONTENDED:
-                self._kernel.sleep(writing, ticket, min(_RECHECK_S, deadline - now))
-            self._kernel.note_wait(writing, time.monotonic() - now)
-
-    def control_memory(self) -> memoryview:
-        return CONTROL.of(self._store.header_memory)
-
-    def schema(self) -> Schema | None:
-        self._check()
-        return self._schema or self._adopt(self._store.read_schema)
-
-    def fix_schema(self, schema: Schema) -> Schema:
-        return self.schema() or self._adopt(lambda: self._store.publish_schema(schema)) or schema
-
-    def _adopt(self, find: Callable[[], Schema | None]) -> Schema | None:
-        try:
-            schema = find()
-            if schema is None:
-                return None
-            map_rows(self._kernel, self._store, schema)
-        except (ReplayError, ValueError):
-            self._check()  # Files go missing when the server stops.
-            raise
-        self._schema = schema
-        return schema
+        super().after_fork()
 
     def check_write(self, schema: Schema, rows: int) -> None:
         reasons.check_batch(self.header, rows)
@@ -287,7 +150,7 @@ class MappedTable:
     def read(self, slots: Any, as_torch: bool) -> Arrays:
         if self._is_queue:
             raise reasons.not_for_queues("index")
-        deadline = time.monotonic() + _READ_PATIENCE_S
+        deadline = time.monotonic() + READ_PATIENCE_S
         while True:
             result = self._persist(lambda: self._kernel.read(slots, as_torch), 0)
             if isinstance(result, list):
@@ -414,11 +277,3 @@ class MappedTable:
         self._check()
         self._kernel.finished = self._kernel.finished or 1
         self._kernel.wake_everyone()
-
-    def close(self) -> None:
-        store = self._store
-        self.detach()
-        if self._owner:
-            self._owner.close()
-        else:
-            store.seal()

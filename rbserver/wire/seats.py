@@ -6,7 +6,7 @@ import time
 
 from rbserver.errors import Closed, ReplayError, Unreachable, WaitTimeout
 from rbserver.table import system
-from rbserver.table.mapped import CLOSED
+from rbserver.table.attachment import CLOSED
 from rbserver.wire.channel import Channel, Target
 
 _inherited: list[object] = []  # A forked child must neither use nor free its parent's sockets.

@@ -1,12 +1,12 @@
 """TorchRL's replay buffers, on a table. docs/migrating.md lists what is supported."""
 
-from rbclient.integrations.torchrl._buffers import (
+from rbclient.integrations.torchrl._buffers import ReplayBuffer
+from rbclient.integrations.torchrl._parts import PrioritizedSampler
+from rbclient.integrations.torchrl._variants import (
     PrioritizedReplayBuffer,
-    ReplayBuffer,
     TensorDictPrioritizedReplayBuffer,
     TensorDictReplayBuffer,
 )
-from rbclient.integrations.torchrl._parts import PrioritizedSampler
 
 __all__ = [
     "PrioritizedReplayBuffer",

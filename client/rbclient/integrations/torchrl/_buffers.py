@@ -1,4 +1,4 @@
-"""The buffers. torch.compile traces their writes, samples and priority updates."""
+"""The plain buffer. torch.compile traces its writes, samples and priority updates."""
 
 import operator
 import os
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, Self
 
 import torch
-from tensordict import TensorDictBase, unravel_key
+from tensordict import TensorDictBase
 from tensordict.nn.utils import _set_dispatch_td_nn_modules
 from torch.utils import _pytree
 from torchrl.data import replay_buffers as theirs
@@ -14,8 +14,9 @@ from torchrl.envs.transforms import Compose
 from torchrl.envs.transforms._misc import _InvertTransform
 
 import rbclient
-from rbclient import tracing, windows
+from rbclient import windows
 from rbclient.integrations.torchrl import _loading, _parts, _saving
+from rbclient.integrations.torchrl._slices import Slicing
 from rbclient.integrations.torchrl._storage import Storage
 from rbclient.interning import at_trace_time
 from rbclient.options import DEFAULT, Timeout
@@ -25,7 +26,7 @@ from rbserver import values
 from rbserver.errors import ArgumentError, Empty
 from rbserver.wire.address import as_path
 
-_SAMPLED_KEYS = ("index", "priority_weight")
+SAMPLED_KEYS = ("index", "priority_weight")
 
 
 @at_trace_time
@@ -37,19 +38,6 @@ def _expect_envs(storage: Storage, envs: int) -> bool:
 @at_trace_time
 def _add_slicer(buffer: "ReplayBuffer", batch_size: int) -> tuple[int, int]:
     return buffer._slice_shape(batch_size, DEFAULT)
-
-
-def _lacks(token: torch.Tensor, key: Any) -> bool:
-    form = tracing.handle_of(token).find_form()
-    return form is not None and windows.as_path(key) not in form.schema.entries
-
-
-_lacks_when_traced = at_trace_time(_lacks)
-
-
-def _each(data: Any, change: Any) -> Any:
-    """Applies a change of the batch axes to a TensorDict, or to each leaf of a pytree."""
-    return change(data) if is_tensordict(data) else _pytree.tree_map(change, data)
 
 
 class ReplayBuffer:
@@ -89,7 +77,7 @@ class ReplayBuffer:
         if address is None and (table or key):
             raise ArgumentError("table and key do nothing without address. Give one.")
         sampler = _parts.checked_sampler(sampler)
-        self._slicing = _parts.Slicing.of(sampler)
+        self._slicing = Slicing.of(sampler)
         self._prioritized = isinstance(sampler, theirs.PrioritizedSampler)
         self._in_passes = isinstance(sampler, theirs.SamplerWithoutReplacement)
         self._batch_size = None if batch_size is None else values.whole("batch_size", batch_size, 1)
@@ -297,25 +285,7 @@ class ReplayBuffer:
         )
         reader = self._storage.slicers[length]
         batch, drawn = reader.sample(count, return_info=True, timeout=timeout)
-        real = drawn["mask"]
-        place = real.cumsum(1)
-        marks = torch.stack([drawn["index"], place == 1, place == place[:, -1:]], -1)
-        if slicing.strict:
-            batch, marks = _each(batch, lambda part: part.flatten(0, 1)), marks.flatten(0, 1)
-        else:
-            batch, marks = _each(batch, lambda part: part[real]), marks[real]
-        slots, first, last = marks[:, 0], marks[:, 1:2].bool(), marks[:, 2:].bool()
-        info: dict[Any, Any] = {}
-        if slicing.truncated_key is not None and is_tensordict(batch):
-            prefix = slicing.truncated_key[:-1]
-            done, terminated = (*prefix, "done"), (*prefix, "terminated")
-            info[unravel_key(slicing.truncated_key)] = last
-            info[unravel_key(done)] = last | batch.get(done, last).reshape(last.shape)
-            info[unravel_key(terminated)] = batch.get(terminated, torch.zeros_like(last))
-        if slicing.init_key is not None and is_tensordict(batch):
-            stored = batch.get(slicing.init_key, None)
-            if stored is not None:
-                info[slicing.init_key] = stored | first.reshape(stored.shape)
+        batch, slots, info = slicing.flattened(batch, drawn)
         info["index"] = (slots,) if self._storage.ndim == 1 else self._index(slots).unbind(-1)
         return self._marked(self._shaped(batch, reader), info), info
 
@@ -355,7 +325,7 @@ class ReplayBuffer:
         rows = self._shaped(self.buffer[slots], self.buffer)
         if self._marks_rows and isinstance(rows, TensorDictBase):
             times = torch.as_tensor(slots // (self._storage.envs or 1), device=self._storage.device)
-            rows.set("index", _spread(times, rows, times.ndim))
+            rows.set("index", spread(times, rows, times.ndim))
         return rows
 
     @untraced
@@ -367,7 +337,7 @@ class ReplayBuffer:
             return
         rows = self._transformed(rows, inverse=True)
         if self._marks_rows and is_tensordict(rows):
-            rows = rows.exclude(*_SAMPLED_KEYS)
+            rows = rows.exclude(*SAMPLED_KEYS)
         self.buffer.update(self._storage.slots(index), rows)
 
     @untraced
@@ -447,106 +417,9 @@ def _is_key(index: Any) -> bool:
     return bool(parts) and all(isinstance(part, str) for part in parts)
 
 
-def _spread(value: Any, batch: Any, axes: int) -> Any:
+def spread(value: Any, batch: Any, axes: int) -> Any:
     """For a TensorDict with more batch axes than the `axes` that a value is for."""
     if batch.ndim <= axes:
         return value
     shape = (*value.shape[:axes], *[1] * (batch.ndim - axes), *value.shape[axes:])
     return value.reshape(shape).expand(*batch.shape, *value.shape[axes:])
-
-
-class TensorDictReplayBuffer(ReplayBuffer):
-    """As `torchrl.data.TensorDictReplayBuffer`. Batches hold their "index" and any weights."""
-
-    _marks_rows = True
-
-    def __init__(self, *, priority_key: Any = "td_error", **options: Any) -> None:
-        super().__init__(**options)
-        self.priority_key = priority_key
-
-    def _store(self, data: Any, batched: bool, prioritize: bool) -> Any:
-        if not is_tensordict(data):
-            raise ArgumentError(
-                f"This buffer takes a TensorDict, not a {type(data).__name__}. Stack a list of "
-                "them, or use ReplayBuffer."
-            )
-        buffer, priority = self.buffer, data.get(self.priority_key, None)
-        dropped = [key for key in _SAMPLED_KEYS if key in list(data.keys())]
-        if priority is not None and self._prioritized:
-            lacks = _lacks_when_traced if is_tracing() else _lacks
-            dropped += [self.priority_key] * lacks(buffer._handle.token, self.priority_key)
-        rows = data.exclude(*dropped) if dropped else data
-        slots = buffer.extend(rows) if batched else buffer.add(rows)
-        if isinstance(data, TensorDictBase) and not data.is_locked:
-            data.set("index", _spread(self._index(slots), data, slots.ndim))
-        if priority is not None and self._prioritized and prioritize:
-            self._prioritize(slots.flatten(), self._reduced(priority, slots.numel()))
-        return self._written(slots)
-
-    def _reduced(self, priority: Any, rows: int) -> Any:
-        return _parts.REDUCTIONS[self.sampler.reduction](priority.reshape(rows, -1))
-
-    def _marked(self, batch: Any, info: dict[Any, Any]) -> Any:
-        if isinstance(batch, TensorDictBase):
-            for key, value in info.items():
-                value = torch.stack(value, -1) if isinstance(value, tuple) else value
-                batch.set(key, _spread(value, batch, 1) if key in _SAMPLED_KEYS else value)
-        return batch
-
-    def update_tensordict_priority(self, data: Any) -> None:
-        """Give the rows of a batch, by its "index", the priorities under `priority_key`."""
-        if not self._prioritized:
-            return
-        index, priority = data.get("index", None), data.get(self.priority_key, None)
-        if index is None or priority is None:
-            missing = "index" if index is None else self.priority_key
-            raise ArgumentError(
-                f"The batch has no {missing!r}. Pass one that was sampled, and then given to the "
-                "loss."
-            )
-        if self._storage.ndim == 2:
-            if index.ndim <= data.ndim:
-                raise ArgumentError(
-                    "With ndim=2, only a sampled or written batch has (time, env) pairs as its "
-                    "index. Pass one."
-                )
-            index = index[..., 0] * (self._storage.envs or 1) + index[..., 1]
-        own_axes = sum([len(shape) for path, shape in self.buffer._handle.batch_shapes if not path])
-        for _ in range(own_axes):
-            index = index[..., 0]
-        self._prioritize(index.flatten(), self._reduced(priority, index.numel()))
-
-
-def _with_priorities(
-    alpha: float, beta: float, eps: float, reduction: str, options: dict[str, Any]
-) -> dict[str, Any]:
-    if options.get("sampler") is not None:
-        raise _parts.unsupported("sampler= beside alpha and beta")
-    storage = options.get("storage")
-    if storage is not None:
-        storage = _parts.checked_storage(storage)
-    capacity = 0 if storage is None else storage.max_size
-    sampler = _parts.PrioritizedSampler(capacity, alpha, beta, eps, reduction=reduction)
-    return {**options, "storage": storage, "sampler": sampler}
-
-
-class PrioritizedReplayBuffer(ReplayBuffer):
-    """As `torchrl.data.PrioritizedReplayBuffer`."""
-
-    def __init__(self, *, alpha: float, beta: float, eps: float = 1e-8, **options: Any) -> None:
-        super().__init__(**_with_priorities(alpha, beta, eps, "max", options))
-
-
-class TensorDictPrioritizedReplayBuffer(TensorDictReplayBuffer):
-    """As `torchrl.data.TensorDictPrioritizedReplayBuffer`."""
-
-    def __init__(
-        self,
-        *,
-        alpha: float,
-        beta: float,
-        eps: float = 1e-8,
-        reduction: str = "max",
-        **options: Any,
-    ) -> None:
-        super().__init__(**_with_priorities(alpha, beta, eps, reduction, options))

@@ -1,6 +1,5 @@
 """Reading TorchRL's storages, samplers and writers as settings. They never hold a row."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,7 +9,6 @@ import rbclient
 from rbclient.samplers import Sampler
 from rbserver import values
 from rbserver.errors import ArgumentError
-from rbserver.table.schema import Schema
 from rbserver.values import show
 
 #: The options of TorchRL's buffers that are taken only with these values.
@@ -162,53 +160,3 @@ def portable(sampler: Any) -> Any:
         return sampler
     settings = sampler._max_capacity, sampler._alpha, sampler._beta, sampler._eps
     return PrioritizedSampler(*settings, reduction=sampler.reduction)
-
-
-@dataclass(frozen=True)
-class Slicing:
-    """What a SliceSampler asks for."""
-
-    multiplier: int  # CatFrames has it count batches in whole slices.
-    count: int | None
-    length: int | None
-    strict: bool
-    truncated_key: tuple[str, ...] | None
-    init_key: Any
-    ends: Any
-    trajectory: Any
-    guess_trajectory: bool
-
-    @classmethod
-    def of(cls, sampler: Any) -> "Slicing | None":
-        if not isinstance(sampler, theirs.SliceSampler):
-            return None
-        key = sampler.truncated_key
-        return cls(
-            sampler._batch_size_multiplier or 1,
-            sampler.num_slices,
-            sampler.slice_len,
-            sampler.strict_length,
-            (key,) if isinstance(key, str) else key,
-            sampler.init_key,
-            list(sampler.end_keys or [sampler.end_key]),
-            sampler.traj_key,
-            sampler._traj_key_auto,
-        )
-
-    def shape(self, batch_size: int) -> tuple[int, int]:
-        batch_size *= self.multiplier
-        known = self.count or self.length or 1
-        if batch_size % known:
-            raise ArgumentError(
-                f"A batch of {batch_size} steps does not divide by the SliceSampler's "
-                f"{'num_slices' if self.count else 'slice_len'}={known}. Change either."
-            )
-        return (known, batch_size // known) if self.count else (batch_size // known, known)
-
-    def window(self, length: int, schema: Schema) -> rbclient.Slice:
-        pad: Any = None if self.strict else "short"
-        guesses = [("collector", "traj_ids"), ("episode",)] if self.guess_trajectory else []
-        trajectory = self.trajectory or next(
-            (key for key in guesses if key in schema.by_path), None
-        )
-        return rbclient.Slice(length, None if trajectory else self.ends, trajectory, pad)

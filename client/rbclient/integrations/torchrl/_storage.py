@@ -17,6 +17,7 @@ import rbserver
 from rbclient import arrays
 from rbclient.buffer import sibling
 from rbclient.integrations.torchrl import _parts
+from rbclient.integrations.torchrl._slices import Slicing
 from rbclient.options import branch_seed
 from rbserver.errors import ArgumentError
 from rbserver.values import show
@@ -120,7 +121,7 @@ class Storage:
                 f"This write has {envs} envs, and the storage has {self.envs}. Write all of them."
             )
 
-    def add_slicer(self, slicing: _parts.Slicing, length: int, timeout: Any) -> None:
+    def add_slicer(self, slicing: Slicing, length: int, timeout: Any) -> None:
         if length not in self.slicers:
             schema = self.buffer._handle.wait_for_form(timeout).schema
             seed = branch_seed(self._options["seed"], length)
