@@ -12,6 +12,7 @@ import pytest
 import rbserver
 from helpers import cli, eventually, in_thread
 from rbclient import ArgumentError, FormatError, NotAllowed, ReplayBuffer, connect
+from rbserver.wire.keys import client_key
 
 LOOPBACK = "tcp://127.0.0.1:0"
 
@@ -146,3 +147,8 @@ def test_a_wrong_file_or_port_is_named(server, keys, cleanup):
             visitor.recv(100)
             visitor.sendall(b"HTTP/1.1 400 Bad Request\r\n\r\n")
     assert "is not an rbserver" in str(attempt.exception())
+
+
+def test_a_key_does_not_show_in_a_repr(keys):
+    key = client_key(keys / "client.key")
+    assert key.secret and str(key.secret) not in repr([key])

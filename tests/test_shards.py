@@ -427,3 +427,19 @@ def test_one_graph_serves_through_a_loss(compiler, services):
     services[0].kill()
     assert compiled(rb)[1] == 10
     assert (compiler.graphs, compiler.breaks) == (1, 0)
+
+
+def test_a_thread_that_waits_in_a_pass_holds_another_only_until_its_timeout(serve):
+    address = serve(capacity=9, min_size=5).address
+    rb = connect([address], sampler=WithoutReplacement())
+    rb.add(0)
+    waiting = in_thread(rb.sample, 1, timeout=60)
+
+    def is_told_of_the_other():
+        with pytest.raises(WaitTimeout) as caught:
+            rb.sample(1, timeout=0)
+        return "Another thread" in str(caught.value)
+
+    eventually(is_told_of_the_other)
+    rb.extend(np.zeros(4, int))
+    assert waiting.result().tolist() == [0]

@@ -23,6 +23,7 @@ from rbclient import (
     WithoutReplacement,
     connect,
 )
+from tables import section
 
 SAMPLERS = [Uniform, Prioritized, WithoutReplacement]
 
@@ -227,6 +228,15 @@ def test_an_updater_that_never_rests_outruns_no_reader_and_diverts_no_writer(ser
             assert rb.latest(return_info=True)[1]["index"] == 3
             (copy := ReplayBuffer(4)).load_state_dict(rb.state_dict())
             assert len(copy) == 4
+
+
+def test_an_updater_waits_for_a_pause_and_lifts_one_that_a_dead_reader_left(tmp_path):
+    rb = ReplayBuffer(4, path=tmp_path)
+    rb.add({"z": 0})
+    paused = section(tmp_path, "control")[88:96].view(np.uint64)
+    paused[0] = 1
+    rb.update([0], {"z": torch.tensor([5])})
+    assert paused[0] == 0 and rb[0]["z"] == 5
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
