@@ -66,5 +66,6 @@ clean:
 	@touch $@
 
 %/.built: pyproject.toml CMakeLists.txt $(NATIVE) | %/pyvenv.cfg
+	@echo "Compiling the kernels, which takes under a minute."
 	$*/bin/python -m pip install --quiet --editable .
 	@touch $@

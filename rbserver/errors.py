@@ -26,7 +26,7 @@ class FormatError(ReplayError, ValueError):
 
 
 class NewerFormat(FormatError):
-    """A file is from a newer release."""
+    """A file is from a newer release. Internal: callers catch it as a FormatError."""
 
 
 class StorageError(ReplayError, OSError):

@@ -3,10 +3,12 @@
 import difflib
 import math
 import operator
+import os
 import re
 import reprlib
 from collections.abc import Iterable
 from decimal import Decimal
+from pathlib import Path
 from typing import Any
 
 from rbserver.errors import ArgumentError
@@ -103,3 +105,17 @@ def file_name(what: str, value: object) -> str:
         f"{show(value)} cannot be {what}. Use up to {_MAX_NAME_BYTES} letters, digits, "
         "'_', '-' and '.', starting with a letter, a digit or '_'."
     )
+
+
+def as_path(what: str, value: object) -> Path:
+    """A path as somebody gave it, made absolute."""
+    text = os.fspath(value) if isinstance(value, str | os.PathLike) else None
+    if not isinstance(text, str) or not text or "\0" in text:
+        raise ArgumentError(f"{what} must be a path, not {show(value)}.")
+    return Path(os.path.expanduser(text)).absolute()
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ArgumentError(f"{name} must be True or False, not {show(value)}.")
+    return value

@@ -6,7 +6,10 @@ import threading
 import numpy as np
 import pytest
 import torch
+from functorch.compile import make_boxed_func
 from tensordict import TensorDict
+from torch._dynamo.backends.common import aot_autograd
+from torch.fx import Interpreter
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -345,3 +348,12 @@ def test_the_ops_show_in_a_profile_and_to_a_dispatch_mode(compiler):
     with torch.profiler.profile() as profile:
         assert step().tolist() == [1, 1]
     assert "rbserver::sample" in [event.name for event in profile.events()]
+
+
+def test_a_backend_that_interprets_the_graph_writes_numbers_and_strings():
+    backend = aot_autograd(fw_compiler=lambda graph, _: make_boxed_func(Interpreter(graph).run))
+    rb = ReplayBuffer(4)
+    step = torch.compile(lambda x: rb.add({"x": x, "t": 1.5, "s": "a"}), backend=backend)
+    for n in range(3):  # The first run is checked, and so goes through the dispatcher.
+        step(torch.tensor(n))
+    assert (rb[:]["x"].tolist(), rb[:]["t"].tolist()) == ([0, 1, 2], [1.5] * 3)

@@ -193,6 +193,19 @@ def test_a_small_shared_memory_is_a_message_and_no_crash():
     assert (during, after) == ("['control', 'header']", "[]")
 
 
+def test_a_reservation_that_fails_keeps_no_memory(tmp_path):
+    code = """
+        import os, sys
+        from rbserver.table import system
+        file = system.Descriptor(f"{sys.argv[1]}/data", os.O_RDWR | os.O_CREAT)
+        try:
+            system.reserve(file, 20 << 20)
+        except OSError as error:
+            print(error.strerror, os.fstat(file.fd).st_blocks)
+    """
+    assert python(code, tmp_path, prefix=mounted(tmp_path, "8m")).split()[-2:] == ["device", "0"]
+
+
 def written_bytes():
     return int(Path("/proc/self/io").read_text().split("wchar:")[1].split()[0])
 

@@ -9,7 +9,16 @@ import numpy as np
 import pytest
 import torch
 
-from helpers import OPEN_PORT, ROOT, assert_distribution, eventually, freeze, in_fork, in_thread
+from helpers import (
+    OPEN_PORT,
+    ROOT,
+    assert_distribution,
+    cli,
+    eventually,
+    freeze,
+    in_fork,
+    in_thread,
+)
 from network import Service
 from rbclient import (
     ArgumentError,
@@ -443,3 +452,12 @@ def test_a_thread_that_waits_in_a_pass_holds_another_only_until_its_timeout(serv
     eventually(is_told_of_the_other)
     rb.extend(np.zeros(4, int))
     assert waiting.result().tolist() == [0]
+
+
+def test_the_commands_know_a_snapshot_of_shards(serve, tmp_path):
+    addresses = [serve(capacity=9).address for _ in range(2)]
+    for address in addresses:
+        connect(address).extend(np.arange(3))
+    connect(addresses).dumps(tmp_path / "saved")
+    assert cli("inspect", tmp_path / "saved", "--verify").count("every byte matches") == 2
+    assert "The snapshot has 2 shards" in cli("load", addresses[0], tmp_path / "saved", status=1)

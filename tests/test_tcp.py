@@ -15,6 +15,7 @@ import pytest
 import torch
 import zmq
 
+import rbclient
 from helpers import FORK, OPEN_PORT, cli, eventually, freeze, in_fork, in_thread, python, script
 from network import Raw
 from rbclient import (
@@ -31,6 +32,8 @@ from rbclient import (
     WithoutReplacement,
     connect,
 )
+from rbserver.table.schema import Schema
+from rbserver.wire import payloads
 
 UNIFORM = msgpack.packb([0, False, None, None, None])
 
@@ -423,3 +426,17 @@ def test_a_stopped_client_delays_no_other(listen):
             rb.add(rb.sample(1)[0])
         os.kill(process.pid, signal.SIGCONT)
         assert [process.stdout.readline() for _ in range(3)] == ["16\n"] * 3
+
+
+SLICE = [2, None, [[], None]]
+
+
+@pytest.mark.parametrize(
+    "windows",
+    [[SLICE, None, None, 20], [None, None, None, 20], [SLICE, None, [1, 0, [[], None], []]]],
+)
+def test_a_reading_with_more_than_this_release_knows_is_refused(windows):
+    schema = Schema.declared(rbclient.Field())
+    assert payloads.reading_of(msgpack.packb([0, False, None, SLICE, None]), schema).window
+    with pytest.raises(rbclient.FormatError, match="sampler is malformed"):
+        payloads.reading_of(msgpack.packb([0, False, None, *windows]), schema)

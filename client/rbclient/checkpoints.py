@@ -15,7 +15,7 @@ from rbserver.errors import FormatError
 from rbserver.snapshots import sharded, transfer
 from rbserver.snapshots.format import Reader
 from rbserver.table import _native
-from rbserver.wire.address import as_path
+from rbserver.values import as_path
 
 VERSION = 1
 _WORD = 2**64 - 1

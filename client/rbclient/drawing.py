@@ -187,7 +187,7 @@ class Drawer:
         wait: float,
         out: Arrays | None,
     ) -> Arrays:
-        """From `one_pass` they may be short, or missing."""
+        """With `one_pass`, the arrays may be short, or the list empty."""
         beta = self._prioritized._beta if self._prioritized else 0.0
         as_torch, rewarder = handle.as_torch, self._rewarder
         places = rewarder.needs(form.places) if rewarder else form.places

@@ -98,9 +98,9 @@ class Mix:
 
     def _check(self, form_keys: tuple[str, ...], keys: Any) -> None:
         if is_tracing():
-            from rbclient import interning  # It imports torch.
+            from rbclient import trace_time  # It imports torch.
 
-            interning.check_mixable(form_keys, keys)
+            trace_time.check_mixable(form_keys, keys)
         elif (form_keys, keys) not in self._checked:
             check_forms([FORMS[key] for key in form_keys], None if keys is None else list(keys))
             self._checked.add((form_keys, keys))

@@ -14,7 +14,8 @@ from rbserver.table.mapped import MappedTable
 from rbserver.table.owner import Owner
 from rbserver.table.settings import Settings
 from rbserver.table.stores import MemoryStore
-from rbserver.wire.address import Endpoint, as_path, parse
+from rbserver.values import as_path
+from rbserver.wire.address import Endpoint, parse
 
 
 def open_own(

@@ -40,6 +40,7 @@ class Shipment(NamedTuple):
     strings: dict[int, str]  # Those that have no tensor, in order.
 
     def unpack(self, leaves: list[Any]) -> Any:
+        leaves = list(leaves)  # A graph's own may be immutable.
         for place, string in self.strings.items():
             leaves.insert(place, string)
         for place in self.numbers:

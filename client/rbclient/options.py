@@ -15,7 +15,7 @@ from rbserver.errors import ArgumentError
 from rbserver.table.header import Header
 from rbserver.table.reasons import not_for_queues
 from rbserver.table.schema import Schema
-from rbserver.wire.address import as_path
+from rbserver.values import as_path
 
 # A literal, because dynamo would guard any other object in Python at each compiled call.
 DEFAULT: Final = ...
@@ -49,6 +49,7 @@ class Options:
     @classmethod
     def checked(
         cls,
+        *,
         sampler: object,
         window: object,
         batch_size: object,
@@ -64,9 +65,6 @@ class Options:
         pipeline: Any = False,
         local: Any = False,
     ) -> "Options":
-        for name, flag in (("pipeline", pipeline), ("local", local)):
-            if not isinstance(flag, bool):
-                raise ArgumentError(f"{name} must be True or False, not {values.show(flag)}.")
         if transform is not None and not callable(transform):
             raise ArgumentError(
                 f"transform must be a function of a batch, not {values.show(transform)}."
@@ -97,21 +95,21 @@ class Options:
         if declared and window:
             plan(window, declared)
         return cls(
-            sampler,
-            window,
-            None if batch_size is None else values.whole("batch_size", batch_size, 1),
-            layout,
-            declared,
-            output,
-            None if seed is None else values.whole("seed", seed, -(2**63), 2**64 - 1),
-            DEFAULT if timeout is DEFAULT else values.seconds(timeout),
-            None if key is None else str(as_path("key", key)),
-            pipeline,
-            names_sampler,
-            device,
-            0 if prefetch is None else values.whole("prefetch", prefetch, 0, 1024),
-            transform,
-            local,
+            sampler=sampler,
+            window=window,
+            batch_size=None if batch_size is None else values.whole("batch_size", batch_size, 1),
+            layout=layout,
+            schema=declared,
+            output=output,
+            seed=None if seed is None else values.whole("seed", seed, -(2**63), 2**64 - 1),
+            timeout=DEFAULT if timeout is DEFAULT else values.seconds(timeout),
+            key=None if key is None else str(as_path("key", key)),
+            pipeline=values.flag("pipeline", pipeline),
+            names_sampler=names_sampler,
+            device=device,
+            prefetch=0 if prefetch is None else values.whole("prefetch", prefetch, 0, 1024),
+            transform=transform,
+            local=values.flag("local", local),
         )
 
     def check_kind(self, header: Header) -> None:

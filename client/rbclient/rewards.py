@@ -19,7 +19,7 @@ class Rewarder:
         self._function, self._schema, self._numpy = window.reward_fn, schema, numpy
         self._reward = windows.reward_place(window, schema)
         keys = window.achieved_key, windows.several(window.goal_key)[0]
-        prefixes = [windows.as_path(key) for key in keys]
+        prefixes = [windows.key_path(key) for key in keys]
         self._goal = Form(schema.under(prefixes[0]), "numpy" if numpy else "torch")
         self._arguments = [
             schema.places_of(prefix + path for path in self._goal.schema.paths)

@@ -72,9 +72,8 @@ class WithoutReplacement:
         world_size = values.whole("world_size", self.world_size, 1, 2**31)
         object.__setattr__(self, "world_size", world_size)
         object.__setattr__(self, "rank", values.whole("rank", self.rank, 0, world_size - 1))
-        for name, flag in (("shuffle", self.shuffle), ("drop_last", self.drop_last)):
-            if not isinstance(flag, bool):
-                raise ArgumentError(f"{name} must be True or False, not {values.show(flag)}.")
+        values.flag("shuffle", self.shuffle)
+        values.flag("drop_last", self.drop_last)
 
 
 Sampler: TypeAlias = Uniform | Prioritized | WithoutReplacement

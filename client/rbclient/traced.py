@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from rbclient import interning, ops
+from rbclient import ops, trace_time
 from rbclient.handle import Handle
 from rbclient.options import DEFAULT, Timeout
 from rbclient.trees import batch_shapes, is_non_tensor, is_tensordict, take_apart
@@ -75,7 +75,7 @@ def _plain(leaf: Any) -> Any:
         return leaf
     nested: Any = leaf
     if nested.layout != torch.jagged or nested._ragged_idx != 1:
-        interning.refuse_jagged()
+        trace_time.refuse_jagged()
     lengths = nested.offsets().diff() if nested.lengths() is None else nested.lengths()
     return {JAGGED[0]: nested.values(), JAGGED[1]: nested.offsets()[:-1], JAGGED[2]: lengths}
 
@@ -92,7 +92,7 @@ def _take_apart(tree: Any) -> tuple[Outline, list[Any], list[Any]]:
 
 def _ship(outline: Outline, leaves: list[Any], tensors: list[Any]) -> tuple[str, list[Any]]:
     kinds = tuple([_kind(leaves[i], tensors[i], None) for i in range(len(leaves))])
-    return interning.ship(outline, kinds), [t for t in tensors if isinstance(t, torch.Tensor)]
+    return trace_time.ship(outline, kinds), [t for t in tensors if isinstance(t, torch.Tensor)]
 
 
 def _lead(node: Any, axes: int, varying: tuple[Path, ...], path: Path = ()) -> list[Any]:
@@ -131,18 +131,18 @@ def write(
     listed = batched and isinstance(rows, list)
     axes = int(env_axis) + int(step_axis) - int(listed)
     if return_info and handle.pipelined:
-        interning.refuse_info()
+        trace_time.refuse_info()
     if listed and len(rows) == 0:
         nothing = torch.zeros((0,) * (axes + 1), dtype=torch.int64, device="cpu")
         return [None] if handle.pipelined else _outputs(handle, [nothing, nothing.clone()])
     outline, leaves, tensors = _take_apart(rows)
-    if not interning.has_varying(handle.token):  # Or else lengths vary, and the op checks all.
+    if not trace_time.has_varying(handle.token):  # Or else lengths vary, and the op checks all.
         leads = [tuple(t.shape[:axes]) for t in tensors if isinstance(t, torch.Tensor)]
         # A refusal needs the sizes, and so do lists of strings.
         even = len(leads) == len(leaves) and all(lead == leads[0] for lead in leads)
         kinds = [_kind(leaves[i], tensors[i], axes if even else 0) for i in range(len(leaves))]
         first = rows[0] if listed else rows
-        interning.prepare_write(
+        trace_time.prepare_write(
             handle.token,
             outline,
             tuple(kinds),
@@ -189,14 +189,14 @@ def sample(
 ) -> Any:
     count = handle.batch_size if batch_size is None else batch_size
     if not isinstance(count, int) or isinstance(count, bool) or count < 1:
-        count = interning.checked_batch_size(handle.token, count)
-    interning.prepare_sample(handle.token, _seconds(timeout))
+        count = trace_time.checked_batch_size(handle.token, count)
+    trace_time.prepare_sample(handle.token, _seconds(timeout))
     listed = isinstance(keys, list)
-    key = interning.select(handle.key, tuple(keys) if listed else keys, listed)
-    outline, output, window_shape, info_keys = interning.describe(key)
+    key = trace_time.select(handle.key, tuple(keys) if listed else keys, listed)
+    outline, output, window_shape, info_keys = trace_time.describe(key)
     results = torch.ops.rbserver.sample(handle.token, key, count, return_info, _seconds(timeout))
     if handle.device is not None:
-        places = range(interning.result_count(key, return_info))
+        places = range(trace_time.result_count(key, return_info))
         results = [torch.ops.rbserver.unload(handle.token, key, count, n) for n in places]
     leaves = list(_outputs(handle, results))
     batch = _build(outline, leaves, (count, *window_shape) if output == "tensordict" else None)
@@ -226,7 +226,7 @@ def fill(out: Any, batch: Any) -> None:
             or target.shape != source.shape
             or target.dtype != source.dtype
         ):
-            interning.refuse_out(path)
+            trace_time.refuse_out(path)
     for path, source in sources.items():
         _tensor(targets[path]).copy_(_tensor(source))
 

@@ -116,7 +116,7 @@ def plan(window: Window, schema: Schema) -> Plan:
     return _plan_steps(window, fields) if isinstance(window, NStep) else _plan_goals(window, fields)
 
 
-def as_path(key: NestedKey) -> Path:
+def key_path(key: NestedKey) -> Path:
     return key if isinstance(key, tuple) else (key,)
 
 
@@ -190,10 +190,10 @@ def _plan_goals(window: Hindsight, fields: _Fields) -> HindsightPlan:
 
     def part(argument: str, key: Any) -> Schema:
         entries_under(schema, argument, key)
-        return schema.under(as_path(key))
+        return schema.under(key_path(key))
 
     def places(key: Any) -> tuple[int, ...]:
-        return schema.places_of(as_path(key) + path for path in achieved.paths)
+        return schema.places_of(key_path(key) + path for path in achieved.paths)
 
     achieved = part("achieved_key", window.achieved_key)
     sources = places(window.achieved_key)

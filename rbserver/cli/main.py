@@ -11,9 +11,8 @@ from rbserver.errors import ArgumentError, ReplayError
 from rbserver.service import config as configs
 from rbserver.service.server import Ports, serve
 from rbserver.table.settings import Settings
-from rbserver.values import show, suggest
+from rbserver.values import as_path, show, suggest
 from rbserver.wire import keys
-from rbserver.wire.address import as_path
 
 _TABLE_FLAGS = {
     "capacity": ("N", "rows that the table holds: 1000000, 1e6 or 1M"),

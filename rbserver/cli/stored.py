@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rbserver.errors import ArgumentError, FormatError
-from rbserver.snapshots import folders, transfer
+from rbserver.snapshots import folders, sharded, transfer
 from rbserver.snapshots.numbering import FILE
 from rbserver.table import system
 from rbserver.table.fields import Field
@@ -15,9 +15,9 @@ from rbserver.table.interface import WholeTable
 from rbserver.table.schema import Schema
 from rbserver.table.settings import Priorities
 from rbserver.table.stores import FileStore
-from rbserver.values import show
+from rbserver.values import as_path, show
 from rbserver.wire import keys
-from rbserver.wire.address import as_path, parse
+from rbserver.wire.address import parse
 from rbserver.wire.attach import attach
 
 _CONNECT_S, _WAIT_S = 5, 60
@@ -46,7 +46,7 @@ def save(arguments: argparse.Namespace) -> None:
 
 def load(arguments: argparse.Namespace) -> None:
     with _attach(arguments) as table:
-        transfer.load(table, as_path("PATH", arguments.path))
+        sharded.load(table, as_path("PATH", arguments.path), lambda _: None)
         print(f"Loaded. The table holds {table.counter('length'):,} rows.")
 
 
@@ -54,7 +54,8 @@ def inspect(arguments: argparse.Namespace) -> None:
     path = as_path("PATH", arguments.path)
     with system.explained(f"read {str(path)!r}"):
         path.stat()
-        marks = ("header", "tables/*/header", FILE, f"[0-9]*/{FILE}", f"*/[0-9]*/{FILE}")
+        snapshots = [f"{place}{FILE}" for place in ("", "shard-*/", "[0-9]*/", "*/[0-9]*/")]
+        marks = ("header", "tables/*/header", *snapshots)
         found = sorted({file.parent for mark in marks for file in path.glob(mark)})
         for folder in found or [path]:
             describe = _table if (folder / "header").exists() else _snapshot

@@ -4,7 +4,7 @@ import json
 import sys
 
 from rbserver.errors import ReplayError
-from rbserver.service import launch, server
+from rbserver.service import handover, server
 
 
 def _report(**news: object) -> None:
@@ -17,7 +17,7 @@ def _ready(ports: server.Ports) -> None:
 
 if __name__ == "__main__":
     try:
-        server.serve(launch.decode(sys.stdin.buffer.readline()), _ready, sys.stdin.fileno())
+        server.serve(handover.decode(sys.stdin.buffer.readline()), _ready, sys.stdin.fileno())
     except ReplayError as error:
         _report(type=type(error).__name__, message=str(error))
         sys.exit(1)

@@ -1,28 +1,26 @@
 """A server's settings, from a TOML file, from flags, or both."""
 
-import codecs
-import re
-import tomllib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from rbserver import values
 from rbserver.errors import ArgumentError
+from rbserver.service import toml
 from rbserver.table import settings
 from rbserver.table.fields import Field, Ragged, Text
 from rbserver.table.schema import MAX_DEPTH, too_deep
 from rbserver.table.settings import Settings
+from rbserver.values import as_path
 from rbserver.wire import keys, messages
-from rbserver.wire.address import Address, Endpoint, as_path
+from rbserver.wire.address import Address, Endpoint
 
 DEFAULT_TABLE = "replay"
 _TCP_KEYS = ("listen", "keys", "insecure", "rights", "max_message")
 SERVER_KEYS = (*_TCP_KEYS, "metrics", "exit_when_finished")
 _TOP_KEYS = ("name", "dir", "tables", "snapshots", *SERVER_KEYS)
-_MAX_BYTES = 16 << 20
 _ARGUMENTS = ("shape", "dtype", "max_bytes", "max_len", "pad")
 _VARYING_ARGUMENTS: dict[type, tuple[str, ...]] = {
     Text: ("max_bytes",),
@@ -75,7 +73,7 @@ def load(path: object | None, flags: Mapping[str, object], default_name: str) ->
 
     file = as_path("The config", path)
     try:
-        document = _parse(file)
+        document = toml.read(file)
         _check_keys(document, _TOP_KEYS, "")
         own_address = _address(document, file.parent)
         tables = _tables(document.get("tables"), table_flags)
@@ -137,39 +135,6 @@ def _tcp(section: Mapping[str, object], base: Path) -> Tcp | None:
         keys.checked_rights(section.get("rights", [])),
         values.size("max_message", max_message, 2_000_000, 2**40),
     )
-
-
-def _text(raw: bytes) -> str:
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = raw.decode("utf-16", "replace")
-    else:
-        try:
-            text = raw.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = raw.decode("cp1252", "replace")
-    text = re.sub(r"\r+\n?", "\n", text).rstrip("\x1a")
-    # Text pasted from a web page has no-break spaces. Only those within quotes are meant.
-    return re.sub(r"""("(?:\\.|[^"\\\n])*"|'[^'\n]*')|\xa0""", lambda m: m[1] or " ", text)
-
-
-def _parse(file: Path) -> dict[str, Any]:
-    try:
-        with file.open("rb") as stream:
-            raw = stream.read(_MAX_BYTES + 1)
-    except OSError as error:
-        raise ArgumentError(f"{error.strerror}. Check the path.") from None
-    if len(raw) > _MAX_BYTES:
-        raise ArgumentError("the file is too large to be a config. Check the path.")
-    text = _text(raw)
-    try:
-        return tomllib.loads(text, parse_float=Decimal)
-    except (ValueError, RecursionError) as error:
-        where = re.search(r"at line (\d+)", str(error))
-        line = text.split("\n")[int(where[1]) - 1].strip() if where else ""
-        raise ArgumentError(
-            f"this is not valid TOML: {error}{f', in {values.show(line)}' if line else ''}. "
-            'Write `key = value`, with straight quotes around text and around sizes such as "1M".'
-        ) from None
 
 
 def _check_keys(section: Mapping[str, object], known: Iterable[str], where: str) -> None:

@@ -13,13 +13,9 @@ from typing import Any, Self
 
 from rbserver import errors, values
 from rbserver.service import config as configs
-from rbserver.service import keeper
+from rbserver.service import handover, keeper
 from rbserver.table import system
-from rbserver.table.frames import checked_frames, describe_frames
 from rbserver.table.owner import Owner
-from rbserver.table.schema import Schema
-from rbserver.table.settings import Priorities, Settings
-from rbserver.wire.address import Address, Endpoint
 
 _STOP_S = 60
 
@@ -54,7 +50,7 @@ class Server:
         requests, replies = self._process.stdin, self._process.stdout
         assert requests and replies
         with system.explained("start a server"), open(requests.fileno(), "wb", closefd=False) as to:
-            to.write(encode(config))
+            to.write(handover.encode(config))
         poller = select.poll()
         poller.register(replies, select.POLLIN)
         if not poller.poll(min(timeout * 1000, 2**31 - 1)):
@@ -141,36 +137,3 @@ def start(
     own_name = f"{os.getpid()}-{secrets.token_hex(4)}"
     loaded = configs.load(config, settings, own_name)
     return Server(loaded, values.seconds(timeout), own_name=loaded.address.name == own_name)
-
-
-def encode(config: configs.Config) -> bytes:
-    tables = {
-        name: {
-            **vars(table),
-            "schema": table.schema and table.schema.encode().decode(),
-            "frames": describe_frames(table.frames),
-        }
-        for name, table in config.tables.items()
-    }
-    document = {**vars(config), "address": str(config.address), "tables": tables}
-    return json.dumps(document).encode() + b"\n"
-
-
-def decode(line: bytes) -> configs.Config:
-    """The config that a parent of the same release sent."""
-    document = json.loads(line)
-    for table in document["tables"].values():
-        table["schema"] = table["schema"] and Schema.decode(table["schema"].encode(), "The schema")
-        table["frames"] = checked_frames(table["frames"])
-        table["priorities"] = table["priorities"] and Priorities(*table["priorities"])
-    tables = {name: Settings(**table) for name, table in document["tables"].items()}
-    snapshots = document["snapshots"] and configs.Snapshots(*document["snapshots"])
-    return configs.Config(
-        Address.parse(document["address"]),
-        tables,
-        snapshots,
-        document["recover"],
-        document["tcp"] and configs.Tcp(*document["tcp"]),
-        document["metrics"] and Endpoint(*document["metrics"]),
-        document["exit_when_finished"],
-    )

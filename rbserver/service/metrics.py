@@ -22,7 +22,7 @@ _TABLE: list[tuple[str, _Kind, str, str]] = [
     ("finished", _Gauge, "finished", "1 after finish()."),
     ("write_count", _Counter, "written_rows", "Rows written."),
     ("sample_count", _Counter, "sampled_rows", "Rows sampled."),
-    ("stale_updates", _Counter, "stale_updates", "Priority updates for rows that had gone."),
+    ("stale_updates", _Counter, "stale_updates", "Updates for rows that had gone."),
     ("dropped", _Counter, "dropped_rows", "Rows that a full queue dropped."),
     ("writers_blocked_s", _Counter, "writers_blocked_seconds", "Time that writers have waited."),
     ("samplers_blocked_s", _Counter, "samplers_blocked_seconds", "Time that samplers have waited."),

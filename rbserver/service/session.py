@@ -248,7 +248,7 @@ class Session:
         size = self._check_size(
             call, count * payloads.steps_of(reading), count * draw_bytes(places, info)
         )
-        if call.at_once and isinstance(reading.window, HindsightPlan):  # Episodes have no bound.
+        if call.at_once and isinstance(reading.window, HindsightPlan):  # An episode may be long.
             raise Later
         try:
             reader.state = tuple(call.message["state"])

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 from rbserver.errors import ReplayError, WaitTimeout
-from rbserver.service import launch
+from rbserver.service import handover, launch
 from rbserver.service.config import Config
 from rbserver.wire import control
 
@@ -29,7 +29,7 @@ class Sweeper:
         )
         assert self._process.stdin
         with open(self._process.stdin.fileno(), "wb", closefd=False) as to:
-            to.write(launch.encode(config))
+            to.write(handover.encode(config))
 
     def dismiss(self) -> None:
         """It removes `scratch` at once, and leaves the tables alone."""
@@ -38,7 +38,7 @@ class Sweeper:
 
 
 def _sweep(scratch: str, grace_s: float) -> None:
-    config = launch.decode(sys.stdin.buffer.readline())
+    config = handover.decode(sys.stdin.buffer.readline())
     dismissed = sys.stdin.buffer.read()
     shutil.rmtree(scratch, ignore_errors=True)
     if dismissed or not config.address.name:

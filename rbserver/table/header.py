@@ -8,7 +8,7 @@ from functools import cached_property
 from itertools import accumulate, compress
 from typing import NamedTuple
 
-from rbserver.errors import ArgumentError, FormatError
+from rbserver.errors import ArgumentError, FormatError, NewerFormat
 from rbserver.table import _native
 from rbserver.table.frames import Frames, Storage, checked_frames, describe_frames, plan_storage
 from rbserver.table.schema import Schema
@@ -35,9 +35,10 @@ class Section(NamedTuple):
         return memory[self.offset :][: self.size]
 
 
+CLIENT_BYTES = 128
 CONTROL = Section("header", PAGE, PAGE)
-CLIENTS = Section("header", 2 * PAGE, _native.MAX_CLIENTS * 128)
-HEADER_BYTES = 2 * PAGE + _native.MAX_CLIENTS * 128
+CLIENTS = Section("header", 2 * PAGE, _native.MAX_CLIENTS * CLIENT_BYTES)
+HEADER_BYTES = CLIENTS.offset + _native.MAX_CLIENTS * CLIENT_BYTES
 
 
 def _round_up(value: int, step: int) -> int:
@@ -127,7 +128,7 @@ class Header:
             raise damaged(f"truncated to {len(page)} bytes")
         _, version, length, checksum = _PREFIX.unpack_from(page)
         if version > VERSION:
-            raise FormatError(
+            raise NewerFormat(
                 f"{source} has format version {version}, and this release reads up to {VERSION}. "
                 "Upgrade rbserver."
             )
@@ -156,7 +157,7 @@ class Header:
                 return header
         except (ValueError, LookupError, TypeError, RecursionError) as error:
             raise damaged(f"damaged ({show(error)})") from None
-        raise FormatError(
+        raise NewerFormat(
             f"{source} needs the feature {show(unknown[0])}, which this release lacks. "
             "Upgrade rbserver."
         )

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 from rbserver.table import _native
-from rbserver.table.header import CLIENTS, Header
+from rbserver.table.header import CLIENT_BYTES, CLIENTS, Header
 from rbserver.values import printable
 
 Figures: TypeAlias = dict[str, Any]
@@ -18,7 +18,6 @@ _STILL_WAITING_S = 0.5  # A wait wakes every 0.1 s.
 # After the state: rows and microseconds blocked for each side, the times of the last call, the last
 # wait and the join, and a name.
 _RECORD = struct.Struct("<4Q3q64s")
-_RECORD_BYTES = 128
 _SIDES = ("sample", "write")
 
 
@@ -31,12 +30,12 @@ def process_name() -> str:
 def sign_in(header_memory: memoryview, number: int, name: str) -> None:
     """Reset the meters of a client number that the caller has just taken."""
     zeros, now_ms = (0,) * 6, int(time.time() * 1000)
-    at = CLIENTS.offset + number * _RECORD_BYTES + 8
+    at = CLIENTS.offset + number * CLIENT_BYTES + 8
     _RECORD.pack_into(header_memory, at, *zeros, now_ms, printable(name).encode())
 
 
 def _client(header_memory: memoryview, number: int, now: float) -> Figures:
-    at = CLIENTS.offset + number * _RECORD_BYTES + 8
+    at = CLIENTS.offset + number * CLIENT_BYTES + 8
     sampled, written, *blocked_us, active_ms, waited, joined_ms, name = _RECORD.unpack_from(
         header_memory, at
     )

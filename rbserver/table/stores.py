@@ -1,4 +1,4 @@
-"""Where a table's bytes live: in private memory, or in a folder of three files."""
+"""Where a table's bytes live: in private memory, or in a folder."""
 
 import contextlib
 import functools

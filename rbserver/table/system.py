@@ -10,6 +10,7 @@ import socket
 import stat
 import struct
 import threading
+import time
 import weakref
 import zlib
 from collections.abc import Iterator
@@ -21,6 +22,7 @@ from rbserver.table import _native
 
 _FLOCK = struct.Struct("hhqqi4x")
 _TCP_INFO = struct.Struct("128xQ")  # As far as tcpi_bytes_received.
+_HUGE_PAGES_S = 10.0  # Then the rest of a table keeps small pages, so that nobody times out.
 _ONE_PAGE_CACHE = ("ext4", "xfs")  # Where writes and mappings are known to share their pages.
 _NETWORK_FILE_SYSTEMS = frozenset(
     [
@@ -233,24 +235,22 @@ def map_memory(size: int, file: Descriptor | None = None) -> memoryview:
 
 def _take_huge_pages(file: Descriptor, size: int) -> None:
     """They spare every client the faults of its first lap, and most of its TLB misses."""
+    deadline = time.monotonic() + _HUGE_PAGES_S
     with contextlib.suppress(OSError):
-        os.ftruncate(file.fd, size)
         mapping = _native.Mapping(size, file.fd, True, False)
         for offset in range(0, size, _native.HUGE_PAGE):
-            # Linux passes over a range that has no page yet.
-            os.posix_fallocate(file.fd, offset, 1)
-            if not mapping.make_huge(offset):
+            if not mapping.make_huge(offset) or time.monotonic() > deadline:
                 return
 
 
 def reserve(file: Descriptor, size: int) -> None:
     """Give a file all its blocks now, so that a full disk is an error here and no SIGBUS later."""
-    if size >= _native.HUGE_PAGE and file_system(file) == "tmpfs":
-        _take_huge_pages(file, size)
     while (error := _native.reserve(file.fd, size)) == errno.EINTR:
         pass
     if error:
         raise OSError(error, os.strerror(error))
+    if file_system(file) == "tmpfs":  # Only now: a failed fallocate would not give these back.
+        _take_huge_pages(file, size)
 
 
 def file_system(file: Descriptor) -> str:

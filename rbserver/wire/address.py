@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from rbserver import values
 from rbserver.errors import ArgumentError, StorageError
+from rbserver.values import as_path
 
 SOCKET = "control"
 _SHARED_MEMORY = Path("/dev/shm")
@@ -17,14 +18,6 @@ _SHARED_MEMORY = Path("/dev/shm")
 _ENDPOINT = re.compile(
     r"tcp://(?:\[([0-9a-f:.]+(?:%\w+)?)\]|([\w.-]+|\*)):(\d{1,5})/?", re.A | re.I
 )
-
-
-def as_path(what: str, value: object) -> Path:
-    """A path as somebody gave it, made absolute."""
-    text = os.fspath(value) if isinstance(value, str | os.PathLike) else None
-    if not isinstance(text, str) or not text or "\0" in text:
-        raise ArgumentError(f"{what} must be a path, not {values.show(value)}.")
-    return Path(os.path.expanduser(text)).absolute()
 
 
 class Endpoint(NamedTuple):

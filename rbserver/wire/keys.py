@@ -13,7 +13,7 @@ from zmq.utils import z85
 from rbserver import values
 from rbserver.errors import ArgumentError, FormatError
 from rbserver.table import system
-from rbserver.wire.address import as_path
+from rbserver.values import as_path
 
 VERSION = 1
 RIGHTS = ("clear", "load", "finish")

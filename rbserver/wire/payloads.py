@@ -70,7 +70,8 @@ def pack_reading(reading: Reading) -> bytes:
     ]
     if isinstance(window, HindsightPlan):
         plans.append(window)
-    packed: bytes = msgpack.packb([*reading[:3], *plans], default=sorted)
+    items = [reading.seed, reading.prioritized, reading.passes, *plans]
+    packed: bytes = msgpack.packb(items, default=sorted)
     return packed
 
 
@@ -92,7 +93,10 @@ def reading_of(packed: bytes, schema: Schema) -> Reading:
         return Episodes(tuple(place(flag(end)) for end in ends), flag(trajectory))
 
     try:
-        seed, prioritized, passes, slices, steps, *hindsight = messages.unpack(packed)
+        seed, prioritized, passes, slices, steps, *rest = messages.unpack(packed)
+        (hindsight,) = rest or [None]  # What a later release appends is refused, not ignored.
+        if [slices, steps, hindsight].count(None) < 2:
+            raise malformed("sampler")
         window: Plan | None = None
         if passes is not None:
             shuffle, rank, world_size = passes
@@ -115,8 +119,8 @@ def reading_of(packed: bytes, schema: Schema) -> Reading:
                 flag(truncated),
                 frozenset(map(place, from_last_step)),
             )
-        elif hindsight:
-            ((ratio, final, marks, pairs),) = hindsight
+        elif hindsight is not None:
+            ratio, final, marks, pairs = hindsight
             goals = tuple((place(goal), place(achieved)) for goal, achieved in pairs)
             if any(schema.fields[goal] != schema.fields[achieved] for goal, achieved in goals):
                 raise malformed("sampler")
@@ -130,7 +134,9 @@ def reading_of(packed: bytes, schema: Schema) -> Reading:
 
 def steps_of(reading: Reading) -> int:
     """The most rows that one draw copies from."""
-    return reading.window[0] if isinstance(reading.window, SlicePlan | NStepPlan) else 1
+    if isinstance(reading.window, SlicePlan):
+        return reading.window.length
+    return reading.window.steps if isinstance(reading.window, NStepPlan) else 1
 
 
 def places_of(given: object, schema: Schema) -> Places:

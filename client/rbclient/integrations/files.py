@@ -18,7 +18,7 @@ from rbserver import values
 from rbserver.errors import ArgumentError, Empty, FormatError, ReplayError
 from rbserver.snapshots import transfer
 from rbserver.table import system
-from rbserver.wire.address import as_path
+from rbserver.values import as_path
 
 __all__ = ["export_rows", "import_rows"]
 

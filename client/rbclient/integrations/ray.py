@@ -18,7 +18,7 @@ import rbclient
 from rbserver import values
 from rbserver.errors import ArgumentError, ReplayError, StorageError, WaitTimeout
 from rbserver.service import config as configs
-from rbserver.service import launch
+from rbserver.service import handover, launch
 from rbserver.service.sweeper import Sweeper
 from rbserver.shards.members import MAX_SHARDS, PATIENCE_S, Locator
 from rbserver.table.interface import WholeTable
@@ -57,7 +57,7 @@ class _Keeper:
         keys.write_server_keys(
             folder, secrets.server_secret, zmq.curve_public(secrets.client.secret)
         )
-        self._config = _config_of_shard(launch.decode(config), name, number, folder)
+        self._config = _config_of_shard(handover.decode(config), name, number, folder)
         self._sweeper = Sweeper(self._config, folder)
         self._lock, self._stopped = threading.Lock(), False
         self._server: launch.Server | None = None
@@ -259,7 +259,7 @@ def serve(
             try:
                 actor = keeper.options(
                     name=_actor_name(name, number), scheduling_strategy=strategy
-                ).remote(launch.encode(loaded), f"ray-{run}", number, count, made)
+                ).remote(handover.encode(loaded), f"ray-{run}", number, count, made)
             except ray.exceptions.ActorAlreadyExistsError:
                 raise StorageError(
                     f"Shards named {name!r} are running already. Stop them, or find() them."

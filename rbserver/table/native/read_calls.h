@@ -65,7 +65,7 @@ inline nb::object sample(Kernel& self, Reader& reader, nb::handle wanted, i64 co
   if (want_info && window.kind == WindowSpec::kNStep) {
     outputs.add(self.float32, each_draw, outputs.batch.discounts);
   }
-  const bool hindsight = window.kind == WindowSpec::kHindsight;  // Episodes have no bound.
+  const bool hindsight = window.kind == WindowSpec::kHindsight;  // An episode may be long.
   if (want_info && hindsight) outputs.add(self.boolean, each_draw, outputs.batch.relabelled);
 
   Request request{static_cast<size_t>(count), one_pass, {}};

@@ -136,7 +136,7 @@ class WindowBase {
            tree_->is_tag_of(leaf::tag(draw.leaf), seen);
   }
 
-  // Word by word, for the same reason that hops are inlined.
+  // Word by word: copying a Step whole, just after it was stored, stalls the CPU.
   [[gnu::always_inline]] void remember(const Step& at) {
     Seen& row = rows_.emplace_back();
     row.slot = at.seen.slot, row.stamp = at.seen.stamp, row.id = at.seen.id;

@@ -115,7 +115,7 @@ inline Status write_rows(const Ring& ring, const Tree* tree, const Write& write)
   const i64 skipped = std::max<i64>(count - ring.capacity, done);
   if (tree) {
     touched.reserve(std::min<size_t>(count, kRowsPerPropagation));
-    default_mass = write.masses ? 0 : tree->mass_of(tree->max_priority());
+    default_mass = write.masses ? 0 : std::fmin(tree->mass_of(tree->max_priority()), FLT_MAX);
     change.emplace(*tree);
   }
 

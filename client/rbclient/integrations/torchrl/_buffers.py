@@ -18,13 +18,13 @@ from rbclient import windows
 from rbclient.integrations.torchrl import _loading, _parts, _saving
 from rbclient.integrations.torchrl._slices import Slicing
 from rbclient.integrations.torchrl._storage import Storage
-from rbclient.interning import at_trace_time
 from rbclient.options import DEFAULT, Timeout
+from rbclient.trace_time import at_trace_time
 from rbclient.tracing import is_tracing, untraced
 from rbclient.trees import is_tensordict
 from rbserver import values
 from rbserver.errors import ArgumentError, Empty
-from rbserver.wire.address import as_path
+from rbserver.values import as_path
 
 SAMPLED_KEYS = ("index", "priority_weight")
 
@@ -331,7 +331,7 @@ class ReplayBuffer:
     @untraced
     def __setitem__(self, index: Any, rows: Any) -> None:
         if _is_key(index):
-            for key in reversed(windows.as_path(index)):
+            for key in reversed(windows.key_path(index)):
                 rows = {key: rows}
             self.buffer.update(self._storage.slots(...), rows)
             return

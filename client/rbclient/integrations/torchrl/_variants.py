@@ -8,7 +8,7 @@ from tensordict import TensorDictBase
 from rbclient import tracing, windows
 from rbclient.integrations.torchrl import _parts
 from rbclient.integrations.torchrl._buffers import SAMPLED_KEYS, ReplayBuffer, spread
-from rbclient.interning import at_trace_time
+from rbclient.trace_time import at_trace_time
 from rbclient.tracing import is_tracing
 from rbclient.trees import is_tensordict
 from rbserver.errors import ArgumentError
@@ -16,7 +16,7 @@ from rbserver.errors import ArgumentError
 
 def _lacks(token: torch.Tensor, key: Any) -> bool:
     form = tracing.handle_of(token).find_form()
-    return form is not None and windows.as_path(key) not in form.schema.entries
+    return form is not None and windows.key_path(key) not in form.schema.entries
 
 
 _lacks_when_traced = at_trace_time(_lacks)
