@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from rbserver.errors import ArgumentError
 from rbserver.table import _native
-from rbserver.table.dtypes import DTYPES, dtype_name, in_numpy
+from rbserver.table.dtypes import DTYPES, as_tensor, dtype_name, in_numpy
 from rbserver.values import show
 
 
@@ -78,8 +78,8 @@ def tensor_values(tensor: Any) -> NDArray[Any]:
 
 
 def to_tensor(bits: NDArray[Any], dtype: str | None = None) -> Any:
-    tensor = torch().from_numpy(bits)
-    return tensor if dtype is None or in_numpy(dtype) else tensor.view(getattr(torch(), dtype))
+    torch()
+    return as_tensor(bits, dtype)
 
 
 def _numbers(name: str, value: object, kinds: str, wanted: str) -> NDArray[Any]:

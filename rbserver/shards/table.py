@@ -2,10 +2,10 @@
 
 import mmap
 import random
-import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
+from itertools import zip_longest
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,7 +14,7 @@ from rbserver.errors import ArgumentError, NoSuchRow, Unreachable, WaitTimeout
 from rbserver.shards.members import LOSSES, PATIENCE_S, Locator, Members, Shard
 from rbserver.shards.sampling import Draw, Request, ShardReader
 from rbserver.table import masses, meters, reasons, system
-from rbserver.table.dtypes import DTYPES, in_numpy
+from rbserver.table.dtypes import DTYPES, as_tensor
 from rbserver.table.header import Header
 from rbserver.table.interface import Arrays, Counter, Places, WholeTable
 from rbserver.table.reading import Reading
@@ -362,9 +362,4 @@ def _delivered(results: Arrays, dtypes: Sequence[str], as_torch: bool) -> Arrays
     """`dtypes` are those of the fields, which come first."""
     if not as_torch:
         return results
-    torch = sys.modules["torch"]
-    tensors = [torch.from_numpy(part) for part in results]
-    for place, dtype in enumerate(dtypes):
-        if not in_numpy(dtype):
-            tensors[place] = tensors[place].view(getattr(torch, dtype))
-    return tensors
+    return [as_tensor(bits, dtype) for bits, dtype in zip_longest(results, dtypes)]

@@ -48,6 +48,13 @@ def in_numpy(name: str) -> bool:
     return DTYPES[name].carrier == name
 
 
+def as_tensor(bits: Any, name: str | None = None) -> Any:
+    """A NumPy array as a tensor, of the dtype `name` if it carries that. Torch must be loaded."""
+    torch = sys.modules["torch"]
+    tensor = torch.from_numpy(bits)
+    return tensor if name is None or in_numpy(name) else tensor.view(getattr(torch, name))
+
+
 def dtype_name(dtype: Any) -> str:
     """The name of a dtype given as a string, a torch or NumPy dtype, or a Python number type."""
     numpy = sys.modules.get("numpy")

@@ -21,9 +21,8 @@ Reply: TypeAlias = tuple[Message, list[Any]]
 
 _SLOWEST_BYTES_PER_S = 10e6  # A large message earns its answer this much more time.
 _CHECK_EVERY_S = 0.1
-_LONGEST_WAIT_S = (
-    2.0  # Then the client asks again, so that nothing is done for one that has stopped.
-)
+# Then the client asks again, so that nothing is done for one that has stopped.
+_LONGEST_WAIT_S = 2.0
 
 
 @dataclass

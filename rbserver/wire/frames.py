@@ -9,7 +9,7 @@ import numpy as np
 
 from rbserver.errors import FormatError
 from rbserver.table import _native
-from rbserver.table.dtypes import DTYPES, in_numpy
+from rbserver.table.dtypes import DTYPES, as_tensor
 from rbserver.table.fields import Field, field_bytes, native_columns
 from rbserver.table.interface import Arrays
 from rbserver.wire import messages
@@ -87,8 +87,4 @@ class Framing:
         ]
         if not as_torch:
             return arrays
-        torch = sys.modules["torch"]
-        return [
-            tensor if in_numpy(field.dtype) else tensor.view(getattr(torch, field.dtype))
-            for tensor, field in zip(map(torch.from_numpy, arrays), self._fields, strict=True)
-        ]
+        return [as_tensor(a, field.dtype) for a, field in zip(arrays, self._fields, strict=True)]
