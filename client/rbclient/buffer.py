@@ -146,7 +146,7 @@ class ReplayBuffer:
                 form, timeout = drawer.form_for(handle, count, keys, timeout)
             raw_out = out if transform is None else None
             results = drawer.sample(handle, form, count, bool(return_info), timeout, raw_out)
-            result = form.assemble(results, return_info)
+            result = form.assemble(results, return_info, count if type(count) is int else None)
             fill = None if transform is None else targets.fill_from
         if transform is None and out is None:
             return result

@@ -272,9 +272,8 @@ class Drawer:
         sampler, (form, _) = handle.options.sampler, self.form_for(handle, count, keys, DEFAULT)
         if not isinstance(sampler, WithoutReplacement):
             while True:
-                yield form.assemble(
-                    self.sample(handle, form, count, return_info, DEFAULT), return_info
-                )
+                results = self.sample(handle, form, count, return_info, DEFAULT)
+                yield form.assemble(results, return_info, count)
         self._prepare(handle, form, count, DEFAULT)
         # A pass of its own, which other loops and `sample` cannot cut short.
         reader = self._new_reader(handle, handle.wait_for_form(DEFAULT).schema)

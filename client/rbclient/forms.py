@@ -109,18 +109,16 @@ class Form:
         self.readable = True
 
     @functools.cached_property
-    def build(self) -> Callable[[Arrays, int], Any]:
-        """A function from arrays, and how many batch axes they have, to a tree of them."""
+    def _builders(self) -> tuple[Callable[..., Any], Callable[..., Any] | None]:
         self.check_readable()
-        build = _native.Structure(self._decoded_outline).build
-        wrap: Callable[[dict[str, Any], object], Any] | None = None
-        if self.output == "tensordict":
-            wrap = _tensordict_maker()
-        if self.texts:
-            return lambda leaves, axes: build(self._decode(leaves), wrap, leaves[0].shape[:axes])
-        if wrap:
-            return lambda leaves, axes: build(leaves, wrap, leaves[0].shape[:axes])
-        return lambda leaves, _: build(leaves, None, None)
+        wrap = _tensordict_maker() if self.output == "tensordict" else None
+        return _native.Structure(self._decoded_outline).build, wrap
+
+    def build(self, leaves: Arrays, axes: int) -> Any:
+        """A tree of these arrays, which have so many batch axes."""
+        build, wrap = self._builders
+        shape = wrap and leaves[0].shape[:axes]
+        return build(self._decode(leaves) if self.texts else leaves, wrap, shape)
 
     def _decode(self, leaves: Arrays) -> Arrays:
         leaves = list(leaves)
@@ -131,9 +129,13 @@ class Form:
             leaves[place : place + 2] = [strings]
         return leaves
 
-    def assemble(self, results: Arrays, return_info: bool) -> Any:
-        """A sample's arrays, as the caller gets them."""
-        batch = self.build(results, 2 if self.window_shape else 1)
+    def assemble(self, results: Arrays, return_info: bool, count: int | None = None) -> Any:
+        """A sample's arrays, as the caller gets them. A known `count` saves reading their shape."""
+        if self.texts or count is None:
+            batch = self.build(results, 1 + len(self.window_shape))
+        else:
+            build, wrap = self._builders
+            batch = build(results, wrap, wrap and _batch_size(count, self.window_shape))
         if not return_info:
             return batch
         return batch, dict(zip(self.info_keys, results[self.field_count :], strict=True))
@@ -156,6 +158,11 @@ def entries_under(schema: Schema, argument: str, key: object) -> list[Path]:
     raise ArgumentError(
         f"{argument} has {show(key)}, which names no field. The table has {schema.known()}."
     )
+
+
+@functools.lru_cache(64)
+def _batch_size(count: int, window_shape: tuple[int, ...]) -> Any:
+    return arrays.torch().Size((count, *window_shape))
 
 
 @functools.cache

@@ -29,6 +29,8 @@ def rows_of(info: Any) -> tuple[Any, bool]:
 
 def anchors_of(info: Any) -> tuple[Any, bool, Any]:
     """As `rows_of`, for the rows that were drawn; and any mask."""
+    if type(info) is dict and "anchor_id" not in info:
+        return info.get("row_id"), False, None
     if hasattr(info, "keys") and "anchor_id" in list(info.keys()):
         return info["anchor_id"], False, info.get("mask")
     return *rows_of(info), None

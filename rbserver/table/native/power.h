@@ -26,6 +26,7 @@ inline void raise_all(std::span<double> values, double exponent) {
   for (size_t first = 0; first < values.size(); first += kAtOnce) {
     double *const x = &values[first], logs[kAtOnce];
     const size_t count = std::min(kAtOnce, values.size() - first);
+    u64 tiny = 0;  // Its top bit says that some value is 0 or denormal.
     for (size_t i = 0; i < count; ++i) {  // x is 2^whole times `near_one`; atanh's series follows.
       const u64 bits = bit_cast<u64>(x[i]), biased = (bits + (kOne - kHalfRoot)) >> 52;
       const double whole = bit_cast<double>(bit_cast<u64>(kRounder) + biased) - (kRounder + 1023);
@@ -33,12 +34,13 @@ inline void raise_all(std::span<double> values, double exponent) {
       const double t = (near_one - 1) / (near_one + 1), s = t * t;
       const double series = (1 + s * (1. / 3)) + s * s * (1. / 5 + s * (1. / 7) + s * s * (1. / 9));
       logs[i] = whole + t * (2 / ln2) * series;
+      tiny |= (bits >> 52 & 0x7ff) - 1;
     }
-    for (size_t i = 0; i < count; ++i) {
-      if (x[i] < DBL_MIN) [[unlikely]]
-        logs[i] = x[i] ? std::log2(x[i]) : -HUGE_VAL;
-      logs[i] = std::max(std::min(logs[i] * exponent, 1000.0), -1023.0);
+    for (size_t i = 0; tiny >> 63 && i < count; ++i) {
+      if (x[i] < DBL_MIN) logs[i] = x[i] ? std::log2(x[i]) : -HUGE_VAL;
     }
+    for (size_t i = 0; i < count; ++i) logs[i] = std::min(logs[i] * exponent, 1000.0);
+    for (size_t i = 0; i < count; ++i) logs[i] = std::max(logs[i], -1023.0);
     for (size_t i = 0; i < count; ++i) {  // The series of exp, scaled by a power of two or by 0.
       const double rounded = logs[i] + kRounder, t = (logs[i] - (rounded - kRounder)) * ln2;
       const double s = t * t, low = (1 + t) + s * (1. / 2 + t * (1. / 6));
