@@ -66,19 +66,23 @@ inline u32 least_positive(Floats a, Floats b) {
   return kMirror - Words(most)[0];
 }
 
-// Returns the child that `point` falls in and makes `point` relative to it, without a branch.
-// Children take their turns in the order 0, 2, 4, 6, 1, 3, 5, 7, so that both lanes work at once.
-inline u64 pick(double& point, const Group& group) {
+// The mass before each child. They take their turns in the order 0, 2, 4, 6, 1, 3, 5, 7, so that
+// both lanes work at once.
+inline Group starts_of(const Group& group) {
   const auto& [a, b, c, d] = group.pairs;
-  const Doubles ab = a + b, abc = ab + c, all = abc + d;
-  const Doubles start = {0, all[0]}, here = {point, point};
-  const Doubles before[4] = {start, start + a, start + ab, start + abc};
-  const auto passed =
-      (before[0] <= here) + (before[1] <= here) + (before[2] <= here) + (before[3] <= here);
+  const Doubles ab = a + b, abc = ab + c, all = abc + d, start = {0, all[0]};
+  return {{start, start + a, start + ab, start + abc}};
+}
+
+// Returns the child that `point` falls in and makes `point` relative to it, without a branch.
+inline u64 pick(double& point, const Group& starts) {
+  const auto& [a, b, c, d] = starts.pairs;
+  const Doubles here = {point, point};
+  const auto passed = ((a <= here) + (b <= here)) + ((c <= here) + (d <= here));
   const u64 turn = ~(passed[0] + passed[1]) & 7;  // Each comparison that holds gives -1.
-  const u64 child = turn % 4 * 2 + turn / 4;
+  const u64 child = 0x75316420 >> 4 * turn & 7;
   double skipped;
-  std::memcpy(&skipped, reinterpret_cast<const char*>(before) + child * sizeof skipped,
+  std::memcpy(&skipped, reinterpret_cast<const char*>(&starts) + child * sizeof skipped,
               sizeof skipped);
   point -= skipped;
   return child;

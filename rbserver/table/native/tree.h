@@ -147,22 +147,33 @@ class Tree {
   // Finds the leaf at each point of the running total. While the tree changes, a parent may
   // promise more than its children hold. A point in that excess gets no mass, and is drawn again.
   void descend(std::span<double> points, Draw* draws) const {
+    using namespace lanes;
     const double rounding = total() * 0x1p-46;
     for (size_t i = 0; i < points.size(); ++i) draws[i].slot = 0;
     for (size_t depth = levels_.size() - 1; depth-- > 0;) {
       const Level level = levels_[depth];
       const void* below = depth ? static_cast<void*>(levels_[depth - 1].sums) : leaves_;
-      for (size_t i = 0; i < points.size(); ++i) {
-        const u64 first = draws[i].slot * kFanout;
-        const u64 child = lanes::pick(points[i], lanes::load<lanes::Group>(&level.sums[first]));
-        draws[i].slot = std::min(first + child, level.count - 1);
-        __builtin_prefetch(static_cast<const u64*>(below) + draws[i].slot * kFanout);
+      const auto of_node = [&](u64 node) {
+        return starts_of(load<Group>(&level.sums[node * kFanout]));
+      };
+      const auto step = [&](size_t i, const Group& group) {
+        const u64 slot =
+            std::min(draws[i].slot * kFanout + pick(points[i], group), level.count - 1);
+        __builtin_prefetch(static_cast<const u64*>(below) + slot * kFanout);
+        draws[i].slot = slot;
+      };
+      if (const u64 nodes = levels_[depth + 1].count; nodes <= std::min(kRound, points.size())) {
+        Group starts[kRound];  // Near the root, many points share each node.
+        for (u64 node = 0; node < nodes; ++node) starts[node] = of_node(node);
+        for (size_t i = 0; i < points.size(); ++i) step(i, starts[draws[i].slot]);
+      } else {
+        for (size_t i = 0; i < points.size(); ++i) step(i, of_node(draws[i].slot));
       }
     }
     for (size_t i = 0; i < points.size(); ++i) {
       const u64 first = draws[i].slot * kFanout;
-      const auto [low, high] = lanes::masses(&leaves_[first]);
-      const u64 child = lanes::pick(points[i], lanes::widen(low, high));
+      const auto [low, high] = masses(&leaves_[first]);
+      const u64 child = pick(points[i], starts_of(widen(low, high)));
       const u64 slot = std::min(first + child, ring_.capacity - 1);
       const u64 word = leaves_[slot].load(kRelaxed);
       draws[i] = {slot, points[i] <= leaf::mass(word) + rounding ? word : 0};
