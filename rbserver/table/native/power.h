@@ -26,7 +26,7 @@ inline void raise_all(std::span<double> values, double exponent) {
   for (size_t first = 0; first < values.size(); first += kAtOnce) {
     double *const x = &values[first], logs[kAtOnce];
     const size_t count = std::min(kAtOnce, values.size() - first);
-    u64 tiny = 0;  // Its top bit says that some value is 0 or denormal.
+    u64 tiny = 0;                         // Its top bit says that some value is 0 or denormal.
     for (size_t i = 0; i < count; ++i) {  // x is 2^whole times `near_one`; atanh's series follows.
       const u64 bits = bit_cast<u64>(x[i]), biased = (bits + (kOne - kHalfRoot)) >> 52;
       const double whole = bit_cast<double>(bit_cast<u64>(kRounder) + biased) - (kRounder + 1023);
