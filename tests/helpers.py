@@ -136,3 +136,19 @@ def in_thread(function, *args, **kwargs):
     future = pool.submit(function, *args, **kwargs)
     pool.shutdown(wait=False)
     return future
+
+
+def worst_schedule():
+    """Makes Inductor pick, of the orders that its dependencies allow, the least like the code's."""
+    from torch._inductor import config
+
+    def latest_first(nodes):
+        made, order, left = set(), [], list(nodes)
+        while left:
+            *_, last = (n for n in left if all(dep.name in made for dep in n.unmet_dependencies))
+            order.append(last)
+            left.remove(last)
+            made.update(last.get_buffer_names())
+        return order
+
+    return config.patch(_post_fusion_custom_pass=latest_first, reorder_for_peak_memory=False)

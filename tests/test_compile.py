@@ -13,7 +13,7 @@ from torch.fx import Interpreter
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from helpers import MODES, in_fork, python
+from helpers import MODES, OPEN_PORT, in_fork, python, worst_schedule
 from rbclient import (
     ArgumentError,
     Closed,
@@ -104,6 +104,42 @@ def test_calls_stay_in_order_and_are_neither_merged_nor_deleted(compiler, backen
     assert rb.write_count == 300
     rb = ReplayBuffer(1000, seed=0)
     assert plain(compiled) == plain(list(step(data)[1:]))
+
+
+def test_inductor_does_not_move_a_sample_before_a_write_to_save_memory(compiler):
+    def step(rb, x):
+        first = rb.sample(64)
+        rb.extend(x.repeat(8, 1) @ x.t() @ x)
+        return first, rb.sample(8), x + 1
+
+    results = []
+    for function in step, compiler(step, "inductor"):
+        rb = ReplayBuffer(100, seed=0)
+        rb.extend(torch.zeros(2, 16))
+        results.append(plain(function(rb, torch.ones(4, 16))))
+    assert results[0] == results[1]
+
+
+def test_every_schedule_that_inductor_may_pick_keeps_the_calls_in_order(serve, compiler):
+    def step(writer, reader, x):
+        writer.extend({"n": x, "m": x})
+        writer.flush()
+        first, info = reader.sample(16, return_info=True)
+        reader.update_priority(info, x[0] * 9)
+        reader.update(torch.tensor([0, 1]), {"m": x[:2] - 50})
+        second, length = reader.sample(16), reader.length
+        writer.add({"n": x[0] + 100, "m": x[1]})
+        writer.flush()
+        return first, second, length, reader.sample(16), reader.length
+
+    results = []
+    for function in step, compiler(step, "inductor"):
+        server = serve(capacity=100, alpha=1, **OPEN_PORT)
+        writer = connect(server.tcp_address, pipeline=True)
+        reader = connect(server.address, sampler=Prioritized(), seed=0, timeout=0)
+        with worst_schedule():
+            results.append(plain(function(writer, reader, torch.arange(1.0, 41.0))))
+    assert results[0] == results[1]
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor, autograd
 
-from rbclient import tracing
+from rbclient import ordering, tracing
 from rbclient.forms import FORMS
 from rbclient.options import DEFAULT, Timeout
 from rbserver.errors import ArgumentError, SchemaError
@@ -65,7 +65,9 @@ def _define(signature: str, real: Callable[..., Any], fake: Callable[..., Any]) 
     name = signature.partition("(")[0]
     library: Any = _library
     library.define(signature, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe))
-    _skip_dispatch(getattr(torch.ops.rbserver, name).default, real)  # First: it changes the hash.
+    overload = getattr(torch.ops.rbserver, name).default
+    _skip_dispatch(overload, real)  # First: it changes the hash.
+    ordering.keep_in_order(overload)
     library.impl(name, real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"rbserver::{name}", fake, lib=_library)
     library._register_effectful_op(f"rbserver::{name}", EffectType.ORDERED)
