@@ -121,6 +121,10 @@ def test_inductor_does_not_move_a_sample_before_a_write_to_save_memory(compiler)
 
 
 def test_every_schedule_that_inductor_may_pick_keeps_the_calls_in_order(serve, compiler):
+    @torch.compiler.nested_compile_region
+    def region(rb, x):
+        return rb.extend({"n": x, "m": -x})
+
     def step(writer, reader, x):
         writer.extend({"n": x, "m": x})
         writer.flush()
@@ -130,7 +134,8 @@ def test_every_schedule_that_inductor_may_pick_keeps_the_calls_in_order(serve, c
         second, length = reader.sample(16), reader.length
         writer.add({"n": x[0] + 100, "m": x[1]})
         writer.flush()
-        return first, second, length, reader.sample(16), reader.length
+        third, slots = reader.sample(16), region(reader, x)
+        return first, second, length, third, slots, reader.length
 
     results = []
     for function in step, compiler(step, "inductor"):

@@ -1,10 +1,12 @@
 """What needs a GPU."""
 
+import contextlib
+
 import pytest
 import torch
 from tensordict.nn import CudaGraphModule
 
-from helpers import OPEN_PORT, eventually
+from helpers import OPEN_PORT, eventually, worst_schedule
 from rbclient import (
     ArgumentError,
     Field,
@@ -159,6 +161,26 @@ def test_some_fields_go_to_the_gpu_and_updates_come_back(mode):
         torch.compiler.cudagraph_mark_step_begin()
         step()
     assert rb[:]["sum"].tolist() == [10 * n for n in range(8)]
+
+
+@pytest.mark.parametrize("schedule", [contextlib.nullcontext, worst_schedule])
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_samples_in_one_graph_follow_its_writes_and_keep_their_own_tensors(mode, schedule):
+    rb = ReplayBuffer(1, device="cuda")
+
+    def step(n):
+        batches = []
+        for offset in range(3):
+            rb.add({"a": n + offset, "b": -n - offset})
+            batches.append(rb.sample(1))
+        return torch.cat([batch[key] * 2 for batch in batches for key in "ab"])
+
+    step = compiled_by(mode, step)
+    with schedule():
+        for n in range(8):
+            torch.compiler.cudagraph_mark_step_begin()
+            expected = [2 * sign * (n + offset) for offset in range(3) for sign in (1, -1)]
+            assert step(torch.tensor(float(n), device="cuda")).tolist() == expected
 
 
 @each_compiler

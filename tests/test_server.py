@@ -160,7 +160,8 @@ def test_the_server_is_small_and_idle(serve):
     server = serve(capacity="1M", schema=Field((64,)))
     connect(server.address).add(torch.zeros(64))
     proc = Path(f"/proc/{server.pid}")
-    assert not {"torch", "numpy"} & set((proc / "maps").read_text().split("/"))
+    mapped = (proc / "maps").read_text()
+    assert "libtorch" not in mapped and "_multiarray_umath" not in mapped
 
     def wakeups():
         lines = [

@@ -65,9 +65,7 @@ def _define(signature: str, real: Callable[..., Any], fake: Callable[..., Any]) 
     name = signature.partition("(")[0]
     library: Any = _library
     library.define(signature, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe))
-    overload = getattr(torch.ops.rbserver, name).default
-    _skip_dispatch(overload, real)  # First: it changes the hash.
-    ordering.keep_in_order(overload)
+    _skip_dispatch(getattr(torch.ops.rbserver, name).default, real)  # First: it changes the hash.
     library.impl(name, real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"rbserver::{name}", fake, lib=_library)
     library._register_effectful_op(f"rbserver::{name}", EffectType.ORDERED)
@@ -243,4 +241,5 @@ def _admit_subclasses() -> None:
 
 
 _admit_subclasses()
+ordering.keep_in_order()
 tracing.register_waiting()

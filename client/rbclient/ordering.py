@@ -5,27 +5,32 @@ scheduler never looks up (torch 2.11 to 2.14). So it would move a sample before 
 memory or to join CUDA graphs.
 """
 
+import functools
+import itertools
 from typing import Any
 
-from torch._inductor import lowering
+import torch
+from torch._inductor import ir, lowering
 from torch._inductor.virtualized import V
 
 
-def keep_in_order(overload: Any) -> None:
-    """Make each call of an op depend on the last call before it of any op in its namespace."""
-    inductor: Any = lowering
-    call_out = inductor.fallback_handler(overload, add_to_fallback_set=False)
+def _may_touch_a_table(operation: Any) -> bool:
+    """Whether it is one of the ops, or a nested compile region, which may hold some."""
+    namespace = getattr(getattr(operation, "op_overload", None), "namespace", None)
+    return namespace == "rbserver" or isinstance(operation, ir.InvokeSubgraph)
 
-    def is_ours(operation: Any) -> bool:
-        called = getattr(operation, "op_overload", None)
-        return bool(getattr(called, "namespace", None) == overload.namespace)
 
+def keep_in_order() -> None:
+    """Make each call that may touch a table depend on the one before it."""
+    with_effects = torch.ops.higher_order.with_effects
+    lower_effect = lowering.lowerings[with_effects]
+
+    @functools.wraps(lower_effect)
     def lower(*args: Any, **kwargs: Any) -> Any:
-        result = call_out(*args, **kwargs)
-        calls = filter(is_ours, reversed(V.graph.operations))
-        this, last = next(calls), next(calls, None)
-        if last is not None:
-            V.graph.additional_star_deps[this.get_operation_name()].add(last.get_name())
+        result = lower_effect(*args, **kwargs)
+        calls = [operation for operation in V.graph.operations if _may_touch_a_table(operation)]
+        for earlier, later in itertools.pairwise(calls):
+            V.graph.additional_star_deps[later.get_operation_name()].add(earlier.get_name())
         return result
 
-    inductor.lowerings[overload] = lower
+    lowering.lowerings[with_effects] = lower
