@@ -28,7 +28,7 @@ def keep_in_order() -> None:
     @functools.wraps(lower_effect)
     def lower(*args: Any, **kwargs: Any) -> Any:
         result = lower_effect(*args, **kwargs)
-        calls = [operation for operation in V.graph.operations if _may_touch_a_table(operation)]
+        calls: list[Any] = list(filter(_may_touch_a_table, V.graph.operations))
         for earlier, later in itertools.pairwise(calls):
             V.graph.additional_star_deps[later.get_operation_name()].add(earlier.get_name())
         return result
