@@ -134,8 +134,7 @@ def test_finish_ends_a_wait(serve):
 
 def test_a_wait_sleeps_and_yields_to_ctrl_c(serve):
     code = """
-        import signal, sys, rbclient
-        signal.signal(signal.SIGINT, signal.default_int_handler)
+        import sys, rbclient
         rb = rbclient.connect(sys.argv[1], output="numpy")
         print("waiting")
         rb.sample(1, timeout=None)
