@@ -1,5 +1,7 @@
 import contextlib
+import gc
 import itertools
+import os
 import secrets
 import shutil
 import signal
@@ -24,6 +26,15 @@ hypothesis.settings.load_profile("seeded")
 torch.set_num_threads(1)
 # A shell's background job ignores Ctrl-C, and the tests' processes would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+os.environ["OPENBLAS_NUM_THREADS"] = (
+    "1"  # Its idle threads spin in each process that a test starts.
+)
+
+
+def pytest_collection_finish():
+    """Collections would keep walking all that torch and the peers have imported."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture

@@ -45,7 +45,7 @@ def test_ten_thousand_clients_attach_and_die_and_leak_nothing(serve):
 
     python(code, server.address, 200)
     descriptors, pages, files = held_by_server()
-    python(code, server.address, 10_000, env={**os.environ, "OPENBLAS_NUM_THREADS": "1"})
+    python(code, server.address, 10_000)
     after = held_by_server()
     assert after[0] <= descriptors + 1
     assert after[1] <= pages + 25
