@@ -374,3 +374,15 @@ def test_a_run_that_was_cleared_can_be_resumed_again_and_again():
         state, rb = rb.state_dict(), ReplayBuffer(4)
         rb.load_state_dict(state)
         assert rb.sample(1).tolist() == [2]
+
+
+def test_a_loaded_priority_too_large_for_the_new_exponent_spoils_no_later_row(tmp_path):
+    saved = ReplayBuffer(4, sampler=Prioritized(0.1))
+    saved.extend(torch.tensor([0]), priority=np.array([1e300]))
+    saved.dumps(tmp_path / "saved")
+    rb = ReplayBuffer(4, sampler=Prioritized(1), seed=0)
+    rb.loads(tmp_path / "saved")
+    rb.extend(torch.tensor([1]))  # It gets the largest priority so far.
+    batch, info = rb.sample(1000, return_info=True)
+    assert_distribution(batch, {0: 1, 1: 1})
+    assert (info["priority_weight"] == 1).all()
