@@ -10,8 +10,9 @@ ALL_CPP := $(NATIVE) tests/variant/steps.h benchmarks/read_floor.cpp
 demo: .venv/.has-demo .venv/.built
 	.venv/bin/python examples/demo.py --seed $(SEED) $(ARGS)
 
+# Many tests wait on other processes, so it takes three workers to keep two cores busy.
 test: .venv/.has-test .venv/.built
-	.venv/bin/python -m pytest -n 2 --dist worksteal $(ARGS)
+	.venv/bin/python -m pytest -n 3 --dist worksteal $(ARGS)
 
 chaos: .venv/.built
 	cd tests && ../.venv/bin/python -m chaos.rig ring --seed $(SEED) $(ARGS)

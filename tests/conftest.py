@@ -26,9 +26,13 @@ hypothesis.settings.load_profile("seeded")
 torch.set_num_threads(1)
 # A shell's background job ignores Ctrl-C, and the tests' processes would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
-os.environ["OPENBLAS_NUM_THREADS"] = (
-    "1"  # Its idle threads spin in each process that a test starts.
-)
+# OpenBLAS's idle threads spin in each process that a test starts.
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
+
+
+def pytest_collection_modifyitems(items):
+    """A long test that came last would leave the other workers idle."""
+    items.sort(key=lambda item: not item.get_closest_marker("long"))
 
 
 def pytest_collection_finish():

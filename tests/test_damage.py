@@ -16,6 +16,7 @@ FIXTURES = ROOT / "tests/fixtures"
 FUZZ = ROOT / "tests/fuzz"
 
 
+@pytest.mark.long
 @pytest.mark.timeout(600)
 def test_the_kernels_are_clean_under_asan_and_ubsan():
     env = variants.sanitized()

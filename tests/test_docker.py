@@ -38,6 +38,7 @@ def test_the_compose_server_has_the_demos_tables():
     assert ours == demos
 
 
+@pytest.mark.long
 @pytest.mark.timeout(900)
 @pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("ip"), reason="needs root and iproute2")
 def test_the_services_train_through_kills_and_end_by_themselves(compose, cleanup):

@@ -31,6 +31,7 @@ def run(*command, check=True, **options):
     return done.stdout
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("source", ["a wheel built from the sdist", "git"])
 def test_install(source, tmp_path, monkeypatch):
     monkeypatch.setenv("SKBUILD_CMAKE_DEFINE", "CMAKE_CXX_FLAGS_RELEASE=-O0")  # Builds sooner.

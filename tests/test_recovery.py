@@ -25,6 +25,7 @@ def words(table):
     return section(table, "control").view(np.uint64)
 
 
+@pytest.mark.long
 def test_ten_thousand_clients_attach_and_die_and_leak_nothing(serve):
     server = serve(capacity=16, alpha=1)
     table = folder_of(server) / "tables/replay"

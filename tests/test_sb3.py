@@ -69,6 +69,7 @@ def test_samples_equal_those_of_its_own_buffer(algorithm, name, wrapper, timeout
     assert ours.buffer[:]["truncated"].any() == timeouts or name == "FrozenLake-v1"
 
 
+@pytest.mark.long
 def test_sac_learns_pendulum_through_a_served_table(serve):
     address = serve(capacity=10_000).address
     model = SAC(
