@@ -47,7 +47,10 @@ def test_the_kernels_are_clean_under_asan_and_ubsan():
 )
 def test_fuzzed_files_and_messages_give_clear_errors(target, runs, tmp_path):
     program = [FUZZ / "readers.py", target] if target else [FUZZ / "messages.py"]
-    command = [sys.executable, *program, f"-runs={runs}", "-seed=1"]
+    # libFuzzer limits the peak of its memory, and a process inherits its parent's peak. So the
+    # parent is a small program, and not this worker, which may have run any test before.
+    command = ["timeout", "--foreground", "280", sys.executable]
+    command += [*program, f"-runs={runs}", "-seed=1"]
     env = {"TMPDIR": str(tmp_path)}
     done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
