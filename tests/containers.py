@@ -16,7 +16,7 @@ import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from helpers import ROOT
+from helpers import QUICK_BUILD, ROOT
 
 # The worker's two large downloads are replaced by what this machine has, unless this is set.
 EVERY_STEP = bool(os.environ.get("RB_EVERY_BUILD_STEP"))
@@ -105,7 +105,7 @@ class Engine:
         context, python, stages, name = self._context(dockerfile), self._python_image(), {}, None
         host = {k: v for k, v in os.environ.items() if re.search("(?i)^pip_|proxy|^home$|cert", k)}
         if not EVERY_STEP:
-            host["SKBUILD_CMAKE_DEFINE"] = "CMAKE_CXX_FLAGS_RELEASE=-O0"  # Builds sooner.
+            host["SKBUILD_CMAKE_DEFINE"] = QUICK_BUILD
         for word, rest in (line.split(None, 1) for line in text.splitlines() if line.strip()):
             image = stages.get(name)
             if word == "FROM":

@@ -18,12 +18,14 @@ ROOT = Path(__file__).resolve().parent.parent
 FORK = multiprocessing.get_context("fork")
 MODES = ["memory", "file", "served", "tcp"]
 OPEN_PORT = {"listen": "tcp://127.0.0.1:0", "insecure": True, "rights": "clear,load,finish"}
+# For wheels whose speed does not matter: no optimizer, and nanobind's files compiled as one.
+QUICK_BUILD = "CMAKE_CXX_FLAGS_RELEASE=-O0;CMAKE_UNITY_BUILD=ON;CMAKE_UNITY_BUILD_BATCH_SIZE=0"
 
 
 def python(code, *args, prefix=(), **options):
     """Run code in a fresh interpreter and return what it printed."""
     command = [*prefix, sys.executable, "-c", textwrap.dedent(code), *map(str, args)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=200, **options)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=280, **options)
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()
 

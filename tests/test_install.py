@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from helpers import ROOT
+from helpers import QUICK_BUILD, ROOT
 
 PROGRAM = """
 import numpy as np
@@ -34,7 +34,7 @@ def run(*command, check=True, **options):
 @pytest.mark.long
 @pytest.mark.parametrize("source", ["a wheel built from the sdist", "git"])
 def test_install(source, tmp_path, monkeypatch):
-    monkeypatch.setenv("SKBUILD_CMAKE_DEFINE", "CMAKE_CXX_FLAGS_RELEASE=-O0")  # Builds sooner.
+    monkeypatch.setenv("SKBUILD_CMAKE_DEFINE", QUICK_BUILD)
     if source == "git":
         if not (ROOT / ".git").exists():
             pytest.skip("needs a git checkout")
