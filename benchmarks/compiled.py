@@ -50,13 +50,12 @@ def extend_and_sample(rb):
             turns += turns_of([step], convert(STATE.rows(64)))
     eager, compiled, clones, both, *peers = take_turns(turns)
     peers = [min(variants, key=statistics.median) for variants in (peers[::2], peers[1::2])]
-    allowed = [own + 2 * cloning for own, cloning in zip(eager, clones, strict=True)]
     times = [eager, compiled, clones, both, *peers]
-    ratios = [ratio(min(peers, key=statistics.median), compiled), ratio(compiled, allowed)]
+    ratios = [ratio(min(peers, key=statistics.median), compiled), ratio(compiled, both)]
     header = ["µs", "Eager", "Compiled", "Compiled clones", "Eager, then clones"]
     header += ["TorchRL", "TorchRL, compiled"]
     return report.table(
-        [*header, "Speed-up over TorchRL", "Time over eager + 2 clones"],
+        [*header, "Speed-up over TorchRL", "Over eager, then clones"],
         [["extend 64, sample 256", *cells(times, ratios)]],
     )
 

@@ -24,6 +24,7 @@ from rbclient import (
     ReplayBuffer,
     SchemaError,
     connect,
+    ops,
 )
 
 BACKENDS = ["eager", "aot_eager", "inductor"]
@@ -203,7 +204,7 @@ def test_the_op_checks_the_schema_that_it_was_compiled_for(compiler):
     narrow.add(torch.zeros(1))
     compiler(lambda: wide.sample(1))()
     with pytest.raises(SchemaError, match="another schema"):
-        torch.ops.rbserver.sample(narrow._handle.token, wide._handle.key, 1, False, 0.0)
+        torch.ops.rbserver.sample(ops.TURN, narrow._handle.token, wide._handle.key, 1, False, 0.0)
 
 
 def test_eager_calls_skip_the_ops_and_a_compiled_sample_is_one_op_with_a_list_of_outputs():
@@ -337,8 +338,8 @@ def test_state_that_ops_read_changes_where_the_code_changes_it(serve, compiler):
 @pytest.mark.parametrize("backend", ["eager", "inductor"])
 def test_memory_mapped_and_lazily_stacked_tensordicts_are_traced(compiler, backend):
     rows = TensorDict(obs=torch.arange(3), batch_size=[3])
-    for source in (rows.memmap(), TensorDict.lazy_stack(list(rows))):
-        rb = ReplayBuffer(4)
+    for source in (rows.memmap(), dict(rows.memmap()), TensorDict.lazy_stack(list(rows))):
+        rb = ReplayBuffer(4, output="tensordict")
         compiler(lambda rb, data: rb.extend(data), backend)(rb, source)
         assert (rb[:] == rows).all()
 
@@ -384,8 +385,8 @@ def test_the_ops_show_in_a_profile_and_to_a_dispatch_mode(compiler):
             return op(*args)
 
     with Spy():
-        assert torch.ops.rbserver.counter.default(rb._handle.token, "length").tolist() == 1
-    assert seen == ["rbserver::counter"]
+        length, _ = torch.ops.rbserver.counter.default(ops.TURN, rb._handle.token, "length")
+    assert (length, seen) == (1, ["rbserver::counter"])
     with torch.profiler.profile() as profile:
         assert step().tolist() == [1, 1]
     assert "rbserver::sample" in [event.name for event in profile.events()]

@@ -1,5 +1,6 @@
 """A replay buffer that is shared, fast, and traced whole by torch.compile."""
 
+from rbclient import tracing as _tracing
 from rbclient.buffer import ReplayBuffer, connect
 from rbclient.mix import Mix
 from rbclient.samplers import Prioritized, Uniform, WithoutReplacement
@@ -50,3 +51,5 @@ __all__ = [
     "WithoutReplacement",
     "connect",
 ]
+
+_tracing.join_torch()

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, Self
 
-from rbclient import checkpoints, opening, targets, updating
+from rbclient import checkpoints, opening, recomputing, targets, updating
 from rbclient.handle import Handle
 from rbclient.options import DEFAULT, Options, Timeout, branch_seed, is_ranked
 from rbclient.samplers import Sampler
@@ -138,8 +138,10 @@ class ReplayBuffer:
         transform = handle.transform
         if is_tracing():
             result = _traced().sample(handle, batch_size, keys, bool(return_info), timeout)
-            fill = _traced().fill
+            fill = None if out is None else _traced().fill
         else:
+            if handle.autograd and handle.autograd.is_bw:
+                recomputing.refuse(recomputing.CHECKPOINTS)
             count = handle.batch_size if batch_size is None else batch_size
             drawer, form = handle.drawer, handle.form
             if keys is not None or form is None or not form.readable:
@@ -367,9 +369,9 @@ class _Lift:
 
 
 def _traced() -> Any:
-    from rbclient import traced  # It imports torch.
+    from rbclient.traced import CALLS  # It imports torch.
 
-    return traced
+    return CALLS
 
 
 def _with_info(results: list[Any]) -> tuple[Any, dict[str, Any]]:
@@ -381,9 +383,7 @@ def sibling(buffer: ReplayBuffer, **changes: Any) -> ReplayBuffer:
     handle, other = buffer._handle, ReplayBuffer.__new__(ReplayBuffer)
     options = replace(handle.options, schema=None, **changes)
     options.check_capacity(buffer.capacity)
-    other._start(
-        Handle(handle.table, options, served=handle.served, shares_table=True), buffer._served_at
-    )
+    other._start(Handle(handle.table, options, served=handle.served), buffer._served_at)
     return other
 
 

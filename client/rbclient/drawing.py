@@ -19,6 +19,7 @@ from rbclient.samplers import Prioritized, WithoutReplacement
 from rbserver.errors import ArgumentError
 from rbserver.table import system
 from rbserver.table.interface import Arrays
+from rbserver.table.mapped import MappedTable
 from rbserver.table.reading import Passes, Reading
 from rbserver.table.schema import Schema
 
@@ -39,9 +40,9 @@ class Drawer:
         options = handle.options
         self.seed = secrets.randbits(64) if options.seed is None else options.seed % 2**64
         self.loops = 0  # Passes begun by iteration.
-        self._reader: Any = None  # Made by the first sample, from `seed` and `_first_state`.
+        self.reader: Any = None  # Made by the first sample, from `seed` and `_first_state`.
         self._first_state: tuple[int, ...] | None = None
-        self._prioritized = options.sampler if isinstance(options.sampler, Prioritized) else None
+        self.prioritized = options.sampler if isinstance(options.sampler, Prioritized) else None
         self._conveyor = devices.Conveyor(handle.device) if handle.device else None
         self._plain = not (options.prefetch or self._conveyor)
         self._ahead: Prefetcher[_Drawn] | None = None
@@ -50,22 +51,24 @@ class Drawer:
         self._loops_ahead: list[Prefetcher[_Drawn]] = []
         self._rewarder: Rewarder | None = None
         self._forks = system.forks
+        #: Whether a small batch is just what the table gives for `reader`.
+        self.direct = False
 
     def after_fork(self, handle: "Handle") -> None:
         self._switching = threading.Lock()
         for ahead in filter(None, (self._ahead, *self._loops_ahead)):
             ahead.after_fork()
         if not is_ranked(handle.options.sampler):
-            self._ahead = self._reader = self._first_state = None
+            self._ahead = self.reader = self._first_state = None
             self.seed = branch_seed(self.seed, "fork", system.forks - self._forks)
-        elif self._reader:
-            self._reader.after_fork()
+        elif self.reader:
+            self.reader.after_fork()
             self._give_back()
         self._forks = system.forks
 
     def restart(self, seed: int, state: tuple[int, ...] | None) -> None:
         self.drop_prefetched()
-        self.seed, self._first_state, self._reader = seed, state, None
+        self.seed, self._first_state, self.reader = seed, state, None
 
     def drop_prefetched(self) -> None:
         ahead, self._ahead = self._ahead, None
@@ -76,7 +79,7 @@ class Drawer:
         """Stop prefetching, and take the sampler back to before the batches that are ready."""
         ahead, self._ahead = self._ahead, None
         if ahead and (left := ahead.stop()):
-            self._reader.state = left[0].state_before
+            self.reader.state = left[0].state_before
 
     def pause(self) -> None:
         for prefetcher in filter(None, (self._ahead, *self._loops_ahead)):
@@ -86,7 +89,7 @@ class Drawer:
         """The sampler's state before the next batch that the caller will get."""
         if self._ahead and (ready := self._ahead.pause()):
             return ready[0].state_before
-        return self._reader.state if self._reader else self._first_state or (0,) * 5
+        return self.reader.state if self.reader else self._first_state or (0,) * 5
 
     def _new_reader(self, handle: "Handle", schema: Schema) -> Any:
         sampler, window = handle.options.sampler, handle.options.window
@@ -94,9 +97,7 @@ class Drawer:
         if isinstance(sampler, WithoutReplacement):
             passes = Passes(sampler.shuffle, sampler.rank, sampler.world_size)
         plan = windows.plan(window, schema) if window else None
-        return handle.table.reader(
-            Reading(self.seed, bool(self._prioritized), passes, plan), schema
-        )
+        return handle.table.reader(Reading(self.seed, bool(self.prioritized), passes, plan), schema)
 
     def start(self, handle: "Handle", timeout: Timeout) -> Timeout:
         """Make the sampler's state, and return what is left of the timeout."""
@@ -107,19 +108,21 @@ class Drawer:
             self._rewarder = Rewarder(window, schema, handle.numpy)
         if self._first_state:
             reader.state = self._first_state
-        if self._reader is None:  # Another thread may have been quicker.
-            self._reader = reader
+        if self.reader is None:  # Another thread may have been quicker.
+            self.reader = reader
         return max(round(handle.read_wait(timeout) - (time.monotonic() - began), 2), 0.0)
 
     def _prepare(
         self, handle: "Handle", form: Form, count: object, timeout: Timeout
     ) -> tuple[int, Timeout]:
         checked = handle.checked_batch_size(count)
-        if self._reader is None:
+        if self.reader is None:
             timeout = self.start(handle, timeout)
         if checked > form.largest_batch:
             raise ArgumentError(f"A batch of {checked:,} would not fit in memory. Lower it.")
         handle.load_libraries()
+        plain = self._plain and not self._rewarder
+        self.direct = plain and handle.as_torch and isinstance(handle.table, MappedTable)
         return checked, timeout
 
     def form_for(
@@ -147,12 +150,12 @@ class Drawer:
         if (
             type(count) is not int
             or not 0 < count <= form.largest_batch
-            or not (self._reader and handle.loaded)
+            or not (self.reader and handle.loaded)
         ):
             count, timeout = self._prepare(handle, form, count, timeout)
         if handle.guard:
             handle.guard()
-        reader = self._reader
+        reader = self.reader
         if count >= form.smallest_shared:
             reader.threads = _threads()
         wait = handle.read_timeout if timeout is DEFAULT else handle.read_wait(timeout)
@@ -188,7 +191,7 @@ class Drawer:
         out: Arrays | None,
     ) -> Arrays:
         """With `one_pass`, the arrays may be short, or the list empty."""
-        beta = self._prioritized._beta if self._prioritized else 0.0
+        beta = self.prioritized._beta if self.prioritized else 0.0
         as_torch, rewarder = handle.as_torch, self._rewarder
         places = rewarder.needs(form.places) if rewarder else form.places
         results = handle.table.sample(

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rbclient import arrays, devices, indexing, samplers, tracing, windows
+from rbclient import arrays, devices, indexing, recomputing, samplers, tracing, windows
 from rbclient.drawing import Drawer
 from rbclient.forms import Form
 from rbclient.options import DEFAULT, WAIT_S, Options, Timeout
@@ -26,15 +26,12 @@ class Handle:
     handle, so that they form no cycle with it.
     """
 
-    def __init__(
-        self, table: Table, options: Options, *, served: bool, shares_table: bool = False
-    ) -> None:
+    def __init__(self, table: Table, options: Options, *, served: bool) -> None:
         options.check_kind(table.header)
         samplers.check_table(options.sampler, table.header.priorities)
         self.table = table
         self.options = options
         self.served = served
-        self.shares_table = shares_table  # With an earlier handle, which has the table's token.
         self.lifts: list[object] = []  # One for each `unthrottled` block that is open.
         self.form: Form | None = None
 
@@ -42,12 +39,16 @@ class Handle:
         self.key = ""  # The form's, once the schema is known.
         self.varying: tuple[Path, ...] = ()  # Its text and ragged entries.
         self.batch_shapes: BatchShapes = ()
-        self.token: Any = None  # The control words as a tensor, once torch is loaded.
+        self.token: Any = None  # The tensor that names it to the ops, once torch is loaded.
         self.batch_size = options.batch_size
         self.numpy = options.output == "numpy"
         self.transform = options.transform
         self.pipelined = options.pipeline
         self.axes = (options.axes(False), options.axes(True))
+        #: The batch axes of each kind of write, if it returns tensors.
+        self.dense_add, self.dense_extend = (
+            None if self.numpy or self.pipelined else sum(own) for own in self.axes
+        )
 
         self.linked = options.layout is not None
         self.write_timeout = WAIT_S if options.timeout is DEFAULT else options.timeout
@@ -56,10 +57,11 @@ class Handle:
         if table.header.on_full:
             self.write_timeout = self.read_timeout
 
-        self.loaded = False  # Whether `load_libraries` has set these three.
+        self.loaded = False  # Whether `load_libraries` has set these.
         self.tensordict: type | None = None
         self.as_torch = False  # Whether the kernels make tensors themselves.
         self.guard: Callable[[], None] | None = None
+        self.autograd: Any = None
         self.device = devices.resolved(options.device)
         self.drawer = Drawer(self)
         self.recorder = Recorder(self)
@@ -106,6 +108,8 @@ class Handle:
     def load_libraries(self) -> None:
         self.as_torch = not self.numpy and arrays.kernels_use_torch()
         self.guard = devices.capture_guard()
+        if not self.numpy:
+            self.autograd = recomputing.autograd()
         tracing.register_waiting()
         if library := sys.modules.get("tensordict"):
             self.tensordict = library.TensorDict
@@ -186,7 +190,4 @@ class Handle:
 
     def close(self) -> None:
         self.drawer.drop_prefetched()
-        try:
-            self.table.close()
-        finally:
-            tracing.register(self)  # Its old token would keep the header mapped.
+        self.table.close()

@@ -1,35 +1,38 @@
 """The custom ops that compiled calls become. docs/compile.md explains their shape.
 
-Each takes the handle's token, which it never declares mutated, and is registered as an ordered
-effect, so that a compiler neither reorders, merges nor deletes it.
+Each takes the turn and a handle's token, and returns its results and then a new turn. The next call
+needs that turn, so a compiler neither reorders, merges nor deletes them.
+
+After a graph's guards, Python runs from a cold cache, at about a microsecond a frame. So a plain
+write or sample goes straight to the table.
 """
 
-import math
-import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
-from torch import Tensor, autograd
+from torch import Tensor
 
-from rbclient import ordering, tracing
+from rbclient import arrays, recomputing, recording, shortcuts, tracing
 from rbclient.forms import FORMS
-from rbclient.options import DEFAULT, Timeout
+from rbclient.handle import Handle
+from rbclient.options import DEFAULT
 from rbserver.errors import ArgumentError, SchemaError
 from rbserver.table import _native
+from rbserver.table.schema import BatchShapes, Outline, Schema
 
-try:
-    from torch._library.effects import EffectType
-except ImportError:
+if torch.__version__ < tracing.OLDEST_TORCH:
     raise ArgumentError(
-        f"Compiling a ReplayBuffer needs torch 2.11 or newer, not {torch.__version__}. Upgrade "
-        "torch, or call the buffer outside torch.compile."
-    ) from None
+        f"Compiling a ReplayBuffer needs torch {tracing.OLDEST_TORCH} or newer, not "
+        f"{torch.__version__}. Upgrade torch, or call the buffer outside torch.compile."
+    )
 
 Tensors: TypeAlias = list[Tensor]
+#: Whether the caller's rows were a TensorDict, and the batch axes of those nested in it.
+Origin: TypeAlias = tuple[bool, BatchShapes]
 
-#: Stands for the handle's own timeout; a user's cannot be negative.
-DEFAULT_TIMEOUT = -math.inf
+#: One for the process, because two handles may name one table. Its value means nothing.
+TURN: Tensor = tracing.plain_scalar(0)
 
 
 class Shipment(NamedTuple):
@@ -38,6 +41,8 @@ class Shipment(NamedTuple):
     structure: _native.Structure
     numbers: tuple[int, ...]  # The leaves that were Python numbers.
     strings: dict[int, str]  # Those that have no tensor, in order.
+    origin: Origin
+    dense: tuple[Outline] | None = None  # If it is all tensors, for a handle that gives tensors.
 
     def unpack(self, leaves: list[Any]) -> Any:
         leaves = list(leaves)  # A graph's own may be immutable.
@@ -57,35 +62,45 @@ _INFO_DTYPES = {
     "hindsight": torch.bool,
 }
 _ONE_FOR_EACH_DRAW = ("priority_weight", "discount", "anchor_id")
-_staged = threading.local()
-_library = torch.library.Library("rbserver", "DEF")  # type: ignore[no-untyped-call]
+_library: Any = torch.library.Library("rbserver", "DEF")  # type: ignore[no-untyped-call]
+# The first shares its code with the making of a batch, which saves a tenth of a small step.
+_new_turn = _native.zero_tensor if arrays.kernels_use_torch() else TURN.clone
+_autograd = recomputing.autograd()
 
 
-def _define(signature: str, real: Callable[..., Any], fake: Callable[..., Any]) -> None:
+def _define(signature: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     name = signature.partition("(")[0]
-    library: Any = _library
-    library.define(signature, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe))
-    _skip_dispatch(getattr(torch.ops.rbserver, name).default, real)  # First: it changes the hash.
-    library.impl(name, real, "CompositeExplicitAutograd")
+    _library.define(signature, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe))
+    overload = getattr(torch.ops.rbserver, name).default
+    shortcuts.skip_dispatch(overload, real)  # First: it changes the overload's hash.
+    _library.impl(name, real, "CompositeExplicitAutograd")
+    _library.impl(name, torch.library.fallthrough_kernel, "Autograd")  # Rows have no gradients.
     torch.library.register_fake(f"rbserver::{name}", fake, lib=_library)
-    library._register_effectful_op(f"rbserver::{name}", EffectType.ORDERED)
+    return overload
 
 
-def _skip_dispatch(overload: Any, real: Callable[..., Any]) -> None:
-    """The dispatcher turns every argument into C++ and back, which costs more than a sample. So a
-    call goes through it only if something is tracing, checking or profiling the ops."""
-    dispatch, modes, profiler = overload._op, torch._C._len_torch_dispatch_stack, autograd.profiler
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if kwargs or type(args[0]) is not Tensor or modes() or profiler._is_profiler_enabled:
-            return dispatch(*args, **kwargs)
-        return real(*args)
-
-    overload._op = call
+def _define_call(
+    name: str, arguments: str, real: Callable[..., Tensors], fake: Callable[..., Tensors]
+) -> Any:
+    """`fake` neither takes nor gives the turn."""
+    return _define(
+        f"{name}(Tensor turn, Tensor token, {arguments}) -> Tensor[]",
+        real,
+        lambda turn, *args: [*fake(*args), turn.new_empty(1)],
+    )
 
 
-def timeout_of(seconds: float) -> Timeout:
-    return DEFAULT if seconds == DEFAULT_TIMEOUT else seconds
+def _enter(token: Tensor) -> Handle:
+    if _autograd.is_bw:
+        recomputing.refuse(recomputing.CHECKPOINTS_AND_GRAPHS)
+    known = tracing.HANDLES.get(id(token))
+    return (known and known()) or tracing.handle_of(token)
+
+
+def fix_schema(handle: Handle, rows: Any, batched: bool, origin: Origin) -> None:
+    schema = recording.describe(handle, rows, batched).schema
+    if handle.find_form() is None:
+        handle.fix_form(Schema(schema.row_outline, schema.entries.values(), *origin))
 
 
 def _tensors(results: list[Any]) -> Tensors:
@@ -93,6 +108,7 @@ def _tensors(results: list[Any]) -> Tensors:
 
 
 def _write(
+    turn: Tensor,
     token: Tensor,
     shipment: str,
     leaves: list[Any],
@@ -101,20 +117,39 @@ def _write(
     streams: Tensor | None,
     priority: Tensor | None,
     return_info: bool,
-    timeout: float,
+    timeout: float | None,
 ) -> Tensors:
-    handle, rows = tracing.handle_of(token), SHIPMENTS[shipment].unpack(leaves)
-    results = handle.recorder.write(
-        handle, rows, batched, streams, priority, return_info, timeout_of(timeout)
-    )
+    handle, shipped = _enter(token), SHIPMENTS[shipment]
+    if shipped.dense == handle.recorder.direct and streams is None and timeout is None:
+        if handle.guard:
+            handle.guard()
+        if direct := handle.table.write(
+            leaves if type(leaves) is list else list(leaves),
+            handle.axes[batched],
+            False,
+            handle.linked,
+            None,
+            priority,
+            not handle.lifts,
+            return_info,
+            True,
+            handle.write_timeout,
+        ):
+            direct.append(_new_turn())
+            return direct
+    wait = DEFAULT if timeout is None else timeout
+    rows = shipped.unpack(leaves)
+    if handle.form is None and shipped.origin[0]:  # The graph was traced for another buffer.
+        fix_schema(handle, rows, batched, shipped.origin)
+    results = handle.recorder.write(handle, rows, batched, streams, priority, return_info, wait)
     if handle.pipelined:
-        return [token.new_empty(0)]
+        return [turn.new_empty(0), _new_turn()]
     if list(results[0].shape) != lead:  # The graph would misread the memory.
         raise SchemaError(
             "The rows were stored, but their number is unclear to compiled code. Give each field "
             "as tensors."
         )
-    return _tensors(results)
+    return [*_tensors(results), _new_turn()]
 
 
 def _fake_write(
@@ -126,26 +161,46 @@ def _fake_write(
     streams: Tensor | None,
     priority: Tensor | None,
     return_info: bool,
-    timeout: float,
+    timeout: float | None,
 ) -> Tensors:
     return [token.new_empty(lead) for _ in range(1 + return_info)]
 
 
-def _sample(token: Tensor, key: str, count: int, return_info: bool, timeout: float) -> Tensors:
-    handle, form = tracing.handle_of(token), FORMS[key]
+def _sample(
+    turn: Tensor, token: Tensor, key: str, count: int, return_info: bool, timeout: float | None
+) -> Tensors:
+    handle = _enter(token)
+    form = FORMS[key]
     if handle.key != form.whole_key:  # The graph would misread the memory.
         raise SchemaError("This graph was compiled for a table of another schema. Compile again.")
-    results = _tensors(handle.drawer.sample(handle, form, count, return_info, timeout_of(timeout)))
+    drawer = handle.drawer
+    reader = drawer.direct and drawer.reader
+    if reader and 0 < count < form.smallest_shared and timeout is None:
+        if handle.guard:
+            handle.guard()
+        beta = drawer.prioritized._beta if drawer.prioritized else 0.0
+        paced, wait = not handle.lifts, handle.read_timeout
+        results = handle.table.sample(
+            reader, form.places, count, beta, False, paced, return_info, True, None, wait
+        )
+        results.append(_new_turn())
+        return results
+    results = drawer.sample(
+        handle, form, count, return_info, DEFAULT if timeout is None else timeout
+    )
     if handle.device:
-        _staged.results = dict(enumerate(results))
-        return [token.new_empty(0)]
-    # Inductor assumes this much of an op's results, and one that came over TCP may lack it.
-    return [result.clone() if result.data_ptr() % 16 else result for result in results]
+        ticket: Any = _new_turn()
+        ticket.results = dict(enumerate(results))
+        results = [ticket]
+    elif not drawer.direct:
+        # Inductor assumes this much of an op's results, and one that came over TCP may lack it.
+        results = [own.clone() if own.data_ptr() % 16 else own for own in _tensors(results)]
+    return [*results, _new_turn()]
 
 
-def _fake_sample(token: Tensor, key: str, count: int, return_info: bool, timeout: float) -> Tensors:
+def _fake_sample(token: Tensor, key: str, count: int, return_info: bool, _: object) -> Tensors:
     on_host = FORMS[key].device is None
-    return _fake_batch(token, key, count, return_info) if on_host else [token.new_empty(0)]
+    return _fake_batch(token, key, count, return_info) if on_host else [token.new_empty(1)]
 
 
 def _fake_batch(token: Tensor, key: str, count: int, return_info: bool) -> Tensors:
@@ -167,79 +222,60 @@ def _fake_batch(token: Tensor, key: str, count: int, return_info: bool) -> Tenso
     return results
 
 
-def _update_priority(
-    token: Tensor,
-    targets: Tensor | None,
-    by_slot: bool,
-    mask: Tensor | None,
-    priority: Tensor,
-    reduce: str,
-) -> None:
-    handle = tracing.handle_of(token)
-    handle.updater.update_priority(handle, targets, by_slot, mask, priority, reduce)
+def _update_priority(turn: Tensor, token: Tensor, *args: Any) -> Tensors:
+    handle = _enter(token)
+    handle.updater.update_priority(handle, *args)
+    return [_new_turn()]
 
 
 def _update(
-    token: Tensor, targets: Tensor | None, by_slot: bool, shipment: str, leaves: list[Any]
-) -> None:
-    handle = tracing.handle_of(token)
+    turn: Tensor, token: Tensor, targets: Any, by_slot: bool, shipment: str, leaves: list[Any]
+) -> Tensors:
+    handle = _enter(token)
     handle.updater.update(handle, targets, by_slot, SHIPMENTS[shipment].unpack(leaves))
+    return [_new_turn()]
 
 
-def _counter(token: Tensor, name: Any) -> Tensor:
-    return _tensors([tracing.handle_of(token).counter(name)])[0]
+def _flush(turn: Tensor, token: Tensor, timeout: float | None) -> Tensors:
+    _enter(token).flush(DEFAULT if timeout is None else timeout)
+    return [_new_turn()]
 
 
-_define(
-    "write(Tensor token, str shipment, Tensor[] leaves, SymInt[] lead, bool batched, "
-    "Tensor? streams, Tensor? priority, bool return_info, float timeout) -> Tensor[]",
+def _counter(turn: Tensor, token: Tensor, name: Any) -> Tensors:
+    return [*_tensors([_enter(token).counter(name)]), _new_turn()]
+
+
+def _unload(ticket: Any, key: str, count: int, place: int) -> Any:
+    if _autograd.is_bw:
+        recomputing.refuse(recomputing.CHECKPOINTS_AND_GRAPHS)
+    return ticket.results.pop(place)
+
+
+WRITE = _define_call(
+    "write",
+    "str shipment, Tensor[] leaves, SymInt[] lead, bool batched, Tensor? streams, "
+    "Tensor? priority, bool return_info, float? timeout",
     _write,
     _fake_write,
 )
-_define(
-    "sample(Tensor token, str key, SymInt count, bool return_info, float timeout) -> Tensor[]",
-    _sample,
-    _fake_sample,
+SAMPLE = _define_call(
+    "sample", "str key, SymInt count, bool return_info, float? timeout", _sample, _fake_sample
 )
-_define(
-    "update_priority(Tensor token, Tensor? targets, bool by_slot, Tensor? mask, Tensor priority, "
-    "str reduce) -> ()",
+_define_call(
+    "update_priority",
+    "Tensor? targets, bool by_slot, Tensor? mask, Tensor priority, str reduce",
     _update_priority,
-    lambda *_: None,
+    lambda *_: [],
 )
-_define(
-    "update(Tensor token, Tensor? targets, bool by_slot, str shipment, Tensor[] leaves) -> ()",
-    _update,
-    lambda *_: None,
+_define_call(
+    "update", "Tensor? targets, bool by_slot, str shipment, Tensor[] leaves", _update, lambda *_: []
 )
+_define_call("flush", "float? timeout", _flush, lambda *_: [])
+_define_call("counter", "str name", _counter, lambda token, _: [token.new_empty(())])
 # Inductor would index a list of GPU tensors inside a CUDA graph, and then replay their first
-# addresses for ever. So on a device, `sample` only stages its results, and this gives them out.
+# addresses for ever. So on a device, `sample` returns a ticket, and this gives out its results.
 _define(
-    "unload(Tensor token, str key, SymInt count, int place) -> Tensor",
-    lambda token, key, count, place: _staged.results.pop(place),
-    lambda token, key, count, place: _fake_batch(token, key, count, True)[place],
+    "unload(Tensor ticket, str key, SymInt count, int place) -> Tensor",
+    _unload,
+    lambda ticket, key, count, place: _fake_batch(ticket, key, count, True)[place],
 )
-_define(
-    "flush(Tensor token, float timeout) -> ()",
-    lambda token, timeout: tracing.handle_of(token).flush(timeout_of(timeout)),
-    lambda *_: None,
-)
-_define("counter(Tensor token, str name) -> Tensor", _counter, lambda token, _: token.new_empty(()))
-
-
-def _admit_subclasses() -> None:
-    """A graph's first run checks ops for aliasing, in a mode that fails on tensor subclasses such
-    as a memory-mapped TensorDict's. A write aliases nothing, so it may skip the check."""
-    import torch._dynamo  # Older torch cannot import the next without it.
-    from torch._functorch._aot_autograd import runtime_wrappers
-
-    if mode := getattr(runtime_wrappers, "_AnalyzeCustomOpInputOutputMode", None):
-        for name in ("rbserver::write", "rbserver::update"):
-            torch.library.register_torch_dispatch(
-                name, mode, lambda _, op, __, args, kwargs: op(*args, **kwargs), lib=_library
-            )
-
-
-_admit_subclasses()
-ordering.keep_in_order()
-tracing.register_waiting()

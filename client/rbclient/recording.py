@@ -18,6 +18,7 @@ from rbserver import values
 from rbserver.errors import ArgumentError, SchemaError
 from rbserver.table import frames, masses
 from rbserver.table.interface import Arrays
+from rbserver.table.schema import Outline
 
 if TYPE_CHECKING:
     from rbclient.handle import Handle
@@ -41,6 +42,8 @@ class Recorder:
         self._may_run_short = bool(handle.table.header.frames)
         # For `add` and for `extend`, once a write has passed its checks.
         self._flatten: list[Callable[[object, type | None], Arrays | None]] = []
+        #: From then on, the containers of rows whose leaves may go straight to the table.
+        self.direct: tuple[Outline, ...] = ()
 
     def write(
         self,
@@ -121,6 +124,8 @@ class Recorder:
                 leaves = describe(handle, tree, batched).conform(form.schema)
         if not self._flatten:
             self._flatten = [varying.flattener(form.schema, sum(own)) for own in handle.axes]
+            if handle.as_torch and not (form.schema.varying or self._may_run_short):
+                self.direct = (form.schema.row_outline,)
         result = table.write(
             leaves,
             axes,

@@ -2,10 +2,12 @@
 
 Dynamo calls each function here once, and treats its result as a constant. They take the token and
 not the handle, because a handle would be guarded by identity and each buffer would recompile.
+After a graph break dynamo starts again, and must then be led down the same path.
 """
 
 import hashlib
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import numpy as np
@@ -13,9 +15,12 @@ import torch
 
 from rbclient import mix, ops, recording, tracing
 from rbclient.forms import FORMS
+from rbclient.options import DEFAULT
+from rbclient.trees import build
 from rbserver.errors import ArgumentError, ReplayError, SchemaError
 from rbserver.table import _native
-from rbserver.table.schema import BatchShapes, Outline, Path, Schema, label, paths_of
+from rbserver.table.fields import Text
+from rbserver.table.schema import Outline, Path, label, paths_of
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -33,6 +38,8 @@ def _passing_through(kind: type[ReplayError]) -> type[ReplayError]:
 def at_trace_time(function: Callable[P, T]) -> Callable[P, T]:
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
         try:
+            if tracing.is_tracing():  # Without dynamo, export makes this thread's tensors fake.
+                return ThreadPoolExecutor(1).submit(function, *args, **kwargs).result()
             return function(*args, **kwargs)
         except ReplayError as error:
             raise _passing_through(type(error))(*error.args) from None
@@ -42,39 +49,48 @@ def at_trace_time(function: Callable[P, T]) -> Callable[P, T]:
 
 
 @at_trace_time
-def has_varying(token: torch.Tensor) -> bool:
+def lengths_vary(token: torch.Tensor, has_strings: bool) -> bool:
+    """Strings do not count, or the answer would change when they fix the schema."""
     form = tracing.handle_of(token).find_form()
-    return bool(form and form.schema.varying)
+    entries = form.schema.varying.values() if form else ()
+    return any(not (has_strings and isinstance(entry, Text)) for entry in entries)
 
 
 @at_trace_time
 def prepare_write(
-    token: torch.Tensor,
-    outline: Outline,
-    leaves: Kinds,
-    batched: bool,
-    tensordict: bool,
-    shapes: BatchShapes,
+    token: torch.Tensor, outline: Outline, leaves: Kinds, batched: bool, origin: ops.Origin
 ) -> bool:
     """Check a write from its leaves' kinds and shapes, and fix the schema."""
-    handle = tracing.handle_of(token)
-    tree = _native.Structure(outline).build([_stand_in(*leaf) for leaf in leaves], None, None)
-    schema = recording.describe(handle, tree, batched).schema
-    if handle.find_form() is None:
-        handle.fix_form(Schema(schema.row_outline, schema.entries.values(), tensordict, shapes))
+    tree = build(outline, [_stand_in(*leaf) for leaf in leaves], None)
+    ops.fix_schema(tracing.handle_of(token), tree, batched, origin)
     return True
 
 
 @at_trace_time
-def ship(outline: Outline, leaves: Kinds) -> str:
+def ship_dense(token: torch.Tensor, outline: Outline, rows: Any, batched: bool) -> str:
+    """Both `prepare_write` and `ship`, for tensors whose rows each have a (dtype, *shape)."""
+    handle, origin = tracing.handle_of(token), (False, ())
+    if handle.find_form() is None:
+        lead = (1,) * sum(handle.axes[batched])
+        leaves = [_stand_in(dtype, (*lead, *shape)) for dtype, *shape in rows]
+        ops.fix_schema(handle, build(outline, leaves, None), batched, origin)
+    return _name(outline, (), {}, origin, (outline,))
+
+
+@at_trace_time
+def ship(outline: Outline, leaves: Kinds, origin: ops.Origin) -> str:
     """Name the way in which an op puts a tree together again."""
     for path, (kind, _) in zip(paths_of(outline), leaves, strict=True):
         if isinstance(kind, str) and kind not in (*_NUMBERS, "str"):
             raise SchemaError(f"Nothing was written: {label(path)} is a {kind}. Make it a tensor.")
     numbers = tuple(place for place, (kind, _) in enumerate(leaves) if kind in _NUMBERS)
     strings = {place: text for place, (kind, text) in enumerate(leaves) if kind == "str"}
-    name = hashlib.blake2b(repr((outline, numbers, strings)).encode(), digest_size=10).hexdigest()
-    ops.SHIPMENTS[name] = ops.Shipment(_native.Structure(outline), numbers, strings)
+    return _name(outline, numbers, strings, origin)
+
+
+def _name(outline: Outline, *details: Any) -> str:
+    name = hashlib.blake2b(repr((outline, details)).encode(), digest_size=10).hexdigest()
+    ops.SHIPMENTS[name] = ops.Shipment(_native.Structure(outline), *details)
     return name
 
 
@@ -88,18 +104,20 @@ def _stand_in(kind: torch.dtype | str, detail: Any) -> object:
 
 
 @at_trace_time
-def prepare_sample(token: torch.Tensor, timeout: float) -> bool:
+def prepare_sample(token: torch.Tensor, timeout: float | None) -> bool:
     """Wait for the schema, so that the handle's key is set before dynamo reads and guards it."""
-    tracing.handle_of(token).wait_for_form(ops.timeout_of(timeout))
+    tracing.handle_of(token).wait_for_form(DEFAULT if timeout is None else timeout)
     return True
 
 
 @at_trace_time
-def select(key: str, keys: Any, listed: bool) -> str:
-    """The key of the form that has only `keys`, which are a tuple if the caller's were a list."""
+def plan_sample(key: str, keys: Any, listed: bool, return_info: bool) -> tuple[Any, ...]:
+    """The form that has only `keys`, which are a tuple if the caller's were a list; and last, the
+    number of results to unload."""
     form = FORMS[key] if keys is None else FORMS[key].select(list(keys) if listed else keys)
     form.check_readable()
-    return form.key
+    unloaded = form.field_count + len(form.info_keys) * return_info if form.device else 0
+    return form.key, form.schema.outline, form.output, form.window_shape, form.info_keys, unloaded
 
 
 @at_trace_time
@@ -124,17 +142,6 @@ def refuse_info() -> bool:
 @at_trace_time
 def refuse_out(path: Path) -> bool:
     raise ArgumentError(f"out= and the batch differ in {label(path)}. Give it a batch's form.")
-
-
-@at_trace_time
-def describe(key: str) -> tuple[Outline, str, tuple[int, ...], tuple[str, ...]]:
-    form = FORMS[key]
-    return form.schema.outline, form.output, form.window_shape, form.info_keys
-
-
-@at_trace_time
-def result_count(key: str, return_info: bool) -> int:
-    return FORMS[key].field_count + len(FORMS[key].info_keys) * return_info
 
 
 @at_trace_time

@@ -1,121 +1,61 @@
 """What torch.compile traces in place of a ReplayBuffer's methods. Each call becomes one op.
 
-Of a handle, this reads only the token, and attributes that dynamo guards by value.
+Of a handle, this reads only the token, and attributes that dynamo guards by value. Each function,
+global and builtin that it touches is one more guard on every call, so `write` and `sample` touch
+few, and leave what they can to `trace_time`.
 """
 
 import math
-import operator
-import sys
-from collections.abc import Callable
+from operator import index
+from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
 import torch
+from torch import Tensor
 
-from rbclient import ops, trace_time
+from rbclient import shipping, trace_time, tracing
 from rbclient.handle import Handle
-from rbclient.options import DEFAULT, Timeout
-from rbclient.trees import batch_shapes, is_non_tensor, is_tensordict, take_apart
-from rbclient.varying import JAGGED
-from rbserver.table.schema import Outline, Path
+from rbclient.ops import SAMPLE, TURN, WRITE
+from rbclient.options import Timeout
+from rbclient.shipping import as_tensor
+from rbclient.trace_time import plan_sample, prepare_sample, ship_dense
+from rbclient.trees import build, take_apart
+from rbserver.table.schema import Outline
+
+tracing.register_waiting()
 
 
 @torch.compiler.disable(  # type: ignore[untyped-decorator,no-untyped-call]
     reason="this ReplayBuffer call runs eagerly; move it out of the compiled function"
 )
-def run_eagerly(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def run_eagerly(method: Any, *args: Any, **kwargs: Any) -> Any:
     return method(*args, **kwargs)
 
 
-def _seconds(timeout: Timeout) -> float:
-    if timeout is DEFAULT:
-        return ops.DEFAULT_TIMEOUT
+def _call(op: Any, handle: Handle, *args: Any) -> list[Any]:
+    *results, turn = op(TURN, handle.token, *args)
+    TURN.copy_(turn)
+    return results
+
+
+def _seconds(timeout: Any) -> float:
     return math.inf if timeout is None else float(timeout)
 
 
-def _tensor(value: Any) -> Any:
-    """Numbers go through arithmetic, which dynamo does not specialise on their value."""
-    if isinstance(value, torch.Tensor):
-        return value.detach() if value.requires_grad else value
-    if isinstance(value, np.ndarray):
-        return torch.from_numpy(value)
-    if isinstance(value, bool):
-        return torch.full((), value, dtype=torch.bool, device="cpu")
-    if isinstance(value, int):
-        return torch.full((), value, dtype=torch.int64, device="cpu")
-    if isinstance(value, float):
-        return torch.ones((), dtype=torch.float64, device="cpu") * value
-    if isinstance(value, complex):
-        return torch.full((), value, dtype=torch.complex128, device="cpu")
-    if isinstance(value, list | tuple | range):
-        if len(value) == 0:
-            return torch.zeros(0, dtype=torch.int64, device="cpu")
-        return torch.stack([_tensor(item) for item in value])
-    return value
-
-
-def _kind(leaf: Any, tensor: Any, axes: int | None) -> tuple[Any, Any]:
-    """A leaf as constants. Its first `axes` sizes, or all, count as 1 and so may stay dynamic."""
-    if isinstance(leaf, str):
-        return "str", leaf
-    if not isinstance(leaf, torch.Tensor | np.ndarray):
-        return type(leaf).__name__, ()
-    sizes = [
-        1 if axes is None or axis < axes else operator.index(n)
-        for axis, n in enumerate(tensor.shape)
-    ]
-    return tensor.dtype, tuple(sizes)
-
-
-def _plain(leaf: Any) -> Any:
-    """What stands for a leaf that no op can be given."""
-    if is_non_tensor(leaf):
-        return leaf.tolist()
-    if not (isinstance(leaf, torch.Tensor) and leaf.is_nested):
-        return leaf
-    nested: Any = leaf
-    if nested.layout != torch.jagged or nested._ragged_idx != 1:
-        trace_time.refuse_jagged()
-    lengths = nested.offsets().diff() if nested.lengths() is None else nested.lengths()
-    return {JAGGED[0]: nested.values(), JAGGED[1]: nested.offsets()[:-1], JAGGED[2]: lengths}
-
-
-def _take_apart(tree: Any) -> tuple[Outline, list[Any], list[Any]]:
-    """The containers, the leaves, and the leaves as tensors where they can be."""
-    leaves: list[Any] = []
-    outline = take_apart(tree, leaves)
-    plain = [_plain(leaf) for leaf in leaves]
-    if any(type(plain[i]) is not type(leaves[i]) for i in range(len(leaves))):
-        return _take_apart(_build(outline, plain, None))
-    return outline, leaves, [_tensor(leaf) for leaf in leaves]
-
-
-def _ship(outline: Outline, leaves: list[Any], tensors: list[Any]) -> tuple[str, list[Any]]:
-    kinds = tuple([_kind(leaves[i], tensors[i], None) for i in range(len(leaves))])
-    return trace_time.ship(outline, kinds), [t for t in tensors if isinstance(t, torch.Tensor)]
-
-
-def _lead(node: Any, axes: int, varying: tuple[Path, ...], path: Path = ()) -> list[Any]:
-    """The sizes of the batch axes, by a tree's first entry. The op checks the others."""
-    if axes == 0:
-        return []
-    if isinstance(node, list | tuple) and path in varying:
-        return [len(node), *_lead(node[0] if node else None, axes - 1, varying, path)]
-    if isinstance(node, torch.Tensor):
-        return [*node.shape, 0, 0][:axes]
-    if isinstance(node, dict) and path in varying:
-        return _lead(node.get("values", node.get("bytes", node.get(JAGGED[2]))), axes, ())
-    children = list(enumerate(node)) if isinstance(node, list | tuple) else []
-    for key, child in list(node.items()) if isinstance(node, dict) else children:
-        leaves: list[Any] = []
-        take_apart(child, leaves)
-        if leaves or (*path, key) in varying:
-            return _lead(child, axes, varying, (*path, key))
-    return [0] * axes
-
-
-def _outputs(handle: Handle, results: list[torch.Tensor]) -> list[Any]:
+def _outputs(handle: Handle, results: list[Tensor]) -> list[Any]:
     return [result.numpy() for result in results] if handle.numpy else results
+
+
+def _dense(node: Any, leaves: list[Any], depth: int) -> Any:
+    """As `take_apart`, for plain tensors in plain dicts. For anything else, False."""
+    kind = type(node)  # Comparing it with `Tensor` itself would cost a slow guard.
+    if (kind.__module__, kind.__name__) == ("torch", "Tensor") and not node.is_nested:
+        leaves.append(node.detach() if node.requires_grad else node)
+        return None
+    if kind is not dict or not node or depth == 8:
+        return False
+    children = [_dense(child, leaves, depth + 1) for child in node.values()]
+    return False not in children and ("dict", (*node,), (*children,))
 
 
 def write(
@@ -127,82 +67,61 @@ def write(
     return_info: bool,
     timeout: Timeout,
 ) -> list[Any]:
-    env_axis, step_axis = handle.axes[1 if batched else 0]
-    listed = batched and isinstance(rows, list)
-    axes = int(env_axis) + int(step_axis) - int(listed)
-    if return_info and handle.pipelined:
-        trace_time.refuse_info()
-    if listed and len(rows) == 0:
-        nothing = torch.zeros((0,) * (axes + 1), dtype=torch.int64, device="cpu")
-        return [None] if handle.pipelined else _outputs(handle, [nothing, nothing.clone()])
-    outline, leaves, tensors = _take_apart(rows)
-    if not trace_time.has_varying(handle.token):  # Or else lengths vary, and the op checks all.
-        leads = [tuple(t.shape[:axes]) for t in tensors if isinstance(t, torch.Tensor)]
-        # A refusal needs the sizes, and so do lists of strings.
-        even = len(leads) == len(leaves) and all(lead == leads[0] for lead in leads)
-        kinds = [_kind(leaves[i], tensors[i], axes if even else 0) for i in range(len(leaves))]
-        first = rows[0] if listed else rows
-        trace_time.prepare_write(
-            handle.token,
-            outline,
-            tuple(kinds),
-            batched,
-            is_tensordict(first),
-            batch_shapes(first, axes),
-        )
-    varying = handle.varying
-    tree = _build(outline, list(tensors), None)
-    lead = [len(rows), *_lead(tree[0], axes, varying)] if listed else _lead(tree, axes, varying)
-    lead = [0] if handle.pipelined else lead
-    shipment, tensors = _ship(outline, leaves, tensors)
-    results = torch.ops.rbserver.write(
-        handle.token,
+    leaves: list[Any] = []
+    axes = handle.dense_extend if batched else handle.dense_add
+    outline = axes is not None and _dense(rows, leaves, 0)
+    lead = [] if outline is False else [*leaves[0].shape[:axes]]
+    if dense := outline is not False and False not in [
+        leaf.ndim >= axes and [*leaf.shape[:axes]] == lead for leaf in leaves
+    ]:
+        rest = [(leaf.dtype, *[index(size) for size in leaf.shape[axes:]]) for leaf in leaves]
+        shipment = ship_dense(handle.token, outline, (*rest,), batched)
+    else:
+        if return_info and handle.pipelined:
+            trace_time.refuse_info()
+        if batched and isinstance(rows, list) and len(rows) == 0:
+            shape = (0,) * sum(handle.axes[1])
+            nothing = torch.zeros(shape, dtype=torch.int64, device="cpu")
+            return [None] if handle.pipelined else _outputs(handle, [nothing, nothing.clone()])
+        shipment, leaves, lead = shipping.for_write(handle, rows, batched)
+    results = _call(
+        WRITE,
+        handle,
         shipment,
-        tensors,
+        leaves,
         lead,
         batched,
-        _tensor(streams),
-        _tensor(priority),
+        None if streams is None else as_tensor(streams),
+        None if priority is None else as_tensor(priority),
         return_info,
-        _seconds(timeout),
+        None if timeout is ... else _seconds(timeout),
     )
+    if dense:
+        return results
     return [None] if handle.pipelined else _outputs(handle, results)
 
 
 def flush(handle: Handle, timeout: Timeout) -> None:
-    torch.ops.rbserver.flush(handle.token, _seconds(timeout))
+    _call(torch.ops.rbserver.flush, handle, None if timeout is ... else _seconds(timeout))
 
 
-def _build(outline: Outline, leaves: list[Any], lead: tuple[int, ...] | None) -> Any:
-    if outline is None:
-        return leaves.pop(0)
-    kind, keys, children = outline
-    items = [_build(child, leaves, lead) for child in children]
-    if kind != "dict":
-        return items if kind == "list" else tuple(items)
-    source = {keys[i]: items[i] for i in range(len(keys))}
-    return source if lead is None else sys.modules["tensordict"].TensorDict(source, lead)
-
-
-def sample(
-    handle: Handle, batch_size: int | None, keys: Any, return_info: bool, timeout: Timeout
-) -> Any:
-    count = handle.batch_size if batch_size is None else batch_size
-    if not isinstance(count, int) or isinstance(count, bool) or count < 1:
+def sample(handle: Handle, batch_size: Any, keys: Any, return_info: bool, timeout: Timeout) -> Any:
+    count: Any = handle.batch_size if batch_size is None else batch_size
+    if not isinstance(count, int) or count is True or count < 1:
         count = trace_time.checked_batch_size(handle.token, count)
-    trace_time.prepare_sample(handle.token, _seconds(timeout))
-    listed = isinstance(keys, list)
-    key = trace_time.select(handle.key, tuple(keys) if listed else keys, listed)
-    outline, output, window_shape, info_keys = trace_time.describe(key)
-    results = torch.ops.rbserver.sample(handle.token, key, count, return_info, _seconds(timeout))
-    if handle.device is not None:
-        places = range(trace_time.result_count(key, return_info))
-        results = [torch.ops.rbserver.unload(handle.token, key, count, n) for n in places]
-    leaves = list(_outputs(handle, results))
-    batch = _build(outline, leaves, (count, *window_shape) if output == "tensordict" else None)
-    if not return_info:
-        return batch
-    return batch, {info_keys[i]: leaves[i] for i in range(len(info_keys))}
+    seconds = None if timeout is ... else _seconds(timeout)
+    prepare_sample(handle.token, seconds)
+    listed = keys is not None and isinstance(keys, list)
+    key, outline, output, window_shape, info_keys, unloaded = plan_sample(
+        handle.key, tuple(keys) if listed else keys, listed, return_info
+    )
+    leaves = _call(SAMPLE, handle, key, count, return_info, seconds)
+    if unloaded:
+        leaves = [torch.ops.rbserver.unload(leaves[0], key, count, n) for n in range(unloaded)]
+    if output == "numpy":
+        leaves = [leaf.numpy() for leaf in leaves]
+    batch = build(outline, leaves, (count, *window_shape) if output == "tensordict" else None)
+    return (batch, {name: leaves.pop(0) for name in info_keys}) if return_info else batch
 
 
 def _by_path(outline: Outline, leaves: list[Any], prefix: tuple[Any, ...] = ()) -> dict[Any, Any]:
@@ -219,7 +138,7 @@ def fill(out: Any, batch: Any) -> None:
     targets = _by_path(take_apart(out, leaves), leaves)
     sources = _by_path(take_apart(batch, leaves), leaves)
     for path in [*sources, *targets]:
-        target, source = _tensor(targets.get(path)), _tensor(sources.get(path))
+        target, source = as_tensor(targets.get(path)), as_tensor(sources.get(path))
         if (
             target is None
             or source is None
@@ -228,25 +147,39 @@ def fill(out: Any, batch: Any) -> None:
         ):
             trace_time.refuse_out(path)
     for path, source in sources.items():
-        _tensor(targets[path]).copy_(_tensor(source))
+        target = targets[path]
+        target = target.detach() if isinstance(target, Tensor) else as_tensor(target)
+        target.copy_(as_tensor(source))
 
 
 def update_priority(
     handle: Handle, targets: Any, by_slot: bool, mask: Any, priority: Any, reduce: str
 ) -> None:
-    torch.ops.rbserver.update_priority(
-        handle.token, _tensor(targets), by_slot, _tensor(mask), _tensor(priority), reduce
-    )
+    op = torch.ops.rbserver.update_priority
+    _call(op, handle, as_tensor(targets), by_slot, as_tensor(mask), as_tensor(priority), reduce)
 
 
 def update(handle: Handle, targets: Any, by_slot: bool, fields: Any) -> None:
-    shipment, tensors = _ship(*_take_apart(fields))
-    torch.ops.rbserver.update(handle.token, _tensor(targets), by_slot, shipment, tensors)
+    op = torch.ops.rbserver.update
+    _call(op, handle, as_tensor(targets), by_slot, *shipping.for_update(fields))
 
 
 def counter(handle: Handle, name: str) -> Any:
-    return _outputs(handle, [torch.ops.rbserver.counter(handle.token, name)])[0]
+    return _outputs(handle, _call(torch.ops.rbserver.counter, handle, name))[0]
 
 
 def count(handle: Handle, name: str) -> Any:
-    return torch.ops.rbserver.counter(handle.token, name).item()
+    return _call(torch.ops.rbserver.counter, handle, name)[0].item()
+
+
+#: Were this module reached as an attribute too, a slow guard would check that it is the same one.
+CALLS = SimpleNamespace(
+    write=write,
+    flush=flush,
+    sample=sample,
+    fill=fill,
+    update_priority=update_priority,
+    update=update,
+    counter=counter,
+    count=count,
+)

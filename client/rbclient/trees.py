@@ -1,4 +1,4 @@
-"""Taking rows apart. torch.compile traces this too, so it stays plain."""
+"""Taking rows apart and putting them together. torch.compile traces this too, so it stays plain."""
 
 import operator
 import sys
@@ -37,6 +37,34 @@ def take_apart(
         return None
     children = [take_apart(child, leaves, whole, (*path, key)) for key, child in items]
     return kind, tuple([key for key, _ in items]), tuple(children)
+
+
+def build(outline: Outline, leaves: list[Any], lead: tuple[int, ...] | None) -> Any:
+    """Put a tree together from the front of `leaves`. With `lead`, its dicts are TensorDicts."""
+    if outline is None:
+        return leaves.pop(0)
+    kind, keys, children = outline
+    items = [build(child, leaves, lead) if child else leaves.pop(0) for child in children]
+    if kind != "dict":
+        return items if kind == "list" else (*items,)
+    source = {key: items.pop(0) for key in keys}
+    return source if lead is None else sys.modules["tensordict"].TensorDict(source, lead)
+
+
+def each(tree: Any, change: Callable[[Any], Any]) -> Any:
+    """Change the batch axes of a TensorDict, or of each leaf of another tree."""
+    if is_tensordict(tree):
+        return change(tree)
+    leaves: list[Any] = []
+    outline = take_apart(tree, leaves)
+    return build(outline, [change(leaf) for leaf in leaves], None)
+
+
+def leading_shape(tree: Any) -> Any:
+    """The batch size of a TensorDict, or the shape of another tree's first leaf."""
+    leaves: list[Any] = []
+    take_apart(tree, leaves, lambda _, node: is_tensordict(node))
+    return leaves[0].shape
 
 
 def batch_shapes(node: Any, axes: int, path: Path = ()) -> BatchShapes:

@@ -1,6 +1,5 @@
 """A table whose rows are spread over several servers."""
 
-import mmap
 import random
 import threading
 import time
@@ -43,7 +42,6 @@ class ShardedTable:
     ) -> None:
         self._members = Members(locators, table, pipeline, connect_s)
         self._local, self._pipeline, self._timeout = local, pipeline, timeout
-        self._token = memoryview(mmap.mmap(-1, 8, mmap.MAP_PRIVATE))
         self._strays = 0  # Updates for rows whose table is lost or gone.
         self.name = str(self._members.name)
         self.after_fork()
@@ -63,9 +61,6 @@ class ShardedTable:
     @property
     def header(self) -> Header:
         return self._members.header
-
-    def control_memory(self) -> memoryview:
-        return self._token
 
     def shards(self) -> list[WholeTable | None]:
         self._drain(self._timeout)

@@ -31,6 +31,9 @@ _Column: TypeAlias = tuple[tuple[int, int, int], str, tuple[int, ...]]  # A DTyp
 def use_torch(tensor: type, parameter: type, storage: type, /) -> bool:
     """Let the kernels take and make tensors. False if this torch is too old for that."""
 
+def zero_tensor() -> Any:
+    """A new int64 tensor of shape (1,), made as a batch's are. It needs `use_torch`."""
+
 def reserve(fd: int, size: int, /) -> int: ...
 def tree_bytes(capacity: int, /) -> int: ...
 def frames_bytes(slots: int, frame_bytes: int, /) -> int: ...

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from rbserver.errors import Closed, ReplayError
 from rbserver.table import _native, meters, reasons, system
-from rbserver.table.header import CONTROL, STOPPING, Header
+from rbserver.table.header import STOPPING, Header
 from rbserver.table.owner import Owner
 from rbserver.table.schema import Schema
 from rbserver.table.stores import MemoryStore, Store, map_rows, new_kernel
@@ -135,9 +135,6 @@ class Attachment:
             if status != _native.CONTENDED:
                 self._kernel.sleep(writing, ticket, min(_RECHECK_S, deadline - now))
             self._kernel.note_wait(writing, time.monotonic() - now)
-
-    def control_memory(self) -> memoryview:
-        return CONTROL.of(self._store.header_memory)
 
     def schema(self) -> Schema | None:
         self._check()

@@ -40,9 +40,6 @@ class Table(Protocol):
     @property
     def header(self) -> Header: ...
 
-    def control_memory(self) -> memoryview:
-        """Bytes that identify this attachment for as long as a view of them lives."""
-
     def schema(self) -> Schema | None: ...
 
     def fix_schema(self, schema: Schema) -> Schema:

@@ -3,7 +3,6 @@
 import atexit
 import functools
 import math
-import mmap
 import os
 import sys
 import threading
@@ -88,7 +87,6 @@ class RemoteTable:
         self._target = Target(endpoint, key, table)
         self._pipeline, self._timeout = pipeline, timeout
         self._schema: Schema | None = None
-        self._token = memoryview(mmap.mmap(-1, 8, mmap.MAP_PRIVATE))
         self._labels = [Framing([_ID]), Framing([_ID, _ID])]
         self._seats = Seats(self._target, pipeline)
         try:
@@ -124,9 +122,6 @@ class RemoteTable:
     def _check_size(self, rows: int, size: int) -> int:
         messages.check_size(rows, size, self._target.description["max_message"])
         return size
-
-    def control_memory(self) -> memoryview:
-        return self._token
 
     def _adopt(self, reply: Reply) -> Schema | None:
         if frames := reply[1]:

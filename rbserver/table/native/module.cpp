@@ -117,6 +117,13 @@ NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);  // Daemon threads and module globals may hold tables at exit.
   module.attr("MAX_CLIENTS") = kMaxClients;
   module.def("use_torch", &use_torch);
+  module.def("zero_tensor", [] {
+    const i64 one = 1;
+    i64* data;
+    nb::object tensor = make_array(true, {kInt64, {}}, {&one, 1}, {}, data);
+    *data = 0;
+    return tensor;
+  });
   module.def("reserve", &os::reserve, nb::call_guard<LongWork>());
   module.def("tree_bytes", &Tree::bytes_for);
   module.def("frames_bytes", &FrameRing::bytes_for);

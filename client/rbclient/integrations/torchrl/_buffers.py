@@ -8,7 +8,6 @@ from typing import Any, Self
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn.utils import _set_dispatch_td_nn_modules
-from torch.utils import _pytree
 from torchrl.data import replay_buffers as theirs
 from torchrl.envs.transforms import Compose
 from torchrl.envs.transforms._misc import _InvertTransform
@@ -21,7 +20,7 @@ from rbclient.integrations.torchrl._storage import Storage
 from rbclient.options import DEFAULT, Timeout
 from rbclient.trace_time import at_trace_time
 from rbclient.tracing import is_tracing, untraced
-from rbclient.trees import is_tensordict
+from rbclient.trees import is_tensordict, leading_shape
 from rbserver import values
 from rbserver.errors import ArgumentError, Empty
 from rbserver.values import as_path
@@ -179,15 +178,13 @@ class ReplayBuffer:
         if data is None:  # A transform has kept it back.
             return torch.zeros((0, storage.ndim), dtype=torch.int64)
         if storage.ndim == 2:
-            first = data if is_tensordict(data) else _pytree.tree_leaves(data)[0]
-            if len(first.shape) < 1 + batched:
+            shape = leading_shape(data)
+            if len(shape) < 1 + batched:
                 raise ArgumentError(
                     "With ndim=2, a write is [env, time], or [env] for add(), unlike "
-                    f"{list(first.shape)}."
+                    f"{list(shape)}."
                 )
-            envs = (
-                len(data) if batched and isinstance(data, list) else operator.index(first.shape[0])
-            )
+            envs = len(data) if batched and isinstance(data, list) else operator.index(shape[0])
             _expect_envs(storage, envs) if is_tracing() else storage.expect_envs(envs)
         return self._store(data, batched, prioritize)
 

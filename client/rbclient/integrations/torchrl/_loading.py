@@ -13,14 +13,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from tensordict import PersistentTensorDict, TensorDict
-from torch.utils import _pytree
 from torchrl.data.replay_buffers import checkpointers
 
 from rbclient import arrays
 from rbclient.buffer import ReplayBuffer
 from rbclient.integrations import _records
 from rbclient.rows import Rows
-from rbclient.trees import is_tensordict
+from rbclient.trees import each, is_tensordict, leading_shape
 from rbserver.errors import FormatError, NewerFormat, ReplayError
 from rbserver.table import system
 from rbserver.table.dtypes import DTYPES, dtype_name
@@ -44,7 +43,7 @@ def _json(file: Path) -> Any:
 
 
 def _at(data: Any, index: Any) -> Any:
-    return data[index] if is_tensordict(data) else _pytree.tree_map(lambda leaf: leaf[index], data)
+    return each(data, lambda part: part[index])
 
 
 class Checkpoint:
@@ -90,9 +89,7 @@ class Checkpoint:
         self._read_sampler()
         if not self.rows:
             return
-        shape = (
-            self._data if is_tensordict(self._data) else _pytree.tree_leaves(self._data)[0]
-        ).shape
+        shape = leading_shape(self._data)
         steps, envs = (*shape, 1)[:2]
         is_flat = self.rows == cursor or (self.rows == steps and self._written >= steps)
         self._ndim = ndim or (1 if is_flat else 2)

@@ -5,18 +5,12 @@ from typing import Any
 
 import torch
 from tensordict import unravel_key
-from torch.utils import _pytree
 from torchrl.data import replay_buffers as theirs
 
 import rbclient
-from rbclient.trees import is_tensordict
+from rbclient.trees import each, is_tensordict
 from rbserver.errors import ArgumentError
 from rbserver.table.schema import Schema
-
-
-def _each(data: Any, change: Any) -> Any:
-    """Applies a change of the batch axes to a TensorDict, or to each leaf of a pytree."""
-    return change(data) if is_tensordict(data) else _pytree.tree_map(change, data)
 
 
 @dataclass(frozen=True)
@@ -74,9 +68,9 @@ class Slicing:
         place = real.cumsum(1)
         marks = torch.stack([drawn["index"], place == 1, place == place[:, -1:]], -1)
         if self.strict:
-            batch, marks = _each(batch, lambda part: part.flatten(0, 1)), marks.flatten(0, 1)
+            batch, marks = each(batch, lambda part: part.flatten(0, 1)), marks.flatten(0, 1)
         else:
-            batch, marks = _each(batch, lambda part: part[real]), marks[real]
+            batch, marks = each(batch, lambda part: part[real]), marks[real]
         slots, first, last = marks[:, 0], marks[:, 1:2].bool(), marks[:, 2:].bool()
         info: dict[Any, Any] = {}
         if self.truncated_key is not None and is_tensordict(batch):
