@@ -52,7 +52,11 @@ class Drawer:
         self._rewarder: Rewarder | None = None
         self._forks = system.forks
         #: Whether a small batch is just what the table gives for `reader`.
-        self.direct = False
+        self.direct = (
+            self._plain
+            and isinstance(handle.table, MappedTable)
+            and not isinstance(options.window, windows.Hindsight)
+        )
 
     def after_fork(self, handle: "Handle") -> None:
         self._switching = threading.Lock()
@@ -121,8 +125,6 @@ class Drawer:
         if checked > form.largest_batch:
             raise ArgumentError(f"A batch of {checked:,} would not fit in memory. Lower it.")
         handle.load_libraries()
-        plain = self._plain and not self._rewarder
-        self.direct = plain and handle.as_torch and isinstance(handle.table, MappedTable)
         return checked, timeout
 
     def form_for(

@@ -174,7 +174,7 @@ def _sample(
     if handle.key != form.whole_key:  # The graph would misread the memory.
         raise SchemaError("This graph was compiled for a table of another schema. Compile again.")
     drawer = handle.drawer
-    reader = drawer.direct and drawer.reader
+    reader = drawer.direct and handle.as_torch and drawer.reader
     if reader and 0 < count < form.smallest_shared and timeout is None:
         if handle.guard:
             handle.guard()
@@ -192,7 +192,7 @@ def _sample(
         ticket: Any = _new_turn()
         ticket.results = dict(enumerate(results))
         results = [ticket]
-    elif not drawer.direct:
+    elif not (drawer.direct and handle.as_torch):
         # Inductor assumes this much of an op's results, and one that came over TCP may lack it.
         results = [own.clone() if own.data_ptr() % 16 else own for own in _tensors(results)]
     return [*results, _new_turn()]
