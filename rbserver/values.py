@@ -1,5 +1,6 @@
 """Checking the numbers and names that people give, in code, flags and configs alike."""
 
+import contextlib
 import difflib
 import math
 import operator
@@ -92,9 +93,12 @@ def real(name: str, value: Any, highest: float = math.inf) -> float:
     return number
 
 
-def seconds(value: object) -> float:
+def seconds(value: Any) -> float:
     """A timeout, with None as infinity."""
-    return math.inf if value is None or value == math.inf else real("timeout", value)
+    with contextlib.suppress(TypeError, ValueError, OverflowError, RuntimeError):
+        if value is None or float(value) == math.inf:
+            return math.inf
+    return real("timeout", value)
 
 
 def file_name(what: str, value: object) -> str:

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 
 from rbserver import values
 from rbserver.cli import display
-from rbserver.errors import ArgumentError, WaitTimeout
+from rbserver.errors import ArgumentError, StorageError, WaitTimeout
 from rbserver.table import meters
 from rbserver.table.meters import Figures
 from rbserver.wire import address as addresses
@@ -38,20 +38,32 @@ def _interval(arguments: argparse.Namespace) -> float:
     return max(values.real("--interval", arguments.interval, 1e6), 0.05)
 
 
+def _problems(answer: Message) -> list[str]:
+    return [values.printable(str(problem)) for problem in answer.get("problems", ())]
+
+
+def _lines(before: Message, after: Message, colour: bool) -> list[str]:
+    figures = display.lines(_report(before["tables"], after["tables"]), colour)
+    return [*(f"Problem: {problem}" for problem in _problems(after)), *figures]
+
+
 def health(arguments: argparse.Namespace) -> None:
-    tables = _ask(arguments, "describe")["tables"]
-    print(f"Healthy, with the tables {', '.join(map(repr, tables))}.")
+    answer = _ask(arguments, "describe")
+    if problems := _problems(answer):
+        raise StorageError(" ".join(["The server answers, but is not healthy.", *problems]))
+    print(f"Healthy, with the tables {', '.join(map(repr, answer['tables']))}.")
 
 
 def status(arguments: argparse.Namespace) -> None:
     interval = _interval(arguments)
-    before = _ask(arguments, "status")["tables"]
+    before = _ask(arguments, "status")
     time.sleep(interval)
-    tables = _report(before, _ask(arguments, "status")["tables"])
+    after = _ask(arguments, "status")
     if arguments.json:
-        print(json.dumps({"version": 1, "tables": tables}, indent=2))
+        tables = _report(before["tables"], after["tables"])
+        print(json.dumps({"version": 1, "tables": tables, "problems": _problems(after)}, indent=2))
     else:
-        print("\n".join(display.lines(tables, colour=False)))
+        print("\n".join(_lines(before, after, colour=False)))
 
 
 @contextlib.contextmanager
@@ -79,14 +91,14 @@ def top(arguments: argparse.Namespace) -> None:
     if not (os.isatty(0) and os.isatty(1)):
         raise ArgumentError("`rbserver top` needs a terminal. Use `rbserver status` instead.")
     interval, colour = _interval(arguments), not os.environ.get("NO_COLOR")
-    before = _ask(arguments, "status")["tables"]
+    before = _ask(arguments, "status")
     title = f"rbserver at {values.printable(arguments.address)}    q quits"
     with _whole_screen():
         pause = min(interval, 0.2)
         while not _quits_within(pause):
             try:
-                after = _ask(arguments, "status")["tables"]
-                body, before = display.lines(_report(before, after), colour), after
+                after = _ask(arguments, "status")
+                body, before = _lines(before, after, colour), after
             except WaitTimeout:
                 body = ["The server does not answer. Still trying."]
             lines, height = [title, "", *body], shutil.get_terminal_size().lines

@@ -3,8 +3,7 @@
 import contextlib
 import os
 import socket
-import sys
-from dataclasses import dataclass, field
+import time
 from pathlib import Path
 from typing import Any
 
@@ -13,33 +12,22 @@ from zmq.utils import z85
 
 from rbserver.errors import ReplayError, StorageError
 from rbserver.service.config import Tcp
+from rbserver.service.hosting import log
+from rbserver.service.wires import Wire, Wires
 from rbserver.table import system
 from rbserver.wire import keys, messages
 from rbserver.wire.address import Endpoint
-from rbserver.wire.link import notice_dead_peers, read_event
+from rbserver.wire.link import notice_dead_peers
 
 _HANDSHAKE_MS = 5000
 _FIRST_MESSAGE_BYTES = 40 << 20  # An `open` with the most streams.
 _FRAMING_BYTES = 2 * messages.MAX_BYTES
 
 
-@dataclass(eq=False)
-class Wire:
-    """One TCP connection."""
-
-    fd: int
-    user: str | None = None  # Its public key, or "" on an insecure server, once it has spoken.
-    delivered: bool = False  # Whether a whole message has come since the last look.
-    mark: int = 0  # The bytes that had come by the last whole message.
-    routes: list[bytes] = field(default_factory=list)
-
-
 class Door:
-    def __init__(self, context: "zmq.Context[Any]", tcp: Tcp) -> None:
+    def __init__(self, context: "zmq.Context[Any]", tcp: Tcp, most: int) -> None:
         self._tcp = tcp
-        self.wires: dict[int, Wire] = {}
         self._listed: dict[str, keys.Listed] = {"": keys.Listed("", frozenset(tcp.rights))}
-        self._closed: list[Wire] = []
         self._list_stamp: object = None
         self.channel = channel = context.socket(zmq.ROUTER)
         self.requests = context.socket(zmq.REP)  # ZeroMQ asks here whether to let a key in.
@@ -51,7 +39,7 @@ class Door:
         channel.rcvhwm, channel.sndhwm = 4, 4 * messages.WINDOW_WRITES
         channel.router_mandatory, channel.handshake_ivl, channel.backlog = 1, _HANDSHAKE_MS, 1024
         notice_dead_peers(channel)
-        self.events = channel.get_monitor_socket(zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED)
+        self.wires = Wires(channel, most)
         wanted = Endpoint.parse(tcp.listen, listening=True)
         try:
             host = wanted.resolve()[0][4][0]
@@ -81,9 +69,7 @@ class Door:
         try:
             self._listed = keys.listed_clients(Path(self._tcp.keys))
         except ReplayError as error:
-            print(
-                f"rbserver: {error} The last good list stays in force.", file=sys.stderr, flush=True
-            )
+            log(f"{error} The last good list stays in force.")
 
     def client(self, wire: Wire) -> keys.Listed | None:
         return None if wire.user is None else self._listed.get(wire.user)
@@ -96,24 +82,10 @@ class Door:
         status = b"200" if user.decode() in self._listed else b"400"
         self.requests.send_multipart([version, number, status, b"", user, b""])
 
-    def _catch_up(self) -> None:
-        while self.events.poll(0):
-            event, fd = read_event(self.events)
-            if fd in self.wires:
-                self._closed.append(self.wires.pop(fd))
-            if event == zmq.EVENT_ACCEPTED:
-                self.wires[fd] = Wire(fd)
-
-    def closed_wires(self) -> list[Wire]:
-        """The connections that have ended since the last call."""
-        self._catch_up()
-        closed, self._closed = self._closed, []
-        return closed
-
     def wire_of(self, frame: zmq.Frame) -> Wire | None:
         """The connection that a frame came by, unless it has ended."""
-        self._catch_up()
-        wire = self.wires.get(int(frame.get(zmq.SRCFD)))
+        self.wires.catch_up()
+        wire = self.wires.open.get(int(frame.get(zmq.SRCFD)))
         user = str(frame.get("User-Id")) if self._tcp.keys else ""
         if wire is None or (wire.routes and wire.user != user):
             return None
@@ -121,34 +93,19 @@ class Door:
         return wire
 
     def patrol(self) -> None:
-        """Cut clients that are no longer listed, or whose message has outgrown the limit.
+        """Cut clients that idle with no session, are no longer listed, or whose message has outgrown the limit.
 
         ZeroMQ limits each frame, but would buffer any number of them.
         """
         self._reread_list()
-        for wire in list(self.wires.values()):
+        for wire in list(self.wires.open.values()):
             most = _FIRST_MESSAGE_BYTES if wire.user is None else self._tcp.max_message
-            with contextlib.suppress(OSError), self._borrow(wire) as connection:
+            with contextlib.suppress(OSError), self.wires.borrowed(wire) as connection:
                 received = system.bytes_received(connection)
                 if wire.delivered:
-                    wire.delivered, wire.mark = False, received
+                    wire.delivered, wire.mark, wire.heard = False, received, time.monotonic()
                 struck_off = wire.user is not None and self.client(wire) is None
                 if struck_off or received - wire.mark > most + _FRAMING_BYTES:
                     connection.shutdown(socket.SHUT_RDWR)
+        self.wires.cut_idle()
 
-    def cut(self, wire: Wire) -> None:
-        with contextlib.suppress(OSError), self._borrow(wire) as connection:
-            connection.shutdown(socket.SHUT_RDWR)
-
-    def _borrow(self, wire: Wire) -> socket.socket:
-        """ZeroMQ reports a connection's end before it closes the descriptor. So if there is no
-        news after it is duplicated, the duplicate is of that connection."""
-        fd = os.dup(wire.fd)
-        try:
-            self._catch_up()
-            if self.wires.get(wire.fd) is not wire:
-                raise ConnectionError
-            return socket.socket(fileno=fd)
-        except BaseException:
-            os.close(fd)
-            raise

@@ -36,6 +36,7 @@ _TICK_S = 0.2
 _FAREWELL_S = 0.3
 _SLOW_S = 0.01  # After a call this long, that client's next one goes to a thread.
 _BURST = 64
+_OTHER_FILES = 256
 
 
 class Gateway:
@@ -45,7 +46,10 @@ class Gateway:
         assert config.tcp
         self._hosted, self._max_message = hosted, config.tcp.max_message
         self._deletes_tables = bool(config.address.name)
-        self._door = Door(context, config.tcp)
+        # A client takes two descriptors: its connection and its lock.
+        clients = (system.raise_file_limit() - _OTHER_FILES) // 2
+        most = min(_native.MAX_CLIENTS * (len(hosted.stores) + 1), max(clients, 16))
+        self._door = Door(context, config.tcp, most)
         self.endpoint = self._door.endpoint
         self._peers: dict[bytes, Peer] = {}
         self._seats = Seats(hosted.stores, self._max_message)
@@ -60,18 +64,18 @@ class Gateway:
 
     def run(self) -> None:
         door, poller = self._door, zmq.Poller()
-        for source in (door.channel, door.requests, door.events, self._bell):
+        for source in (door.channel, door.requests, door.wires.events, self._bell):
             poller.register(source, zmq.POLLIN)
         next_tick = 0.0
         try:
             while not self._stopping:
-                timeout_ms = int(_TICK_S * 1000) if door.wires or self._seats else None
+                timeout_ms = int(_TICK_S * 1000) if door.wires.open or self._seats else None
                 for source, _ in poller.poll(timeout_ms):
                     if source is door.channel:
                         self._receive()
                     elif source is door.requests:
                         door.admit()
-                    elif source is door.events:
+                    elif source is door.wires.events:
                         self._forget_closed()
                     else:
                         self._collect()
@@ -116,7 +120,7 @@ class Gateway:
     def _meet(self, route: bytes, frame: zmq.Frame) -> Peer | None:
         wire = self._door.wire_of(frame)
         self._forget_closed()
-        if wire is None or wire is not self._door.wires.get(wire.fd):
+        if wire is None or wire is not self._door.wires.open.get(wire.fd):
             return None
         wire.routes.append(route)
         return self._peers.setdefault(route, Peer(route, wire))
@@ -147,6 +151,7 @@ class Gateway:
         if earlier := seat.peer:
             self._drop(earlier)
         self._seats.take(seat, peer)
+        self._door.wires.keep(peer.wire)
         seat.backlog.append(call)
         self._advance(seat)
 
@@ -253,10 +258,10 @@ class Gateway:
 
     def _drop(self, peer: Peer) -> None:
         self._leave(peer, for_good=False)
-        self._door.cut(peer.wire)
+        self._door.wires.cut(peer.wire)
 
     def _forget_closed(self) -> None:
-        for wire in self._door.closed_wires():
+        for wire in self._door.wires.closed():
             for route in wire.routes:
                 self._leave(self._peers.pop(route), for_good=False)
 
@@ -281,7 +286,6 @@ def _refusal(error: Exception) -> Answer:
 @contextlib.contextmanager
 def serving(config: Config, hosted: Hosted, on_failure: Callable[[], None]) -> Iterator[Endpoint]:
     """Serve remote clients during the block, in a thread."""
-    system.raise_file_limit()
     context = zmq.Context()
     try:
         gateway = Gateway(context, config, hosted)

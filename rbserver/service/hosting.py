@@ -1,20 +1,55 @@
-"""A server's tables, and the questions about them that any client may ask."""
+"""A server's address and tables, and the questions about them that any client may ask."""
 
-from collections.abc import Iterable
+import contextlib
+import sys
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from rbserver.errors import FormatError
+from rbserver.errors import FormatError, StorageError
+from rbserver.table import system
 from rbserver.table.meters import Figures
 from rbserver.table.schema import Schema
 from rbserver.table.stores import FileStore, read_meters
 from rbserver.values import show
+from rbserver.wire.address import Address
 from rbserver.wire.messages import Message
 
 
+@contextlib.contextmanager
+def own_address(address: Address) -> Iterator[system.Lock]:
+    with system.explained(f"serve at {str(address)!r}"):
+        lock, made = system.lock_folder(address.folder)
+        address.check_private()
+    if lock is None:
+        raise StorageError(
+            f"A server is already running at {str(address)!r}. Stop it, or choose another "
+            "--name or --dir."
+        )
+    try:
+        with system.explained(f"serve at {str(address)!r}"):
+            address.tables.mkdir(0o700, exist_ok=True)
+        yield lock
+    finally:
+        if lock.is_at(address.folder):
+            system.remove_if_empty([address.tables, *([address.folder] if address.name else made)])
+        lock.release()
+
+
+def log(text: object) -> None:
+    with contextlib.suppress(OSError):  # The log may be on the disk that is full.
+        print(f"rbserver: {text}", file=sys.stderr, flush=True)
+
+
 class Hosted:
+    """It holds the tables' files open, so their rows outlast the removal of the folder."""
+
     def __init__(self, folder: Path, names: Iterable[str]) -> None:
         self.stores = {name: FileStore(folder / name) for name in names}
+        for store in self.stores.values():
+            store.hold()
         self._schemas: dict[str, Schema | None] = dict.fromkeys(self.stores)
+        #: Why a table's last timed snapshot failed, until one succeeds.
+        self.failed_saves: dict[str, str] = {}
 
     def readings(self) -> dict[str, Figures]:
         for name, store in self.stores.items():
@@ -24,6 +59,19 @@ class Hosted:
             for name, store in self.stores.items()
         }
 
+    def removed(self) -> dict[str, str]:
+        """What to say of each table whose files have been deleted."""
+        return {
+            name: f"The files of the table {name!r} were removed from {str(store.path)!r}, perhaps "
+            "by systemd's RemoveIPC. Attached clients go on, but no more can connect from this "
+            "machine, and only snapshots will outlast this server. Restart it."
+            for name, store in self.stores.items()
+            if store.removed
+        }
+
+    def problems(self) -> list[str]:
+        return [*self.removed().values(), *self.failed_saves.values()]
+
     def run_is_over(self) -> bool:
         """Whether a table is finished, and every client has left."""
         stores = self.stores.values()
@@ -31,7 +79,7 @@ class Hosted:
 
     def answer(self, operation: object) -> Message:
         if operation == "describe":
-            return {"tables": list(self.stores)}
+            return {"tables": list(self.stores), "problems": self.problems()}
         if operation == "status":
-            return {"tables": self.readings()}
+            return {"tables": self.readings(), "problems": self.problems()}
         raise FormatError(f"The operation {show(operation)} is unknown.")

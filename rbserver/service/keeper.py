@@ -3,13 +3,14 @@
 import contextlib
 import os
 import subprocess
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from rbserver.errors import ArgumentError, ReplayError, StorageError
+from rbserver.service import spawning
 from rbserver.service.config import Config
+from rbserver.service.hosting import Hosted, log
 from rbserver.snapshots import numbering
 from rbserver.table import system
 from rbserver.table.header import STOPPING
@@ -21,16 +22,18 @@ def _kept(config: Config) -> list[str]:
     return [name for name, settings in config.tables.items() if not settings.on_full]
 
 
-def _run(action: str, config: Config, table: str) -> None:
+def _run(action: str, config: Config, table: str, store: FileStore) -> None:
     assert config.snapshots
-    series = os.path.join(config.snapshots.folder, table)
-    arguments = [action, str(config.address.tables / table), series, str(config.snapshots.keep)]
+    series, held = os.path.join(config.snapshots.folder, table), store.hold()
+    arguments = [action, store.path, series, config.snapshots.keep, *held]
     with system.explained(f"{action} the table {table!r}"):
         done = subprocess.run(
-            [sys.executable, "-P", "-m", "rbserver.snapshots.series", *arguments],
+            spawning.command("rbserver.snapshots.series", *arguments),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             text=True,
+            errors="replace",
+            pass_fds=held,
             start_new_session=True,  # Ctrl-C stops the server, which then wants this finished.
         )
     if done.returncode:
@@ -59,7 +62,9 @@ def own_folder(config: Config) -> Iterator[None]:
         yield
 
 
-def restorer(config: Config, table: str, found: FileStore | None) -> Callable[[], None] | None:
+def restorer(
+    config: Config, table: str, found: FileStore | None
+) -> Callable[[FileStore], None] | None:
     """What fills the table if it has to be made. Refuses one `found` to be out of date."""
     if config.snapshots is None or table not in _kept(config):
         return None
@@ -72,60 +77,77 @@ def restorer(config: Config, table: str, found: FileStore | None) -> Callable[[]
             "so that table is probably out of date. Delete it to restore the newest, or move the "
             "snapshots away to keep it."
         )
-    return (lambda: _run("restore", config, table)) if newest else None
+    return (lambda store: _run("restore", config, table, store)) if newest else None
 
 
-def save_last(config: Config) -> None:
+def save_last(config: Config, hosted: Hosted) -> None:
     """Tables that are about to be deleted stop taking writes first, which would be lost."""
-    doomed = [FileStore(config.address.tables / name).words for name in config.tables]
+    doomed = [s.words for s in hosted.stores.values() if config.address.name or s.removed]
     before = [words.finished for words in doomed]
-    for words in doomed if config.address.name else ():
+    for words in doomed:
         words.finished = STOPPING
-    try:
-        for table in _kept(config):
-            _run("save", config, table)
-    except StorageError as error:
+    failures = []
+    for table in _kept(config):
+        try:
+            _run("save", config, table, hosted.stores[table])
+        except StorageError as error:
+            failures.append(str(error))
+    if failures:
         for words, finished in zip(doomed, before, strict=True):
             words.finished = finished
-        raise StorageError(
-            f"{error} The tables are kept: serve at {str(config.address)!r} again to adopt them."
-        ) from None
+        fate = f"The tables are kept: serve at {str(config.address)!r} again to adopt them."
+        if hosted.removed():
+            fate = "Files had been removed, so only an attached client's dumps() can save the rows."
+        raise StorageError(" ".join([*failures, fate]))
 
 
-def _save_regularly(config: Config, every_s: float, stop: threading.Event) -> None:
-    saved: dict[str, object] = {}
-    while not stop.wait(every_s):
-        for table in _kept(config):
-            try:
-                words = FileStore(config.address.tables / table).words
-                activity = (
-                    words.cursor,
-                    words.floor,
-                    words.write_count,
-                    words.sample_count,
-                    words.update_count,
-                )
-                if saved.get(table) != activity:
-                    _run("save", config, table)
+class _Saver(threading.Thread):
+    """Saves the tables that have been used, at each interval and whenever it is woken."""
+
+    def __init__(self, config: Config, hosted: Hosted, every_s: float | None) -> None:
+        super().__init__(name="saver")
+        self._config, self._hosted, self._every_s = config, hosted, every_s
+        self._woken, self._stopping = threading.Event(), False
+        self.wake = self._woken.set
+
+    def run(self) -> None:
+        saved: dict[str, object] = {}
+        while True:
+            self._woken.wait(self._every_s)
+            self._woken.clear()
+            if self._stopping:
+                return
+            for table in _kept(self._config):
+                store = self._hosted.stores[table]
+                if saved.get(table) != (activity := store.activity()) and self._save(table, store):
                     saved[table] = activity
-            except ReplayError as error:
-                print(f"rbserver: {error}", file=sys.stderr, flush=True)
+
+    def _save(self, table: str, store: FileStore) -> bool:
+        try:
+            _run("save", self._config, table, store)
+        except ReplayError as error:
+            self._hosted.failed_saves[table] = str(error)
+            log(error)
+            return False
+        self._hosted.failed_saves.pop(table, None)
+        return True
+
+    def stop(self) -> None:
+        self._stopping = True
+        self.wake()
+        self.join()
 
 
 @contextlib.contextmanager
-def saving(config: Config) -> Iterator[None]:
-    """Save at intervals during the block, and once more at its end."""
+def saving(config: Config, hosted: Hosted) -> Iterator[Callable[[], None]]:
+    """Save at intervals during the block, when the yielded function is called, and at the end."""
     if config.snapshots is None:
-        yield
+        yield lambda: None
         return
-    stop = threading.Event()
-    timer = threading.Thread(target=_save_regularly, args=(config, config.snapshots.every_s, stop))
-    if config.snapshots.every_s:
-        timer.start()
+    saver = _Saver(config, hosted, config.snapshots.every_s or None)
+    saver.start()
     try:
-        yield
+        yield saver.wake
     finally:
-        stop.set()
-        if timer.ident:
-            timer.join()
-    save_last(config)
+        saver.stop()
+    save_last(config, hosted)

@@ -4,18 +4,18 @@ import json
 import os
 import secrets
 import select
-import shutil
 import subprocess
-import sys
 import weakref
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, BinaryIO, Self
 
 from rbserver import errors, values
 from rbserver.service import config as configs
-from rbserver.service import handover, keeper
+from rbserver.service import handover, keeper, spawning
+from rbserver.service.hosting import Hosted, own_address
 from rbserver.table import system
 from rbserver.table.owner import Owner
+from rbserver.wire.address import SOCKET
 
 _STOP_S = 60
 
@@ -26,18 +26,23 @@ class Server:
     def __init__(self, config: configs.Config, timeout: float, *, own_name: bool) -> None:
         #: What to pass to `rbclient.connect`.
         self.address = str(config.address)
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "rbserver.service.child"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            bufsize=0,
-            start_new_session=True,  # Ctrl-C is for the parent, which may have work to finish.
-        )
+        with system.explained("start a server"):
+            ours, theirs = os.pipe()
+            self._reports = open(ours, "rb", buffering=0)  # noqa: SIM115
+            with open(theirs, "wb"):
+                self._process = subprocess.Popen(
+                    spawning.command("rbserver.service.child", theirs),
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.DEVNULL,
+                    bufsize=0,
+                    pass_fds=[theirs],
+                    start_new_session=True,  # Ctrl-C is for the parent, which may have work to do.
+                )
         #: What clients on other machines pass to it, if the server was told to `listen`.
         self.tcp_address: str | None = None
         #: The server's process id.
         self.pid = self._process.pid
-        self._stop = weakref.finalize(self, _stop, self._process, os.getpid(), config, own_name)
+        self._stop = weakref.finalize(self, _stop, self._process, self._reports, os.getpid(), config, own_name)
         _running.add(self)
         system.watch_forks(self)
         try:
@@ -47,7 +52,7 @@ class Server:
             raise
 
     def _await_ready(self, config: configs.Config, timeout: float) -> None:
-        requests, replies = self._process.stdin, self._process.stdout
+        requests, replies = self._process.stdin, self._reports
         assert requests and replies
         with system.explained("start a server"), open(requests.fileno(), "wb", closefd=False) as to:
             to.write(handover.encode(config))
@@ -95,17 +100,17 @@ def _raise_failure(line: bytes) -> None:
 
 
 def _stop(
-    process: "subprocess.Popen[bytes]", parent: int, config: configs.Config, own_name: bool
+    process: "subprocess.Popen[bytes]", reports: BinaryIO, parent: int, config: configs.Config, own_name: bool
 ) -> None:
     if os.getpid() != parent:
         return
-    with process:
+    with process, reports:
         process.terminate()
         try:
             process.wait(None if config.snapshots else _STOP_S)  # A snapshot takes what it takes.
         except subprocess.TimeoutExpired:
             process.kill()
-        last_words = process.stdout.read().splitlines() if process.stdout else []
+        last_words = reports.read().splitlines()
     for line in last_words:
         _raise_failure(line)
     if own_name and process.returncode < 0:  # It was killed, and no restart will ask for its name.
@@ -115,12 +120,13 @@ def _stop(
 def clear_up(config: configs.Config) -> None:
     """Do what a named server that was killed would have done as it stopped."""
     tables = config.address.tables
-    if config.snapshots and all((tables / name / "header").exists() for name in config.tables):
-        with keeper.own_folder(config):
-            keeper.save_last(config)
-    for name, settings in config.tables.items():
-        Owner(tables / name, replace(settings, schema=None), "replace").remove()
-    shutil.rmtree(config.address.folder, ignore_errors=True)
+    with own_address(config.address):  # It refuses if another server has come.
+        if config.snapshots and all((tables / name / "header").exists() for name in config.tables):
+            with keeper.own_folder(config):
+                keeper.save_last(config, Hosted(tables, config.tables))
+        for name, settings in config.tables.items():
+            Owner(tables / name, replace(settings, schema=None), "replace").remove()
+        (config.address.folder / SOCKET).unlink(missing_ok=True)
 
 
 def start(

@@ -1,15 +1,24 @@
 """Prometheus metrics, read from the tables' headers at each scrape."""
 
 import contextlib
+import socket
+import socketserver
+import threading
+import time
 from collections.abc import Iterator
+from typing import Any
+from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
 
-from prometheus_client import CollectorRegistry, start_http_server
+from prometheus_client import CollectorRegistry, make_wsgi_app
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from rbserver.errors import StorageError
 from rbserver.service.hosting import Hosted
+from rbserver.service.wires import IDLE_S
 from rbserver.wire.address import Endpoint
+
+_MOST_CONNECTIONS = 32
 
 _Gauge, _Counter = GaugeMetricFamily, CounterMetricFamily
 _Kind = type[GaugeMetricFamily] | type[CounterMetricFamily]
@@ -54,6 +63,50 @@ class _Tables(Collector):
                 for client in reading["clients"]:
                     family.add_metric([table, str(client["number"]), client["name"]], client[key])
             yield family
+        for name, text, troubled in (
+            ("snapshot_failed", "1 if the last timed snapshot failed.", self._hosted.failed_saves),
+            ("files_removed", "1 if the table's files have been deleted.", self._hosted.removed()),
+        ):
+            family = _Gauge(f"rbserver_{name}", text, labels=["table"])
+            for table in tables:
+                family.add_metric([table], table in troubled)
+            yield family
+
+
+class _Quiet(WSGIRequestHandler):
+    def log_message(self, format: str, *args: Any) -> None:
+        """Scrapes are not logged."""
+
+
+class _Page(socketserver.ThreadingMixIn, WSGIServer):
+    """A connection is cut when it has lasted too long, or to make room for a newer one."""
+
+    daemon_threads = True
+    request_queue_size = 1024
+
+    def __init__(self, wanted: Endpoint) -> None:
+        self.address_family, *_, place = wanted.resolve()[0]
+        self._since: dict[socket.socket, float] = {}  # Oldest first.
+        self._changing = threading.Lock()
+        super().__init__(place, _Quiet)
+
+    def process_request(self, request: Any, client_address: Any) -> None:
+        with self._changing:
+            self._since[request] = time.monotonic()
+        super().process_request(request, client_address)
+
+    def shutdown_request(self, request: Any) -> None:
+        with self._changing:
+            self._since.pop(request, None)
+        super().shutdown_request(request)
+
+    def service_actions(self) -> None:
+        with self._changing:
+            for connection, since in list(self._since.items()):
+                if len(self._since) > _MOST_CONNECTIONS or time.monotonic() - since > IDLE_S:
+                    del self._since[connection]
+                    with contextlib.suppress(OSError):
+                        connection.shutdown(socket.SHUT_RDWR)
 
 
 @contextlib.contextmanager
@@ -61,12 +114,15 @@ def serving(wanted: Endpoint, hosted: Hosted) -> Iterator[Endpoint]:
     registry = CollectorRegistry()
     registry.register(_Tables(hosted))
     try:
-        server, thread = start_http_server(wanted.port, wanted.resolve()[0][4][0], registry)
+        server = _Page(wanted)
     except OSError as error:
         raise StorageError(
             f"Cannot serve metrics at {wanted.host}:{wanted.port}: {error.strerror}. Choose a free "
             "port, on one of this machine's addresses."
         ) from None
+    server.set_app(make_wsgi_app(registry))
+    thread = threading.Thread(target=server.serve_forever, name="metrics")
+    thread.start()
     try:
         yield wanted._replace(port=server.server_port)
     finally:

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from rbserver.errors import Closed, Unreachable
-from rbserver.service.door import Wire
 from rbserver.service.session import Call, Session
+from rbserver.service.wires import Wire
 from rbserver.table.attachment import GONE
 from rbserver.table.receipts import NAME_BYTES, Receipts
 from rbserver.table.stores import FileStore

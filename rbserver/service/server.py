@@ -6,6 +6,7 @@ import signal
 import socket
 import threading
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 import zmq
@@ -13,7 +14,8 @@ import zmq
 from rbserver.errors import ArgumentError, ReplayError, StorageError
 from rbserver.service import keeper
 from rbserver.service.config import Config
-from rbserver.service.hosting import Hosted
+from rbserver.service.hosting import Hosted, log, own_address
+from rbserver.service.wires import Wires
 from rbserver.table import system
 from rbserver.table.owner import Owner
 from rbserver.wire import messages
@@ -21,7 +23,8 @@ from rbserver.wire.address import SOCKET, Address, Endpoint
 from rbserver.wire.control import socket_path
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_RUN_CHECK_MS = 500
+_REMOVAL_SIGNAL = signal.SIGURG  # Where it has no handler, it does nothing.
+_TICK_MS = 500
 
 
 class Ports(NamedTuple):
@@ -37,31 +40,41 @@ def serve(config: Config, on_ready: Callable[[Ports], None], lifeline: int | Non
         failed.set()
         os.kill(os.getpid(), signal.SIGTERM)
 
+    descriptors = system.raise_file_limit()
     with (
-        _stop_signals() as stop,
-        _own_address(config.address) as folder,
+        _signals() as signals,
+        own_address(config.address) as folder,
         keeper.own_folder(config),
         _own_tables(config) as started,
-        _listen(config.address, folder) as channel,
+        _listen(config.address, folder, descriptors // 8) as (channel, wires),
         contextlib.ExitStack() as network,
     ):
         hosted = Hosted(config.address.tables, config.tables)
+        for store in hosted.stores.values():
+            store.signal_removal(_REMOVAL_SIGNAL)
         ports = _open_ports(config, hosted, network, fail)
         started()
         on_ready(ports)
-        poller = zmq.Poller()
-        for source in (channel, stop, lifeline):
+        poller, reported = zmq.Poller(), set()
+        for source in (channel, wires.events, signals, lifeline):
             if source is not None:
                 poller.register(source, zmq.POLLIN)
-        timeout_ms = _RUN_CHECK_MS if config.exit_when_finished else None
-        with keeper.saving(config), network:  # Remote clients go before the last save.
+        with keeper.saving(config, hosted) as save, network:  # Remote clients go before the last.
             while not (config.exit_when_finished and hosted.run_is_over()):
-                ready = list(dict(poller.poll(timeout_ms)))
-                if ready and ready != [channel]:
+                ticking = config.exit_when_finished or wires.open
+                ready = dict(poller.poll(_TICK_MS if ticking else None))
+                heard = set(os.read(signals, 4096)) if signals in ready else set()
+                for news in set(hosted.removed().values()) - reported:
+                    reported.add(news)
+                    log(news)
+                    save()
+                if lifeline in ready or heard - {_REMOVAL_SIGNAL}:
                     break
-                if ready:
+                if channel in ready:
                     *envelope, request = channel.recv_multipart()
                     channel.send_multipart([*envelope[:2], _answer(hosted, request)])
+                wires.closed()
+                wires.cut_idle()
         if failed.is_set():
             raise ReplayError(
                 "The TCP service failed; see the error above. Start the server again."
@@ -93,38 +106,19 @@ def _answer(hosted: Hosted, frame: bytes) -> bytes:
 
 
 @contextlib.contextmanager
-def _stop_signals() -> Iterator[int]:
-    """A descriptor that becomes readable on a stop signal, so that the loop needs no timer."""
+def _signals() -> Iterator[int]:
+    """A descriptor that gives the number of each signal, so that the loop needs no timer."""
     receiver, sender = socket.socketpair()
     with receiver, sender:
         sender.setblocking(False)
         signal.set_wakeup_fd(sender.fileno())
-        for number in _STOP_SIGNALS:
+        for number in (*_STOP_SIGNALS, _REMOVAL_SIGNAL):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
                 signal.signal(number, lambda *_: None)
         try:
             yield receiver.fileno()
         finally:
             signal.set_wakeup_fd(-1)
-
-
-@contextlib.contextmanager
-def _own_address(address: Address) -> Iterator[system.Lock]:
-    with system.explained(f"serve at {str(address)!r}"):
-        lock, made = system.lock_folder(address.folder)
-        address.check_private()
-    if lock is None:
-        raise StorageError(
-            f"A server is already running at {str(address)!r}. Stop it, or choose another "
-            "--name or --dir."
-        )
-    try:
-        with system.explained(f"serve at {str(address)!r}"):
-            address.tables.mkdir(0o700, exist_ok=True)
-        yield lock
-    finally:
-        system.remove_if_empty([address.tables, *([address.folder] if address.name else made)])
-        lock.release()
 
 
 @contextlib.contextmanager
@@ -165,11 +159,17 @@ def _own_tables(config: Config) -> Iterator[Callable[[], None]]:
 
 
 @contextlib.contextmanager
-def _listen(address: Address, folder: system.Lock) -> Iterator["zmq.Socket[bytes]"]:
+def _listen(
+    address: Address, folder: system.Lock, most: int
+) -> Iterator[tuple["zmq.Socket[bytes]", Wires]]:
     path = address.folder / SOCKET
     if os.path.lexists(path) and not path.is_socket():  # Binding would delete it.
         raise StorageError(f"{str(path)!r} is in the control socket's place. Move it away.")
-    with zmq.Context() as context, context.socket(zmq.ROUTER) as channel:
+    with (
+        zmq.Context() as context,
+        context.socket(zmq.ROUTER) as channel,
+        contextlib.closing(Wires(channel, most)) as wires,
+    ):
         channel.linger = 0
         channel.maxmsgsize = messages.MAX_BYTES
         channel.backlog = 1024
@@ -180,6 +180,6 @@ def _listen(address: Address, folder: system.Lock) -> Iterator["zmq.Socket[bytes
                 f"Cannot listen at {str(path)!r}: {error.strerror}. Choose a --dir on a local disk."
             ) from None
         try:
-            yield channel
+            yield channel, wires
         finally:
-            path.unlink(missing_ok=True)
+            Path(socket_path(folder)).unlink(missing_ok=True)

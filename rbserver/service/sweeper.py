@@ -9,8 +9,9 @@ import time
 from pathlib import Path
 
 from rbserver.errors import ReplayError, WaitTimeout
-from rbserver.service import handover, launch
+from rbserver.service import handover, launch, spawning
 from rbserver.service.config import Config
+from rbserver.service.hosting import log
 from rbserver.wire import control
 
 _POLL_S = 0.5
@@ -22,7 +23,7 @@ class Sweeper:
 
     def __init__(self, config: Config, scratch: Path, grace_s: float = 60) -> None:
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__, scratch, str(grace_s)],
+            spawning.command(__name__, scratch, grace_s),
             stdin=subprocess.PIPE,
             bufsize=0,
             start_new_session=True,
@@ -50,10 +51,13 @@ def _sweep(scratch: str, grace_s: float) -> None:
             control.ask(config.address, 0, op="describe")
             return
         if time.monotonic() >= deadline:
-            with contextlib.suppress(ReplayError):  # A server has just come.
+            try:
                 launch.clear_up(config)
+            except ReplayError as error:
+                log(error)
             return
 
 
-if __name__ == "__main__" and not os.fork():  # Ray kills an actor's children, but not theirs.
-    _sweep(sys.argv[1], float(sys.argv[2]))
+def main(scratch: str, grace_s: str) -> None:
+    if not os.fork():  # Ray kills an actor's children, but not theirs.
+        _sweep(scratch, float(grace_s))

@@ -4,20 +4,78 @@ import contextlib
 import sys
 from pathlib import Path
 
+import xxhash
+
 from rbserver.errors import FormatError, NewerFormat, ReplayError
-from rbserver.snapshots import numbering, transfer
+from rbserver.snapshots import folders, numbering, transfer
 from rbserver.table import system
 from rbserver.table.mapped import MappedTable
 from rbserver.table.stores import FileStore
 
+# Notes, in files beside a snapshot.
+_KEEP = "keep"  # It is never rotated away.
+_DAMAGED = "damaged"
+_STATE = "state"  # Of the table that last saved or restored it.
+
+
+def _state(store: FileStore) -> bytes:
+    """It changes with anything that a snapshot holds. No word counts updates of priorities."""
+    digest = xxhash.xxh3_128(repr((store.header, store.activity())).encode())
+    if store.header.priorities and (schema := store.read_schema()):
+        digest.update(store.header.sections["priorities"].of(store.map_data(schema)))
+    return f"1 {digest.hexdigest()}\n".encode()
+
+
+def _is_sound(snapshot: Path, *, every_byte: bool) -> bool:
+    if (snapshot / _DAMAGED).exists():
+        return False
+    try:
+        with folders.opened(snapshot) as reader:
+            if every_byte:
+                transfer.verify(reader)
+    except FormatError as error:
+        _mark_damaged(snapshot, error)
+        return False
+    return True
+
+
+def _mark_damaged(snapshot: Path, error: FormatError) -> None:
+    print(f"rbserver: {error} It stays until you delete it.", file=sys.stderr)
+    if not isinstance(error, NewerFormat):
+        with contextlib.suppress(OSError):
+            (snapshot / _DAMAGED).touch()
+
+
+def _note_state(snapshot: Path, state: bytes) -> None:
+    with contextlib.suppress(OSError):  # At worst, the same rows are saved again.
+        (snapshot / _STATE).write_bytes(state)
+
+
+def _holds(snapshot: Path, state: bytes) -> bool:
+    noted = (snapshot / _STATE).is_file() and (snapshot / _STATE).read_bytes() == state
+    return noted and _is_sound(snapshot, every_byte=True)
+
+
+def _remove_notes(snapshot: Path) -> None:
+    for note in (_KEEP, _DAMAGED, _STATE) if snapshot.is_dir() else ():
+        (snapshot / note).unlink(missing_ok=True)
+
 
 def save(store: FileStore, table: MappedTable, series: Path, keep: int) -> None:
     """A save that was cut short left its number free, so the next one clears up after it."""
-    earlier = numbering.complete(series)
+    earlier = [old for old in numbering.complete(series) if _is_sound(old, every_byte=False)]
+    state = _state(store)
+    if earlier and _holds(earlier[-1], state):
+        return
     store.words.snapshot_number = number = numbering.newest_number(series) + 1
-    transfer.save(table, series / f"{number:06}")
-    for old in earlier[: max(len(earlier) + 1 - keep, 0)]:
+    _remove_notes(newest := series / f"{number:06}")
+    transfer.save(table, newest)
+    if _state(store) == state:
+        _note_state(newest, state)
+    rotating = [old for old in earlier if not any((old / n).exists() for n in (_KEEP, _DAMAGED))]
+    for old in rotating[: max(len(rotating) + 1 - keep, 0)]:
         (old / numbering.FILE).unlink(missing_ok=True)
+        _remove_notes(old)
         system.remove_if_empty([old])
 
 
@@ -28,19 +86,31 @@ def restore(store: FileStore, table: MappedTable, series: Path) -> None:
     while candidates:
         newest = candidates.pop()
         try:
-            transfer.load(table, newest)
+            with folders.opened(newest) as reader:
+                transfer.read(table, reader)
         except FormatError as error:
             if not candidates or isinstance(error, NewerFormat):
                 raise
-            print(f"rbserver: {error}", file=sys.stderr)
-        else:
-            print(f"rbserver: restored {str(newest)!r}", file=sys.stderr)
-            return
+            _mark_damaged(newest, error)
+            continue
+        news = f"restored {str(newest)!r}"
+        if (held := table.counter("length")) < reader.rows:
+            (newest / _KEEP).touch()
+            system.sync_folder(newest)
+            news = (
+                f"restored only the newest {held:,} of the {reader.rows:,} rows in "
+                f"{str(newest)!r}, since no more fit. That snapshot stays until you delete it; "
+                "for all of its rows, serve with its settings and use `rbserver load`."
+            )
+        (newest / _DAMAGED).unlink(missing_ok=True)
+        _note_state(newest, _state(store))
+        print(f"rbserver: {news}", file=sys.stderr)
+        return
 
 
-def main(action: str, table_folder: str, series: str, keep: str) -> int:
+def main(action: str, table_folder: str, series: str, keep: str, *held: str) -> int:
     try:
-        store = FileStore(Path(table_folder))
+        store = FileStore(Path(table_folder), [f"/proc/self/fd/{fd}" for fd in held])
         with (
             system.explained(f"use the snapshots in {series!r}"),
             contextlib.closing(MappedTable(store, served=True)) as table,
@@ -53,7 +123,3 @@ def main(action: str, table_folder: str, series: str, keep: str) -> int:
         print(error)
         return 1
     return 0
-
-
-if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))

@@ -21,7 +21,10 @@ def _kind(on_full: str | None) -> str:
 
 
 class Owner:
-    """Holds a table's folder. Constructing one checks the files and changes none of them."""
+    """Holds a table's folder. Constructing one checks the files and changes none of them.
+
+    It reaches them through its lock: if the folder is removed, its path may become another's.
+    """
 
     def __init__(
         self,
@@ -37,7 +40,7 @@ class Owner:
         self._same_run = same_run
         self._recover = recover
         self._any_priorities = any_priorities
-        self._folder = folder
+        self._path = folder
         self._settings = settings
         self._name = repr(str(folder))
         self._created = False
@@ -56,6 +59,13 @@ class Owner:
                 self.abandon()
                 raise
 
+    @property
+    def _folder(self) -> Path:
+        return Path(self._lock.path)
+
+    def _open_store(self) -> FileStore:
+        return FileStore(self._path, [self._lock.path])
+
     def _check(self, if_exists: str) -> None:
         names = [name for name in os.listdir(self._folder) if not name.startswith(TEMPORARY_PREFIX)]
         if not names:
@@ -72,9 +82,9 @@ class Owner:
         wanted = self._settings
         if if_exists == "replace" and wanted.schema:
             freed = sum((self._folder / name).stat().st_size for name in names if name in _FILES)
-            check_room(self._folder, self._lock, Header.of(wanted), wanted.schema, freed)
+            check_room(self._path, self._lock, Header.of(wanted), wanted.schema, freed)
         if if_exists == "resume" and not (self._folder / _UNFILLED).exists():
-            store = FileStore(self._folder)
+            store = self._open_store()
             if not store.words.closed:  # Or else its last owner died while removing it.
                 self._check_agreement(store)
                 self._store = store
@@ -122,7 +132,7 @@ class Owner:
         if schema and store.words.reserved:
             store.open_data(schema)
 
-    def open(self, fill: Callable[[], None] | None = None) -> FileStore:
+    def open(self, fill: Callable[[FileStore], None] | None = None) -> FileStore:
         """Adopt the table, or create it and call `fill`. Either way, apply the settings."""
         settings = self._settings
         try:
@@ -133,7 +143,7 @@ class Owner:
                     if fill:
                         (self._folder / _UNFILLED).touch()
                     publish_file(self._lock, "header", Header.of(settings).encode())
-                    self._store = FileStore(self._folder)
+                    self._store = self._open_store()
                 store = self._store
                 if store.interrupted:
                     (self._folder / RECEIPTS).unlink(missing_ok=True)  # They may be ahead of it.
@@ -144,7 +154,7 @@ class Owner:
                 store.open_data(store.publish_schema(settings.schema))
             self._apply(store)
             if fill and self._created:
-                fill()
+                fill(store)
                 (self._folder / _UNFILLED).unlink()
         except BaseException:
             self.abandon()
@@ -169,7 +179,7 @@ class Owner:
 
     def _remove_files(self) -> None:
         with contextlib.suppress(FormatError, StorageError):
-            words = FileStore(self._folder).words
+            words = (self._store or self._open_store()).words
             words.closed = 1
             words.wake_everyone()
         temporary = [name for name in os.listdir(self._folder) if name.startswith(TEMPORARY_PREFIX)]
@@ -191,7 +201,8 @@ class Owner:
         for _ in range(10):  # A first writer may be adding files.
             try:
                 self._remove_files()
-                self._folder.rmdir()
+                if self._lock.is_at(self._path):
+                    self._path.rmdir()
             except OSError as error:
                 if error.errno == errno.ENOTEMPTY:
                     continue
@@ -205,5 +216,6 @@ class Owner:
         if self._created:
             self._remove_files()
             self._store = None
-        system.remove_if_empty(self._made)
+        if self._lock.is_at(self._path):
+            system.remove_if_empty(self._made)
         self.close()

@@ -6,7 +6,7 @@ import os
 import secrets
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -164,11 +164,13 @@ def publish_file(folder: Descriptor, name: str, contents: bytes) -> None:
 class FileStore:
     """A folder with `header`, and from the first write on, `schema` and `data`."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, held: Sequence[str] = ()) -> None:
+        """`held` are paths to open in place of the folder, and then of `header` and `data`."""
         self.path = folder
         with system.explained(f"open the table in {str(folder)!r}"):
-            self._folder = Descriptor(folder, os.O_RDONLY | os.O_DIRECTORY)
-            self._file = Descriptor("header", os.O_RDWR, self._folder)
+            self._folder = Descriptor(held[0] if held else folder, os.O_RDONLY | os.O_DIRECTORY)
+            self._file = Descriptor(held[1] if held[1:] else "header", os.O_RDWR, self._folder)
+            self._held_data = Descriptor(held[2], os.O_RDWR) if held[2:] else None
             size = os.fstat(self._file.fd).st_size
             self.header = Header.decode(
                 os.pread(self._file.fd, PAGE, 0), size, self._name("header")
@@ -186,6 +188,31 @@ class FileStore:
             file = Descriptor(RECEIPTS, os.O_RDONLY, self._folder)
             return os.pread(file.fd, 16, 16)
         return repr([os.fstat(file.fd).st_ino for file in (self._file, self._folder)]).encode()
+
+    def hold(self) -> list[int]:
+        """Keep the rows within reach if the files are removed. Returns descriptors for `held`."""
+        if self._held_data is None:
+            with system.explained(f"open {self._name('data')}"):
+                self._held_data = Descriptor("data", os.O_RDWR | os.O_CREAT, self._folder)
+                if schema := self.read_schema():
+                    self._copy_schema(schema)
+        return [self._folder.fd, self._file.fd, self._held_data.fd]
+
+    def _copy_schema(self, schema: Schema) -> None:
+        """To the end of the header, which a server has open before there is any schema file."""
+        os.pwrite(self._file.fd, schema.encode(), HEADER_BYTES)
+
+    @property
+    def removed(self) -> bool:
+        return any(file and not os.fstat(file.fd).st_nlink for file in (self._file, self._held_data))
+
+    def signal_removal(self, number: int) -> None:
+        system.signal_removals(self._folder, number)
+
+    def activity(self) -> tuple[int, ...]:
+        words = self.words
+        counts = words.write_count, words.sample_count, words.update_count, words.stale_updates
+        return words.cursor, words.floor, *counts
 
     def has_clients(self) -> bool:
         return system.any_byte_locked(self._file)
@@ -233,13 +260,15 @@ class FileStore:
         expected = self.words.reserved
         with system.explained(f"read {self._name('schema')}"):
             try:
-                file = Descriptor("schema", os.O_RDONLY, self._folder)
+                file, start = Descriptor("schema", os.O_RDONLY, self._folder), 0
             except FileNotFoundError:
-                if expected:
+                if not expected:
+                    return None
+                file, start = self._file, HEADER_BYTES
+                if not self._held_data or os.fstat(file.fd).st_size == start:
                     raise self._lost("schema", "missing") from None
-                return None
-            size = min(os.fstat(file.fd).st_size, MAX_FILE_BYTES)
-            return Schema.decode(os.pread(file.fd, size, 0), self._name("schema"))
+            size = min(os.fstat(file.fd).st_size - start, MAX_FILE_BYTES)
+            return Schema.decode(os.pread(file.fd, size, start), self._name("schema"))
 
     def _lost(self, file: str, problem: str) -> FormatError:
         return FormatError(f"{self._name(file)} is {problem}. Restore it, or start a new table.")
@@ -260,12 +289,13 @@ class FileStore:
         needed = self.header.data_bytes(schema)
         with system.explained(f"reserve {needed:,} bytes for {self._name('data')}"):
             if not self.words.reserved:
+                self._copy_schema(schema)
                 file = Descriptor("data", os.O_RDWR | os.O_CREAT, self._folder)
                 system.reserve(file, needed)
                 self.words.reserved = 1
                 return file
             try:
-                file = Descriptor("data", os.O_RDWR, self._folder)
+                file = self._held_data or Descriptor("data", os.O_RDWR, self._folder)
             except FileNotFoundError:
                 raise self._lost("data", "missing") from None
         size = os.fstat(file.fd).st_size

@@ -104,6 +104,13 @@ class Descriptor:
         """A short path to this very file, wherever it has moved."""
         return f"/proc/self/fd/{self.fd}"
 
+    def is_at(self, path: Path) -> bool:
+        """Whether `path` still names this file."""
+        try:
+            return os.path.samestat(os.fstat(self.fd), path.stat())
+        except OSError:
+            return False
+
     def close(self, _close: object = os.close) -> None:
         fd, self.fd = self.fd, -1
         if fd >= 0 and callable(_close):  # Bound early: `os` may be gone at interpreter exit.
@@ -182,6 +189,13 @@ def sync_folder(folder: Path) -> None:
         os.fsync(opened.fd)
 
 
+def signal_removals(folder: Descriptor, number: int) -> None:
+    """Have Linux send this process a signal whenever a file in `folder` is deleted."""
+    with contextlib.suppress(OSError):  # Sandboxes may lack it.
+        fcntl.fcntl(folder.fd, fcntl.F_SETSIG, number)
+        fcntl.fcntl(folder.fd, fcntl.F_NOTIFY, fcntl.DN_DELETE | fcntl.DN_MULTISHOT)
+
+
 def start_write_back(fd: int, offset: int, size: int) -> None:
     """Linux begins writing the dirty pages that it is told are no longer needed."""
     os.posix_fadvise(fd, offset, size, os.POSIX_FADV_DONTNEED)
@@ -196,7 +210,7 @@ def lock_folder(folder: Path) -> tuple[Lock | None, list[Path]]:
             lock = Lock(folder, os.O_RDONLY | os.O_DIRECTORY)
             if not lock.take_whole():
                 return None, []
-            if os.path.samestat(os.fstat(lock.fd), folder.stat()):
+            if lock.is_at(folder):
                 return lock, made
 
 
@@ -274,11 +288,11 @@ def bytes_received(connection: socket.socket) -> int:
     return int(_TCP_INFO.unpack(info.ljust(_TCP_INFO.size, b"\0"))[0])
 
 
-def raise_file_limit() -> None:
-    """A server with many remote clients needs more descriptors than the usual soft limit."""
-    with contextlib.suppress(OSError, ValueError):
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65_536)), hard))
+def raise_file_limit() -> int:
+    """A server with many clients needs more descriptors than the usual soft limit."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (soft := max(soft, min(hard, 65_536)), hard))
+    return soft
 
 
 def total_memory() -> int:

@@ -1,0 +1,101 @@
+"""The connections at one ZeroMQ socket, and the limits on their number and idle time.
+
+ZeroMQ accepts any number, and aborts the process if a local one finds no descriptor free.
+"""
+
+import contextlib
+import os
+import socket
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import zmq
+
+from rbserver.wire.link import read_event
+
+IDLE_S = 10.0
+
+
+@dataclass(eq=False)
+class Wire:
+    """One connection."""
+
+    fd: int
+    heard: float  # When it was made, or last known to have spoken.
+    user: str | None = None  # Its public key, or "" on an insecure server, once it has spoken.
+    delivered: bool = False  # Whether a whole message has come since the last look.
+    mark: int = 0  # The bytes that had come by the last whole message.
+    routes: list[bytes] = field(default_factory=list)
+
+
+class Wires:
+    """Until a connection is kept, it is cut when it idles, or to make room for a newer one."""
+
+    def __init__(self, channel: "zmq.Socket[Any]", most: int) -> None:
+        self._channel = channel
+        self.events = channel.get_monitor_socket(zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED)
+        self.open: dict[int, Wire] = {}
+        self._most = most
+        self._on_trial: dict[Wire, None] = {}  # Oldest first.
+        self._kept: set[Wire] = set()
+        self._closed: list[Wire] = []
+        # Cutting takes a descriptor, and is most needed when none is free.
+        self._spare = os.open(os.devnull, os.O_RDONLY)
+
+    def close(self) -> None:
+        os.close(self._spare)
+        self._channel.disable_monitor()  # Or ZeroMQ would wait to deliver its next event.
+        self.events.close(0)
+
+    def keep(self, wire: Wire) -> None:
+        if wire in self._on_trial:
+            del self._on_trial[wire]
+            self._kept.add(wire)
+
+    def catch_up(self) -> None:
+        while self.events.poll(0):
+            event, fd = read_event(self.events)
+            if ended := self.open.pop(fd, None):
+                self._closed.append(ended)
+                self._on_trial.pop(ended, None)
+                self._kept.discard(ended)
+            if event == zmq.EVENT_ACCEPTED:
+                self.open[fd] = wire = Wire(fd, time.monotonic())
+                self._on_trial[wire] = None
+
+    def closed(self) -> list[Wire]:
+        """The connections that have ended since the last call. This also keeps to the limit."""
+        self.catch_up()
+        while self._on_trial and len(self._on_trial) + len(self._kept) > self._most:
+            self.cut(next(iter(self._on_trial)))
+        closed, self._closed = self._closed, []
+        return closed
+
+    def cut_idle(self) -> None:
+        now = time.monotonic()
+        for wire in [wire for wire in self._on_trial if now - wire.heard > IDLE_S]:
+            self.cut(wire)
+
+    def cut(self, wire: Wire) -> None:
+        self._on_trial.pop(wire, None)
+        with contextlib.suppress(OSError), self.borrowed(wire) as connection:
+            connection.shutdown(socket.SHUT_RDWR)
+
+    @contextlib.contextmanager
+    def borrowed(self, wire: Wire) -> Iterator[socket.socket]:
+        """ZeroMQ reports a connection's end before it closes the descriptor. So if there is no
+        news after it is duplicated, the duplicate is of that connection."""
+        os.dup2(wire.fd, self._spare, inheritable=False)
+        try:
+            self.catch_up()
+            if self.open.get(wire.fd) is not wire:
+                raise ConnectionError
+            connection = socket.socket(fileno=self._spare)
+            try:
+                yield connection
+            finally:
+                connection.detach()
+        finally:
+            os.dup2(self.events.fileno(), self._spare, inheritable=False)  # Anything else will do.
