@@ -33,6 +33,17 @@ class StorageError(ReplayError, OSError):
     """The system cannot hold the table: no room, no permission, or another owner."""
 
 
+class OutOfMemory(StorageError, MemoryError):
+    """A call's own memory cannot be had. Internal: callers catch it as a StorageError."""
+
+
+def out_of_memory() -> OutOfMemory:
+    return OutOfMemory(
+        "There is not enough memory for this call's rows. Ask for fewer at once, or raise the "
+        "process's memory limit (ulimit -v)."
+    )
+
+
 class WaitTimeout(ReplayError, TimeoutError):
     """A wait reached its deadline. A write that raises this stored nothing."""
 

@@ -4,11 +4,12 @@ import contextlib
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from inspect import signature
 from typing import Any, Literal, Self
 
 from rbclient import checkpoints, opening, recomputing, targets, updating
 from rbclient.handle import Handle
-from rbclient.options import DEFAULT, Options, Timeout, branch_seed, is_ranked
+from rbclient.options import DEFAULT, Options, Timeout, branch_seed, is_ranked, refuse_setting
 from rbclient.samplers import Sampler
 from rbclient.tracing import is_tracing, untraced
 from rbclient.windows import NestedKey, Window
@@ -80,6 +81,11 @@ class ReplayBuffer:
         self._handle = handle
         self._served_at = served_at
         self._copies = 0
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if type(self) is ReplayBuffer:  # A subclass may have uses of its own for these names.
+            refuse_setting("ReplayBuffer", name, _SETTINGS)
+        super().__setattr__(name, value)
 
     def add(
         self,
@@ -449,3 +455,6 @@ def connect(
         local=local,
     )
     return _connect(address, table, options)
+
+
+_SETTINGS = {*signature(ReplayBuffer).parameters, *signature(connect).parameters, "alpha", "beta"}

@@ -81,6 +81,7 @@ def state_dict(handle: Handle) -> dict[str, Any]:
         "seed": handle.drawer.seed,
         "position": list(position),
         "loops": handle.drawer.loops,
+        "mixed": handle.drawer.mixed,
         "beta": sampler.beta if isinstance(sampler, Prioritized) else None,
         "streams": sorted(tail for tail in streams.tails if tail[1] >= 0),
         "envs": streams.unnamed_envs,
@@ -96,6 +97,7 @@ def load_state_dict(handle: Handle, state: Mapping[str, Any]) -> None:
         stream: Any = _InPlace(arrays.tensor_bits(table) if arrays.is_tensor(table) else table)
         seed = values.whole("seed", state["seed"], 0, _WORD)
         envs, loops = (values.whole(key, state[key]) for key in ("envs", "loops"))
+        mixed = values.whole("mixed", state.get("mixed", 0))
         *counts, pass_floor = state["position"]
         calls, number, size, position = (values.whole("position", n) for n in counts)
         pass_floor = values.whole("position", pass_floor, -1)  # -1: a load ended that pass.
@@ -119,7 +121,7 @@ def load_state_dict(handle: Handle, state: Mapping[str, Any]) -> None:
     same_rows = pass_floor == reader.counters.floor and size <= handle.table.counter("extent")
     floor = whole.counters().floor if same_rows else -1
     handle.drawer.restart(seed, (calls, number, size, position, floor))
-    handle.drawer.loops = loops
+    handle.drawer.loops, handle.drawer.mixed = loops, mixed
     if beta is not None and isinstance(handle.options.sampler, Prioritized):
         handle.options.sampler.beta = beta
     streams = _native.Streams()

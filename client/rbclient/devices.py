@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import os
 import sys
 import threading
 from collections.abc import Callable, Container, Iterator
@@ -22,7 +23,14 @@ def resolved(device: object) -> str | None:
     try:
         found = torch.device(device)
         return None if found.type == "cpu" else str(torch.empty(0, device=found).device)
-    except (RuntimeError, TypeError, AssertionError, ImportError) as error:
+    except (
+        RuntimeError,
+        TypeError,
+        ValueError,
+        OverflowError,
+        AssertionError,
+        ImportError,
+    ) as error:
         why = str(error).strip().splitlines()[0][:200].rstrip(".")
         raise ArgumentError(f"device={show(device)} cannot be used: {why}. Name another.") from None
 
@@ -42,6 +50,14 @@ def capture_guard() -> Callable[[], None] | None:
             )
 
     return guard
+
+
+def capture_mode_call(torch: Any) -> tuple[str, str]:
+    """The library and the function that set a thread's mode. ROCm's devices are "cuda" too."""
+    if torch.version.hip:  # The lookup goes on into whichever runtime torch is linked to.
+        library = os.path.join(os.path.dirname(torch.__file__), "lib", "libtorch_hip.so")
+        return library, "hipThreadExchangeStreamCaptureMode"
+    return "libcuda.so.1", "cuThreadExchangeStreamCaptureMode"
 
 
 class Conveyor:
@@ -74,7 +90,8 @@ class Conveyor:
         cuda = self._torch.cuda
         if not vars(self._thread):
             # Otherwise this thread's allocations would break a capture in another.
-            exchange = ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode
+            library, name = capture_mode_call(self._torch)
+            exchange = getattr(ctypes.CDLL(library), name)
             self._thread.mode = exchange(ctypes.byref(ctypes.c_int(_RELAXED_CAPTURE)))
             cuda.set_device(self._device)
         self._side = self._side or cuda.Stream(self._device, priority=-1)

@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -16,8 +16,8 @@ from rbclient.options import DEFAULT, Timeout, branch_seed, is_ranked
 from rbclient.prefetch import Prefetcher
 from rbclient.rewards import Rewarder
 from rbclient.samplers import Prioritized, WithoutReplacement
-from rbserver.errors import ArgumentError
-from rbserver.table import system
+from rbserver.errors import ArgumentError, Closed, Finished, Unreachable, WaitTimeout
+from rbserver.table import _native, system
 from rbserver.table.interface import Arrays
 from rbserver.table.mapped import MappedTable
 from rbserver.table.reading import Passes, Reading
@@ -27,12 +27,15 @@ if TYPE_CHECKING:
     from rbclient.handle import Handle
 
 _LOOP_PASSES = 2**61  # Loops number their passes from here, and `sample` from 0.
+#: What a draw that may not wait meets, and the caller's own draw will meet again if it lasts.
+_NOT_NOW = (WaitTimeout, Unreachable, Finished, Closed)
 
 
 class _Drawn(NamedTuple):
     arrays: Arrays  # With the info.
     state_before: tuple[int, ...]
     copied: Any = None  # The CUDA event that marks their arrival.
+    failure: BaseException | None = None
 
 
 class Drawer:
@@ -40,12 +43,14 @@ class Drawer:
         options = handle.options
         self.seed = secrets.randbits(64) if options.seed is None else options.seed % 2**64
         self.loops = 0  # Passes begun by iteration.
+        self.mixed = 0  # Batches with rounded shares, of the mixtures that begin with this handle.
         self.reader: Any = None  # Made by the first sample, from `seed` and `_first_state`.
         self._first_state: tuple[int, ...] | None = None
         self.prioritized = options.sampler if isinstance(options.sampler, Prioritized) else None
         self._conveyor = devices.Conveyor(handle.device) if handle.device else None
         self._plain = not (options.prefetch or self._conveyor)
         self._ahead: Prefetcher[_Drawn] | None = None
+        self._before_taken: tuple[int, ...] = ()  # The state before the last batch that it gave.
         self._ahead_of = "", 0  # Its form and batch size.
         self._switching = threading.Lock()
         self._loops_ahead: list[Prefetcher[_Drawn]] = []
@@ -91,9 +96,23 @@ class Drawer:
 
     def position(self) -> tuple[int, ...]:
         """The sampler's state before the next batch that the caller will get."""
+        self.pause()
+        if isinstance(self.reader, _native.Reader) and self.reader.knows_episodes:
+            self._give_back()
+            self.reader.forget_episodes()  # As a handle that resumes from here will not know them.
         if self._ahead and (ready := self._ahead.pause()):
             return ready[0].state_before
         return self.reader.state if self.reader else self._first_state or (0,) * 5
+
+    def undoing(self, handle: "Handle") -> Callable[[], None]:
+        """What takes back the next sample, once that has been made."""
+        before = self.reader.state if self.reader else self._first_state or (0,) * 5
+
+        def undo() -> None:
+            self._give_back()
+            self.reader.state = self._before_taken if handle.options.prefetch else before
+
+        return undo
 
     def _new_reader(self, handle: "Handle", schema: Schema) -> Any:
         sampler, window = handle.options.sampler, handle.options.window
@@ -166,6 +185,14 @@ class Drawer:
 
         leaves = None
         if out is not None:
+            if self.direct and (handle.as_torch or handle.numpy):
+                offer: Any = tuple(form.schema.structure.flatten(out, handle.tensordict) or ())
+                if filled := self._gather(
+                    handle, reader, form, count, False, return_info, wait, offer
+                ):
+                    if handle.as_torch:
+                        handle.note_filled(offer)
+                    return filled
             leaves = targets.checked(out, form.schema.paths, form.specs(count))
         if handle.options.prefetch:
             with self._switching:
@@ -241,18 +268,24 @@ class Drawer:
     ) -> Prefetcher[_Drawn]:
         owner = weakref.ref(handle)
 
-        def draw_now() -> _Drawn:
+        def draw_now() -> _Drawn | None:
             state, alive = reader.state, owner()
             _, number, size, position = state[:4]
             # The next pass is of the rows that there will be by then.
             if alive is None or (not one_pass and size and position + count > size):
-                raise StopIteration
-            with self._conveyor.aside() if self._conveyor else contextlib.nullcontext() as copied:
-                results = self._draw(alive, reader, form, count, one_pass, True, 0.0)
+                return None
+            try:
+                with self._conveyor.aside() if self._conveyor else contextlib.nullcontext() as done:
+                    results = self._draw(alive, reader, form, count, one_pass, True, 0.0)
+                drawn = _Drawn(results, state, done)
+            except BaseException as error:
+                if isinstance(error, _NOT_NOW) and reader.state == state:
+                    return None
+                drawn = _Drawn([], state, failure=error)
             if reader.state[1] != number:
                 reader.state = state
-                raise StopIteration
-            return _Drawn(results, state, copied)
+                return None
+            return drawn
 
         return Prefetcher(draw_now, handle.options.prefetch)
 
@@ -266,9 +299,14 @@ class Drawer:
         one_pass: bool,
         wait: float,
     ) -> Arrays:
-        drawn = ahead.take(
-            lambda: _Drawn(self._draw(handle, reader, form, count, one_pass, True, wait), ())
-        )
+        def draw() -> _Drawn:
+            state = reader.state
+            return _Drawn(self._draw(handle, reader, form, count, one_pass, True, wait), state)
+
+        drawn = ahead.take(draw)
+        self._before_taken = drawn.state_before
+        if drawn.failure:
+            raise drawn.failure
         if drawn.copied and self._conveyor:
             self._conveyor.receive(drawn.arrays, drawn.copied)
         return drawn.arrays

@@ -153,7 +153,7 @@ def entries_under(schema: Schema, argument: str, key: object) -> list[Path]:
     """The entry of that key, or every one nested under it. A tuple is one nested key."""
     prefix = key if isinstance(key, tuple) else (key,)
     plain = all(type(part) in (str, int) for part in prefix)
-    if plain and (found := [path for path in schema.entries if path[: len(prefix)] == prefix]):
+    if plain and (found := schema.by_prefix.get(prefix)):
         return found
     raise ArgumentError(
         f"{argument} has {show(key)}, which names no field. The table has {schema.known()}."

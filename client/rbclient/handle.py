@@ -14,6 +14,7 @@ from rbclient.recording import Recorder
 from rbclient.updating import Updater
 from rbserver import values
 from rbserver.errors import ArgumentError, NoSuchRow
+from rbserver.shards.table import ShardedTable
 from rbserver.table import meters, reasons, system
 from rbserver.table.interface import Arrays, Counter, Places, Table
 from rbserver.table.schema import BatchShapes, Path, Schema
@@ -32,6 +33,7 @@ class Handle:
         self.table = table
         self.options = options
         self.served = served
+        self.sharded = isinstance(table, ShardedTable)
         self.lifts: list[object] = []  # One for each `unthrottled` block that is open.
         self.form: Form | None = None
 
@@ -62,6 +64,7 @@ class Handle:
         self.as_torch = False  # Whether the kernels make tensors themselves.
         self.guard: Callable[[], None] | None = None
         self.autograd: Any = None
+        self.note_filled: Any = None  # Tells autograd of tensors that a kernel has written.
         self.device = devices.resolved(options.device)
         self.drawer = Drawer(self)
         self.recorder = Recorder(self)
@@ -110,6 +113,7 @@ class Handle:
         self.guard = devices.capture_guard()
         if not self.numpy:
             self.autograd = recomputing.autograd()
+            self.note_filled = arrays.torch().autograd.graph.increment_version
         tracing.register_waiting()
         if library := sys.modules.get("tensordict"):
             self.tensordict = library.TensorDict
@@ -150,6 +154,7 @@ class Handle:
             return results
         return [r if n in form.on_host else r.to(self.device) for n, r in enumerate(results)]
 
+    @system.memory_explained()
     def read(self, index: object) -> Any:
         if self.table.header.on_full:
             raise reasons.not_for_queues("index")

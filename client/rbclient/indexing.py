@@ -18,9 +18,10 @@ def slots_of(table: Table, index: object) -> Any:
     extents = np.array([shard.counter("extent") if shard else 0 for shard in shards])
     if isinstance(index, slice):
         try:
-            places = np.arange(*index.indices(int(extents.sum())))
+            wanted = range(int(extents.sum()))[index]
         except (TypeError, ValueError) as error:
             raise ArgumentError(f"Cannot index with {index}: {error}.") from None
+        places = np.arange(len(wanted)) * (wanted.step if wanted[1:] else 1) + sum(wanted[:1])
         numbers = extents.cumsum().searchsorted(places, "right")
         own = places - (extents.cumsum() - extents)[numbers]
         kept = np.ones(len(own), bool)

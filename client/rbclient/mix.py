@@ -1,5 +1,6 @@
 """Drawing each batch from several buffers, in fixed shares."""
 
+import contextlib
 import itertools
 import sys
 from collections.abc import Iterator, Mapping
@@ -8,18 +9,17 @@ from typing import Any, Literal
 import numpy as np
 
 from rbclient import arrays, samplers
+from rbclient import shares as sharing
 from rbclient.buffer import ReplayBuffer, require_buffer
 from rbclient.forms import FORMS, Form
-from rbclient.options import DEFAULT, Timeout
+from rbclient.options import DEFAULT, Timeout, refuse_setting
 from rbclient.tracing import is_tracing
-from rbclient.trees import is_non_tensor, is_tensordict
+from rbclient.trees import each, is_non_tensor, is_tensordict
 from rbclient.windows import NestedKey
 from rbserver import values
 from rbserver.errors import ArgumentError, SchemaError
 from rbserver.table.fields import Field
 from rbserver.table.schema import Path, label
-
-_WHOLE = 1 << 24  # Shares are counted in integers, so that a batch size may stay symbolic.
 
 
 class Mix:
@@ -51,7 +51,7 @@ class Mix:
             raise ArgumentError(
                 "A queue's rows would be lost whenever another member timed out. Mix replay tables."
             )
-        self._ends = tuple(round(total / totals[-1] * _WHOLE) for total in totals)
+        self._ends = tuple(round(total / totals[-1] * sharing.WHOLE) for total in totals)
         self._drawn = tuple(end > start for start, end in itertools.pairwise((0, *self._ends)))
         self._prioritized = tuple(
             drawn and header.priorities is not None
@@ -59,6 +59,11 @@ class Mix:
         )
         self._batch_size = None if batch_size is None else values.whole("batch_size", batch_size, 1)
         self._checked: set[tuple[Any, ...]] = set()
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if type(self) is Mix:
+            refuse_setting("Mix", name, ("shares", "batch_size"))
+        super().__setattr__(name, value)
 
     def sample(
         self,
@@ -72,24 +77,67 @@ class Mix:
         count = self._batch_size if batch_size is None else batch_size
         if count is None:
             raise ArgumentError("No batch size is set. Pass one, or give the Mix batch_size=.")
-        if not is_tracing():
-            count = values.whole("batch_size", count, 1)
-        batches, infos, form_keys, start = [], [], [], 0
+        if is_tracing():
+            return self._sample_traced(count, keys, return_info, timeout)
+        count = values.whole("batch_size", count, 1)
+        first = self._members[0]._handle.drawer
+        counts, mixed = sharing.counts(self._ends, count, first.mixed), first.mixed
+        first.mixed += sum(sharing.most(self._ends, count)) > count
+        with contextlib.ExitStack() as on_error:
+            on_error.callback(setattr, first, "mixed", mixed)
+            parts = {}
+            for source, member in enumerate(self._members):
+                if counts[source]:
+                    undo = member._handle.drawer.undoing(member._handle)
+                    parts[source] = member.sample(
+                        counts[source], keys=keys, return_info=True, timeout=timeout
+                    )
+                    on_error.callback(undo)
+            result = self._joined(parts, keys, return_info)
+            on_error.pop_all()
+        return result
+
+    def _sample_traced(self, count: int, keys: Any, return_info: bool, timeout: Timeout) -> Any:
+        """A graph's shapes are fixed. So where shares are rounded, each member's rows are padded to
+        its largest count, and the padding is then left out."""
+        from rbclient import traced  # It imports torch.
+
+        most, parts = sharing.most(self._ends, count), {}
+        rounded = sum(most) > count
+        if rounded:
+            counts, places = traced.share_out(self._members[0]._handle, self._ends, count)
         for source, member in enumerate(self._members):
-            end = (count * self._ends[source] + _WHOLE // 2) // _WHOLE
-            if end > start:
-                batch, info = member.sample(
-                    end - start, keys=keys, return_info=True, timeout=timeout
+            if most[source] > 0 and rounded:
+                handle = member._handle
+                batch, info = traced.sample(
+                    handle, most[source], keys, True, timeout, counts[source]
                 )
-                batches.append(batch)
-                infos.append({**info, "source": _filled(info["row_id"], source, "int64")})
-                form_keys.append(member._handle.key)
-                texts = member._handle.varying
-            start = end
-        self._check(tuple(form_keys), None if keys is None else tuple(keys))
-        batch = _join(batches, texts)
+                parts[source] = handle.transform(batch) if handle.transform else batch, info
+            elif most[source] > 0:
+                parts[source] = member.sample(
+                    most[source], keys=keys, return_info=True, timeout=timeout
+                )
+        result = self._joined(parts, keys, return_info)
+        if not rounded:
+            return result
+        index = places.numpy() if self._members[0]._handle.numpy else places
+        kept = [
+            each(tree, lambda rows: rows[index]) for tree in (result if return_info else [result])
+        ]
+        return (*kept,) if return_info else kept[0]
+
+    def _joined(self, parts: dict[int, tuple[Any, Any]], keys: Any, return_info: bool) -> Any:
+        handles = [self._members[source]._handle for source in parts]
+        self._check(
+            tuple([handle.key for handle in handles]), None if keys is None else tuple(keys)
+        )
+        batch = _join([batch for batch, _ in parts.values()], handles[-1].varying)
         if not return_info:
             return batch
+        infos = [
+            {**info, "source": _filled(info["row_id"], source, "int64")}
+            for source, (_, info) in parts.items()
+        ]
         if any(self._prioritized):
             for info in infos:
                 if "priority_weight" not in info:
@@ -115,15 +163,23 @@ class Mix:
         """Give each member that keeps priorities those of its own rows."""
         if not any(self._prioritized):
             raise samplers.no_priorities()
-        for source, member in enumerate(self._members):
-            if self._prioritized[source]:
-                member.update_priority(_share_of(info, source), priority, reduce=reduce)
+        for member, share in self._shares(info, self._prioritized):
+            member.update_priority(share, priority, reduce=reduce)
 
     def update(self, info: Any, fields: Any) -> None:
         """Rewrite fields of each member's own rows."""
-        for source, member in enumerate(self._members):
-            if self._drawn[source]:
-                member.update(_share_of(info, source), fields)
+        for member, share in self._shares(info, self._drawn):
+            member.update(share, fields)
+
+    def _shares(self, info: Any, chosen: tuple[bool, ...]) -> list[tuple[ReplayBuffer, Any]]:
+        """The calls of an update. Those after the first are rehearsed before it, with no row that
+        they could change, so that a refusal changes nothing."""
+        calls = [
+            (member, _share_of(info, source))
+            for source, member in enumerate(self._members)
+            if chosen[source] and (is_tracing() or member._handle.key or _has_rows(info, source))
+        ]
+        return [(member, _rehearsal(member, share)) for member, share in calls[1:]] + calls
 
 
 def check_forms(forms: list[Form], keys: Any) -> None:
@@ -201,3 +257,14 @@ def _share_of(info: Any, source: int) -> dict[str, Any]:
                 own[:, None] if share[key].ndim > own.ndim else own
             ) - 1
     return share
+
+
+def _has_rows(info: Any, source: int) -> bool:
+    return bool((_share_of(info, source)["source"] == source).any())
+
+
+def _rehearsal(member: ReplayBuffer, share: dict[str, Any]) -> dict[str, Any]:
+    """Only the ids that the member would refuse are left. Those of shards have no one bound."""
+    bound = 2**63 - 1 if member._handle.sharded else member.cursor
+    ids = {key: share[key] for key in ("row_id", "anchor_id") if key in share}
+    return {**share, **{k: (n + 1) * ((n >= bound) | (n < -1)) - 1 for k, n in ids.items()}}

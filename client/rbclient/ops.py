@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from rbclient import arrays, recomputing, recording, shortcuts, tracing
+from rbclient import arrays, recomputing, recording, shares, shortcuts, tracing
 from rbclient.forms import FORMS
 from rbclient.handle import Handle
 from rbclient.options import DEFAULT
@@ -189,13 +189,41 @@ def _sample(
         handle, form, count, return_info, DEFAULT if timeout is None else timeout
     )
     if handle.device:
-        ticket: Any = _new_turn()
-        ticket.results = dict(enumerate(results))
-        results = [ticket]
+        results = [_ticket(results)]
     elif not (drawer.direct and handle.as_torch):
         # Inductor assumes this much of an op's results, and one that came over TCP may lack it.
         results = [own.clone() if own.data_ptr() % 16 else own for own in _tensors(results)]
     return [*results, _new_turn()]
+
+
+def _share_out(turn: Tensor, token: Tensor, ends: list[int], count: int) -> Tensors:
+    drawer = _enter(token).drawer
+    counts, start, places = shares.counts(ends, count, drawer.mixed), 0, list[int]()
+    drawer.mixed += 1
+    for real, padded in zip(counts, shares.most(ends, count), strict=True):
+        places += range(start, start + real)
+        start += padded
+    return [turn.new_tensor(counts), turn.new_tensor(places), _new_turn()]
+
+
+def _sample_padded(
+    turn: Tensor, token: Tensor, key: str, count: int, real: Tensor, timeout: float | None
+) -> Tensors:
+    """The padding repeats a real row if there is one, which suits any transform."""
+    on_device, drawn = _enter(token).device, int(real)
+    if drawn:
+        results: Any = _sample(turn, token, key, drawn, True, timeout)[:-1]
+        rows = torch.arange(count, device="cpu").clamp_(max=drawn - 1)
+        results = [own[rows] for own in (results[0].results.values() if on_device else results)]
+    else:
+        results = [own.zero_() for own in _fake_batch(token, key, count, True)]
+    return [*([_ticket(results)] if on_device else results), _new_turn()]
+
+
+def _ticket(results: Tensors) -> Any:
+    ticket: Any = _new_turn()
+    ticket.results = dict(enumerate(results))
+    return ticket
 
 
 def _fake_sample(token: Tensor, key: str, count: int, return_info: bool, _: object) -> Tensors:
@@ -260,6 +288,18 @@ WRITE = _define_call(
 )
 SAMPLE = _define_call(
     "sample", "str key, SymInt count, bool return_info, float? timeout", _sample, _fake_sample
+)
+_define_call(
+    "share_out",
+    "int[] ends, SymInt count",
+    _share_out,
+    lambda token, ends, count: [token.new_empty(len(ends)), token.new_empty(count)],
+)
+_define_call(
+    "sample_padded",
+    "str key, SymInt count, Tensor real, float? timeout",
+    _sample_padded,
+    lambda token, key, count, _, timeout: _fake_sample(token, key, count, True, timeout),
 )
 _define_call(
     "update_priority",

@@ -1,7 +1,7 @@
 """A handle's own options, checked before any table is made or reached."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from types import EllipsisType
 from typing import Any, Final, TypeAlias
@@ -86,6 +86,8 @@ class Options:
             raise ArgumentError(
                 f"window must be a Slice, an NStep or a Hindsight, not {values.show(window)}."
             )
+        _refuse_methods(sampler)
+        _refuse_methods(window)
         values.choice("layout", layout, tuple(_AXES))
         values.choice("output", output, OUTPUTS)
         shuffled = isinstance(sampler, WithoutReplacement) and sampler.shuffle
@@ -150,6 +152,29 @@ class Options:
         if isinstance(self.window, Hindsight):
             keys.append("hindsight")
         return tuple(keys)
+
+
+def _refuse_methods(given: object) -> None:
+    """The kernels do the sampling, so a subclass may preset arguments and no more."""
+    for kind in type(given).__mro__:
+        own = [n for n, v in vars(kind).items() if callable(v) and not n.startswith("__")]
+        if own and not kind.__module__.startswith("rbclient."):
+            raise ArgumentError(
+                f"{kind.__name__}.{own[0]}() would never be called: samplers and windows cannot be "
+                "extended. Use a built-in one, or pick slots yourself and read rb[slots]."
+            )
+
+
+class FixedOption(ArgumentError, AttributeError):
+    """Internal: callers catch it as either."""
+
+
+def refuse_setting(owner: str, name: str, fixed: Container[str]) -> None:
+    if name in fixed:
+        raise FixedOption(
+            f"{name} is fixed when a {owner} is made, so setting it would do nothing. Make another "
+            f"with {name}=" + (", or pass it to sample()." if name == "batch_size" else ".")
+        )
 
 
 def is_ranked(sampler: Sampler) -> bool:

@@ -7,8 +7,6 @@ import weakref
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from rbserver.errors import ReplayError
-
 T = TypeVar("T")
 
 _IDLE_S = 1.0  # Then the thread ends, so that its handle can be collected.
@@ -27,15 +25,14 @@ def _stop_all() -> None:
 class Prefetcher(Generic[T]):
     """Keeps up to `depth` results ready, in the order in which they were drawn.
 
-    The thread never waits for the table. When it gets nothing, the caller makes the next draw
-    itself, with its own timeout, and so meets whatever error there is.
+    `draw_now` neither waits nor raises. When it gives None, the caller makes the next draw itself,
+    with its own timeout.
     """
 
-    def __init__(self, draw_now: Callable[[], T], depth: int) -> None:
-        self._draw_now: Callable[[], T] | None = draw_now
+    def __init__(self, draw_now: Callable[[], T | None], depth: int) -> None:
+        self._draw_now: Callable[[], T | None] | None = draw_now
         self._depth = depth
         self._ready: collections.deque[T] = collections.deque()
-        self._failure: BaseException | None = None
         self._changed = threading.Condition(threading.Lock())
         self._wanted = self._drawing = False
         self._callers = 0  # That are drawing for themselves.
@@ -49,9 +46,6 @@ class Prefetcher(Generic[T]):
             if self._ready:
                 self._want_more()
                 return self._ready.popleft()
-            failure, self._failure = self._failure, None
-            if failure:
-                raise failure
             self._callers += 1
         try:
             result = draw()
@@ -99,9 +93,7 @@ class Prefetcher(Generic[T]):
 
     def _may_go_on(self) -> bool:
         room = len(self._ready) < self._depth
-        return not self._draw_now or (
-            self._wanted and room and not (self._callers or self._failure)
-        )
+        return not self._draw_now or (self._wanted and room and not self._callers)
 
     def _run(self) -> None:
         while True:
@@ -112,15 +104,10 @@ class Prefetcher(Generic[T]):
                     self._thread = None
                     return
                 self._drawing = True
-            results, failure = [], None
-            try:
-                results.append(draw())
-            except (ReplayError, StopIteration):
-                pass
-            except BaseException as error:
-                failure = error
+            result = draw()
             with self._changed:
-                self._ready += results
-                self._wanted &= bool(results)
-                self._drawing, self._failure = False, failure
+                self._ready += [] if result is None else [result]
+                self._wanted &= result is not None
+                self._drawing = False
                 self._changed.notify_all()
+            del result

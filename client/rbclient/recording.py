@@ -12,13 +12,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from rbclient import arrays, priorities, varying
+from rbclient.forms import Form
 from rbclient.options import DEFAULT, Timeout
 from rbclient.rows import RowList, Rows
 from rbserver import values
 from rbserver.errors import ArgumentError, SchemaError
-from rbserver.table import frames, masses
+from rbserver.table import _native, frames, masses, system
+from rbserver.table.fields import native_columns
 from rbserver.table.interface import Arrays
-from rbserver.table.schema import Outline
+from rbserver.table.schema import Outline, Schema
 
 if TYPE_CHECKING:
     from rbclient.handle import Handle
@@ -37,11 +39,36 @@ def describe(handle: "Handle", tree: Any, batched: bool) -> Rows | RowList:
     return kind(tree, axes, form.schema if form else None)
 
 
+class _Usual:
+    """Rows of the table's own structure, which the kernels check and convert."""
+
+    def __init__(self, schema: Schema) -> None:
+        #: By the number of batch axes.
+        self.flatten = [varying.flattener(schema, axes) for axes in range(3)]
+        self._codec = _native.Codec(native_columns(schema.fields))
+
+    def conform(
+        self, tree: Any, axes: int, listed: bool, tensordict: type | None
+    ) -> tuple[tuple[int, ...], Arrays] | None:
+        """The batch axes' sizes, and leaves of the fields' own types; or None for other rows."""
+        if listed:
+            flatten = self.flatten[axes - 1]
+            stacked = self._codec.stack([flatten(row, tensordict) for row in tree], axes - 1)
+            return (stacked[0].shape[:axes], stacked) if stacked else None
+        if (leaves := self.flatten[axes](tree, tensordict)) is None:
+            return None
+        if (lead := self._codec.lead_of(leaves, axes)) is not None:
+            return tuple(lead), leaves
+        stacked = self._codec.stack([leaves], axes)
+        return (stacked[0].shape[1 : axes + 1], [s[0, ...] for s in stacked]) if stacked else None
+
+
 class Recorder:
     def __init__(self, handle: "Handle") -> None:
         self._may_run_short = bool(handle.table.header.frames)
         # For `add` and for `extend`, once a write has passed its checks.
         self._flatten: list[Callable[[object, type | None], Arrays | None]] = []
+        self._usual: _Usual | None = None
         #: From then on, the containers of rows whose leaves may go straight to the table.
         self.direct: tuple[Outline, ...] = ()
 
@@ -100,32 +127,24 @@ class Recorder:
         return_info: bool,
         wait: float,
     ) -> Arrays:
-        handle.load_libraries()
-        if handle.guard:
-            handle.guard()
         axes, table = handle.axes[batched], handle.table
-        if batched and isinstance(tree, list) and not tree:
-            table.counter("length")  # Raises if closed.
-            nothing = [np.zeros((0,) * sum(axes), np.int64) for _ in range(1 + return_info)]
-            return list(map(arrays.to_tensor, nothing)) if handle.as_torch else nothing
-        form = handle.find_form()
-        rows = describe(handle, tree, batched)
-        if streams is not None:
-            streams = _env_ids(streams, rows.lead[0] if axes[0] else 1)
-        if priority is not None:
-            kept = priorities.required(table.header)
-            priority = priorities.fit(priority, rows.lead)
-            masses.check(priority, kept)
-        leaves = rows.conform(form.schema if form else rows.schema)
-        if form is None:  # Only a write that has passed its checks may fix the schema.
-            table.check_write(rows.schema, math.prod(rows.lead))
-            form = handle.fix_form(rows.schema)
-            if form.schema is not rows.schema:
-                leaves = describe(handle, tree, batched).conform(form.schema)
-        if not self._flatten:
-            self._flatten = [varying.flattener(form.schema, sum(own)) for own in handle.axes]
-            if handle.as_torch and not (form.schema.varying or self._may_run_short):
-                self.direct = (form.schema.row_outline,)
+        listed, usual = batched and isinstance(tree, list), self._usual
+        if found := usual and usual.conform(tree, sum(axes), listed, handle.tensordict):
+            lead, leaves = found
+            streams, priority = _extras(handle, batched, lead, streams, priority)
+        else:
+            handle.load_libraries()
+            if handle.guard:
+                handle.guard()
+            if listed and not tree:
+                table.counter("length")  # Raises if closed.
+                nothing = [np.zeros((0,) * sum(axes), np.int64) for _ in range(1 + return_info)]
+                return list(map(arrays.to_tensor, nothing)) if handle.as_torch else nothing
+            with system.memory_explained():
+                form = handle.find_form()
+                rows = describe(handle, tree, batched)
+                streams, priority = _extras(handle, batched, rows.lead, streams, priority)
+                leaves = self._conform(handle, form, tree, batched, rows)
         result = table.write(
             leaves,
             axes,
@@ -142,10 +161,38 @@ class Recorder:
             raise SchemaError("The rows changed while they were being written. Write a copy.")
         return result
 
+    def _conform(
+        self, handle: "Handle", form: Form | None, tree: Any, batched: bool, rows: Rows | RowList
+    ) -> Arrays:
+        leaves = rows.conform(form.schema if form else rows.schema)
+        if form is None:  # Only a write that has passed its checks may fix the schema.
+            handle.table.check_write(rows.schema, math.prod(rows.lead))
+            form = handle.fix_form(rows.schema)
+            if form.schema is not rows.schema:
+                leaves = describe(handle, tree, batched).conform(form.schema)
+        if self._usual is None:
+            self._usual = _Usual(form.schema)
+            self._flatten = [self._usual.flatten[sum(own)] for own in handle.axes]
+            if handle.as_torch and not (form.schema.varying or self._may_run_short):
+                self.direct = (form.schema.row_outline,)
+        return leaves
+
+
+def _extras(
+    handle: "Handle", batched: bool, lead: tuple[int, ...], streams: Any, priority: Any
+) -> tuple[Any, Any]:
+    if streams is not None:
+        streams = _env_ids(streams, lead[0] if handle.axes[batched][0] else 1)
+    if priority is not None:
+        kept = priorities.required(handle.table.header)
+        priority = priorities.fit(priority, lead)
+        masses.check(priority, kept)
+    return streams, priority
+
 
 def _env_ids(streams: object, envs: int) -> Any:
     ids = arrays.integers("streams", streams).reshape(-1)
-    if len(ids) != envs or len(np.unique(ids)) != envs:
+    if len(ids) != envs or len(set(ids.tolist())) != envs:
         raise ArgumentError(
             f"streams must name each of this write's {envs} envs once, "
             f"unlike {values.show(ids.tolist())}."

@@ -105,7 +105,20 @@ def flush(handle: Handle, timeout: Timeout) -> None:
     _call(torch.ops.rbserver.flush, handle, None if timeout is ... else _seconds(timeout))
 
 
-def sample(handle: Handle, batch_size: Any, keys: Any, return_info: bool, timeout: Timeout) -> Any:
+def share_out(handle: Handle, ends: tuple[int, ...], count: int) -> list[Any]:
+    """A mixture's counts, and the places of its rows among the padded ones."""
+    return _call(torch.ops.rbserver.share_out, handle, list(ends), count)
+
+
+def sample(
+    handle: Handle,
+    batch_size: Any,
+    keys: Any,
+    return_info: bool,
+    timeout: Timeout,
+    real: Tensor | None = None,
+) -> Any:
+    """With `real`, only that many rows are drawn, and the rest are padding."""
     count: Any = handle.batch_size if batch_size is None else batch_size
     if not isinstance(count, int) or count is True or count < 1:
         count = trace_time.checked_batch_size(handle.token, count)
@@ -115,7 +128,10 @@ def sample(handle: Handle, batch_size: Any, keys: Any, return_info: bool, timeou
     key, outline, output, window_shape, info_keys, unloaded = plan_sample(
         handle.key, tuple(keys) if listed else keys, listed, return_info
     )
-    leaves = _call(SAMPLE, handle, key, count, return_info, seconds)
+    if real is None:
+        leaves = _call(SAMPLE, handle, key, count, return_info, seconds)
+    else:
+        leaves = _call(torch.ops.rbserver.sample_padded, handle, key, count, real, seconds)
     if unloaded:
         leaves = [torch.ops.rbserver.unload(leaves[0], key, count, n) for n in range(unloaded)]
     if output == "numpy":

@@ -10,7 +10,7 @@ from rbclient import arrays, priorities, varying
 from rbclient.rows import Rows
 from rbserver import values
 from rbserver.errors import ArgumentError, NoSuchRow, SchemaError
-from rbserver.table import reasons
+from rbserver.table import reasons, system
 from rbserver.table.interface import Arrays, Places
 from rbserver.table.schema import label
 
@@ -87,6 +87,7 @@ class Updater:
                 break
         self._update_checked(handle, targets, by_slot, fields)
 
+    @system.memory_explained()
     def _update_checked(self, handle: "Handle", targets: Any, by_slot: bool, fields: Any) -> None:
         handle.load_libraries()
         if handle.guard:

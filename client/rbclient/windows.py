@@ -10,6 +10,7 @@ from rbclient.forms import entries_under
 from rbserver import values
 from rbserver.errors import ArgumentError
 from rbserver.table.dtypes import DTYPES
+from rbserver.table.fields import parts_of
 from rbserver.table.reading import Episodes, HindsightPlan, NStepPlan, Plan, SlicePlan
 from rbserver.table.schema import Key, Path, Schema, label
 
@@ -17,6 +18,7 @@ from rbserver.table.schema import Key, Path, Schema, label
 NestedKey: TypeAlias = Key | tuple[Key, ...]
 
 _END_NAMES = ("done", "terminated", "truncated")
+_TIME_LIMITS = ("truncations", "truncation", "timeouts", "timeout", "TimeLimit.truncated")
 _NEXT_NAME = re.compile("next|next_.*|.*_next")
 _MAX_STEPS = 2**31 - 1
 
@@ -59,16 +61,18 @@ class NStep:
 
     `info["discount"]` is what to multiply the bootstrap value by. Keys that are left out are found
     by name: TorchRL's nested ones, or `reward`, `next_obs`, `terminated`, `truncated` and `done`.
+    `done_key` names a flag that is set at every end, time limits too.
 
     >>> rb = ReplayBuffer(1000, layout="time", window=NStep(3, gamma=0.99))
     """
 
     n: int
     gamma: float = 0.99
-    reward_key: NestedKey | None = None
+    reward_key: NestedKey | list[NestedKey] | None = None
     terminated_key: NestedKey | None = None
     truncated_key: NestedKey | None = None
     next_keys: NestedKey | list[NestedKey] | None = None
+    done_key: NestedKey | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "n", values.whole("n", self.n, 1, _MAX_STEPS))
@@ -131,10 +135,18 @@ class _Fields:
     def under(self, argument: str, key: object) -> list[int]:
         """The field of that key, or every field nested under it."""
         prefix = key if isinstance(key, tuple) else (key,)
-        found = [place for path, place in self.places.items() if path[: len(prefix)] == prefix]
-        if not found or any(prefix[:-1] == path for path in self.schema.varying):
+        plain = all(isinstance(part, str | int) for part in prefix)
+        if not plain or prefix not in self.schema.by_prefix:
             raise self.missing(f"{argument}={values.show(key)} names no field. Correct it.")
-        return found
+        return [
+            self.places[(*path, *part)]
+            for path in self.schema.by_prefix[prefix]
+            for part in self._parts(path)
+        ]
+
+    def _parts(self, path: Path) -> list[Path]:
+        entry = self.schema.varying.get(path)
+        return [(part,) for part in parts_of(entry)] if entry else [()]
 
     def named(self, argument: str, key: object) -> int:
         found = self.under(argument, key)
@@ -160,8 +172,22 @@ class _Fields:
         for root in roots:
             found = {n: self.places[*root, n] for n in _END_NAMES if (*root, n) in self.places}
             if found:
-                return found
+                return self.with_time_limit(found)
         return {}
+
+    def with_time_limit(self, flags: dict[str, int]) -> dict[str, int]:
+        """Adds `truncated`, if it stands beside the other flags under another of its names."""
+        for root in (self.schema.paths[place][:-1] for place in flags.values()):
+            for name in ("truncated", *_TIME_LIMITS):
+                field = self.schema.by_path.get((*root, name))
+                # A number called "timeout" may be a setting.
+                if (
+                    field
+                    and math.prod(field.shape) == 1
+                    and (name != "timeout" or field.dtype == "bool")
+                ):
+                    return {"truncated": self.places[*root, name]} | flags
+        return flags
 
 
 def several(keys: Any) -> list[Any]:
@@ -213,28 +239,21 @@ def _plan_goals(window: Hindsight, fields: _Fields) -> HindsightPlan:
 
 def _plan_steps(window: NStep, fields: _Fields) -> NStepPlan:
     flags = fields.end_flags()
-    for name, key in (("terminated", window.terminated_key), ("truncated", window.truncated_key)):
-        if key is not None:
+    for name in _END_NAMES:
+        if (key := getattr(window, f"{name}_key")) is not None:
             flags[name] = fields.named(f"{name}_key", key)
     if not flags.keys() - {"truncated"}:
         raise fields.missing(
-            "NStep finds no 'terminated' or 'done' field. Give it terminated_key=."
+            "NStep finds no 'terminated' or 'done' field. Give it terminated_key= for a flag that "
+            "time limits leave unset, or done_key= and truncated_key= for one that every end sets."
         )
-    reward = reward_place(window, fields.schema)
-    if (dtype := fields.schema.fields[reward].dtype) not in ("float32", "float64"):
-        raise ArgumentError(
-            f"NStep sums rewards into {label(fields.schema.paths[reward])}, which is {dtype}. "
-            "Write or declare it as float32 or float64."
-        )
+    flags = fields.with_time_limit(flags)
+    rewards = _rewards(window, fields)
     if window.next_keys is not None:
         outcome = {p for key in several(window.next_keys) for p in fields.under("next_keys", key)}
     else:
-        outcome = {
-            place
-            for path, place in fields.places.items()
-            if path and _NEXT_NAME.fullmatch(str(path[0]))
-        }
-        if not outcome - {reward, *flags.values()}:
+        outcome = _next_fields(fields)
+        if not outcome - {*rewards, *flags.values()}:
             raise fields.missing(
                 "NStep finds no next observation, under 'next' or named like 'next_obs'. Give it "
                 "next_keys=[...]."
@@ -244,11 +263,56 @@ def _plan_steps(window: NStep, fields: _Fields) -> NStepPlan:
         window.n,
         window.gamma,
         Episodes(ends),
-        reward,
+        rewards,
         flags.get("terminated"),
         flags.get("truncated"),
         frozenset((*outcome, *ends)),
     )
+
+
+def _is_next(key: Key) -> bool:
+    return bool(_NEXT_NAME.fullmatch(str(key)))
+
+
+def _next_fields(fields: _Fields) -> set[int]:
+    """A part of an observation, such as ("obs", "next_piece"), has a successor of its own."""
+    later = [path for path in fields.places if path and _is_next(path[0])]
+    followed = {path[1:] for path in later}
+    return {
+        place
+        for path, place in fields.places.items()
+        if any(map(_is_next, path)) and (_is_next(path[0]) or not {path, path[1:]} & followed)
+    }
+
+
+def _rewards(window: NStep, fields: _Fields) -> tuple[int, ...]:
+    schema = fields.schema
+    if isinstance(window.reward_key, list):
+        places = [fields.named("reward_key", key) for key in window.reward_key or [[]]]
+    else:
+        places = [reward_place(window, schema)]
+        own = schema.paths[places[0]]
+        if others := [path for path in schema.paths if _is_another_groups(path, own, schema)]:
+            raise ArgumentError(
+                f"NStep would sum {label(own)} and leave {label(others[0])} at one step. List the "
+                f"rewards to sum, as in reward_key={values.show([own, *others])}."
+            )
+    for place in places:
+        if (dtype := schema.fields[place].dtype) not in ("float32", "float64"):
+            raise ArgumentError(
+                f"NStep sums rewards into {label(schema.paths[place])}, which is {dtype}. "
+                "Write or declare it as float32 or float64."
+            )
+    return tuple(dict.fromkeys(places))
+
+
+def _is_another_groups(path: Path, reward: Path, schema: Schema) -> bool:
+    """Whether this is the reward of other agents, and not a past one within an observation."""
+    stem = ("next",) if reward[:1] == ("next",) else ()
+    if path == reward or path[-1:] != reward[-1:] or (path[:1] == ("next",)) != bool(stem):
+        return False
+    group = path[len(stem) : -1]
+    return len(path) == len(reward) or (*group, "action") in schema.by_prefix
 
 
 def reward_place(window: NStep | Hindsight, schema: Schema) -> int:

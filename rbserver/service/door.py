@@ -108,4 +108,3 @@ class Door:
                 if struck_off or received - wire.mark > most + _FRAMING_BYTES:
                     connection.shutdown(socket.SHUT_RDWR)
         self.wires.cut_idle()
-

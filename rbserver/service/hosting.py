@@ -16,12 +16,12 @@ from rbserver.wire.messages import Message
 
 
 @contextlib.contextmanager
-def own_address(address: Address) -> Iterator[system.Lock]:
+def own_address(address: Address, taken: StorageError | None = None) -> Iterator[system.Lock]:
     with system.explained(f"serve at {str(address)!r}"):
         lock, made = system.lock_folder(address.folder)
         address.check_private()
     if lock is None:
-        raise StorageError(
+        raise taken or StorageError(
             f"A server is already running at {str(address)!r}. Stop it, or choose another "
             "--name or --dir."
         )

@@ -42,7 +42,9 @@ class Server:
         self.tcp_address: str | None = None
         #: The server's process id.
         self.pid = self._process.pid
-        self._stop = weakref.finalize(self, _stop, self._process, self._reports, os.getpid(), config, own_name)
+        self._stop = weakref.finalize(
+            self, _stop, self._process, self._reports, os.getpid(), config, own_name
+        )
         _running.add(self)
         system.watch_forks(self)
         try:
@@ -100,7 +102,11 @@ def _raise_failure(line: bytes) -> None:
 
 
 def _stop(
-    process: "subprocess.Popen[bytes]", reports: BinaryIO, parent: int, config: configs.Config, own_name: bool
+    process: "subprocess.Popen[bytes]",
+    reports: BinaryIO,
+    parent: int,
+    config: configs.Config,
+    own_name: bool,
 ) -> None:
     if os.getpid() != parent:
         return

@@ -18,6 +18,7 @@ from rbserver.table.header import Header
 from rbserver.table.interface import Arrays, Counter, Places, WholeTable
 from rbserver.table.reading import Reading
 from rbserver.table.schema import Schema
+from rbserver.wire.seats import interruption
 
 T = TypeVar("T")
 
@@ -341,7 +342,7 @@ class ShardedTable:
 
     def close(self) -> None:
         try:
-            if not self._members.closed:
+            if not (self._members.closed or interruption()):  # Then each shard warns for itself.
                 self.flush(self._timeout)
         finally:
             self._members.close()

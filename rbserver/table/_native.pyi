@@ -79,6 +79,8 @@ class Codec:
     def pack(
         self, leaves: list[Any], axes: int, carriers: bool, lend: int, /
     ) -> tuple[list[int], list[Any]] | None: ...
+    def lead_of(self, leaves: list[Any], axes: int, /) -> list[int] | None: ...
+    def stack(self, rows: list[Any], axes: int, /) -> list[Any] | None: ...
     def unpack(self, frame: object, lead: Sequence[int], as_torch: bool, /) -> list[Any] | None: ...
     def interleave(
         self, parts: list[tuple[Any, list[Any]]], count: int, as_torch: bool, /
@@ -118,8 +120,7 @@ class Reader:
         self,
         steps: int,
         gamma: float,
-        reward_field: int,
-        reward_is_double: bool,
+        rewards: Sequence[tuple[int, bool]],  # A field, and whether it holds doubles.
         terminated: _Scalar,
         truncated: _Scalar,
         from_last_step: Sequence[bool],
@@ -130,6 +131,9 @@ class Reader:
         self, ratio: float, final: bool, achieved: Sequence[int], capacity: int, /
     ) -> None: ...
     def after_fork(self) -> None: ...
+    @property
+    def knows_episodes(self) -> bool: ...  # Whether its draws depend on short ones that it met.
+    def forget_episodes(self) -> None: ...
 
 class Kernel:
     joined: bool
@@ -202,7 +206,7 @@ class Kernel:
         paced: bool,
         want_info: bool,
         as_torch: bool,
-        out: list[Any] | None,
+        out: Sequence[Any] | None,  # A tuple is taken whole, or else the call is declined.
     ) -> list[Any] | int: ...
     def read(self, slots: object, as_torch: bool, /) -> list[Any] | tuple[int, int] | int: ...
     def latest(self, newer_than: int, as_torch: bool, /) -> list[Any] | int | None: ...

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from rbserver.errors import ArgumentError, NoSuchRow, StorageError, WaitTimeout
@@ -118,9 +118,8 @@ class MappedTable(Attachment):
     def reader(self, reading: Reading, schema: Schema) -> _native.Reader:
         stored = self.header.storage(schema).schema
         window = reading.window
-        if (
-            isinstance(window, NStepPlan)
-            and stored.fields[window.reward] != schema.fields[window.reward]
+        if isinstance(window, NStepPlan) and any(
+            stored.fields[reward] != schema.fields[reward] for reward in window.rewards
         ):
             raise ArgumentError("NStep cannot sum a reward that frames= names. Leave it out there.")
         return native_reader(reading, schema, stored, self.header.capacity)
@@ -135,15 +134,18 @@ class MappedTable(Attachment):
         paced: bool,
         want_info: bool,
         as_torch: bool,
-        out: Arrays | None,
+        out: Sequence[Any] | None,
         timeout: float,
     ) -> Arrays:
+        """Here `out` may be a tuple that nobody has checked. Unless all of it fits, returns []."""
         request = (reader, places, count, beta, one_pass, paced, want_info, as_torch, out)
         result = self._kernel.sample(*request)
         return result if type(result) is list else self._sample_again(request, timeout)
 
     def _sample_again(self, request: Any, timeout: float) -> Arrays:
         result = self._persist(lambda: self._kernel.sample(*request), timeout, reader=request[0])
+        if result is None and type(request[-1]) is tuple:
+            return []
         assert result is not None, "the kernel declined a request that Python had checked"
         return result
 

@@ -1,5 +1,6 @@
 """The kernel's own check of priorities, for calls that must pass it before they change anything."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,8 @@ from numpy.typing import NDArray
 
 from rbserver.table.reasons import bad_priority
 from rbserver.table.settings import Priorities
+
+_LARGEST_MASS = float(np.finfo(np.float32).max)
 
 
 def are_converted(targets: Any, priority: Any) -> bool:
@@ -16,7 +19,10 @@ def are_converted(targets: Any, priority: Any) -> bool:
 
 
 def check(priority: NDArray[np.float64], table: Priorities) -> None:
-    with np.errstate(all="ignore"):
-        fits = (priority + table.eps) ** table.alpha <= np.finfo(np.float32).max
-    if not (np.isfinite(priority) & (priority >= 0) & fits).all():
+    most = float(priority.max(initial=0))  # A NaN comes through both, and fails both tests.
+    try:
+        fits = most < math.inf and (most + table.eps) ** table.alpha <= _LARGEST_MASS
+    except OverflowError:
+        fits = False
+    if priority.size and not (fits and priority.min() >= 0):
         raise bad_priority()

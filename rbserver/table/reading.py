@@ -36,7 +36,7 @@ class NStepPlan(NamedTuple):
     steps: int
     gamma: float
     episodes: Episodes
-    reward: int
+    rewards: tuple[int, ...]
     terminated: int | None
     truncated: int | None
     from_last_step: frozenset[int]
@@ -107,8 +107,7 @@ def native_reader(
         reader.set_n_step(
             window.steps,
             window.gamma,
-            window.reward,
-            schema.fields[window.reward].dtype == "float64",
+            [(place, schema.fields[place].dtype == "float64") for place in window.rewards],
             scalar(window.terminated),
             scalar(window.truncated),
             [place in window.from_last_step for place in range(len(schema.fields))],

@@ -155,8 +155,20 @@ class Schema:
         return Schema(outline, [self.entries[path] for path in paths_of(outline, prefix)])
 
     def places_of(self, paths: Iterable[Path]) -> tuple[int, ...]:
-        places = {path: place for place, path in enumerate(self.paths)}
-        return tuple(places[path] for path in paths)
+        return tuple(self._places[path] for path in paths)
+
+    @cached_property
+    def _places(self) -> dict[Path, int]:
+        return {path: place for place, path in enumerate(self.paths)}
+
+    @cached_property
+    def by_prefix(self) -> dict[Path, list[Path]]:
+        """The entries at or under each key."""
+        found: dict[Path, list[Path]] = {}
+        for path in self.entries:
+            for size in range(len(path) + 1):
+                found.setdefault(path[:size], []).append(path)
+        return found
 
     @classmethod
     def declared(cls, tree: object) -> "Schema":

@@ -204,7 +204,9 @@ class FileStore:
 
     @property
     def removed(self) -> bool:
-        return any(file and not os.fstat(file.fd).st_nlink for file in (self._file, self._held_data))
+        return any(
+            file and not os.fstat(file.fd).st_nlink for file in (self._file, self._held_data)
+        )
 
     def signal_removal(self, number: int) -> None:
         system.signal_removals(self._folder, number)

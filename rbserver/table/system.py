@@ -6,6 +6,7 @@ import fcntl
 import functools
 import os
 import resource
+import signal
 import socket
 import stat
 import struct
@@ -17,7 +18,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Protocol
 
-from rbserver.errors import ReplayError, StorageError
+from rbserver.errors import ReplayError, StorageError, out_of_memory
 from rbserver.table import _native
 
 _FLOCK = struct.Struct("hhqqi4x")
@@ -36,6 +37,7 @@ _NETWORK_FILE_SYSTEMS = frozenset(
         "cifs",
         "daos",
         "davfs",
+        "fuse",  # With no name of its own, which is how several network ones mount.
         "gcsfuse",
         "gfs2",
         "glusterfs",
@@ -218,8 +220,9 @@ def _refuse_network(folder: Path) -> None:
     kind = file_system(Descriptor(folder, os.O_PATH))
     if kind.removeprefix("fuse.") in _NETWORK_FILE_SYSTEMS:
         raise StorageError(
-            f"{str(folder)!r} is on a network file system ({kind}), where a live table's locks and "
-            "mappings cannot be trusted. Keep the table on a local disk; snapshots may go there."
+            f"{str(folder)!r} is on a network or unnamed FUSE file system ({kind}), where a live "
+            "table's locks and mappings cannot be trusted. Keep the table on a local disk; "
+            "snapshots may go there."
         )
 
 
@@ -259,8 +262,14 @@ def _take_huge_pages(file: Descriptor, size: int) -> None:
 
 def reserve(file: Descriptor, size: int) -> None:
     """Give a file all its blocks now, so that a full disk is an error here and no SIGBUS later."""
-    while (error := _native.reserve(file.fd, size)) == errno.EINTR:
-        pass
+    # Older kernels undo all of it at any signal, so a profiler's timer would never let it end.
+    others = signal.valid_signals() - {signal.SIGINT, signal.SIGTERM}
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, others)
+    try:
+        while (error := _native.reserve(file.fd, size)) == errno.EINTR:
+            pass
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
     if error:
         raise OSError(error, os.strerror(error))
     if file_system(file) == "tmpfs":  # Only now: a failed fallocate would not give these back.
@@ -299,18 +308,38 @@ def total_memory() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
-def free_memory() -> int:
-    """Bytes that can be had without the OOM killer, within any cgroup v2 limit."""
-    info = _figures(Path("/proc/meminfo"))
+# For cgroup v2 and v1: the controller, the limit's file, and the counts of memory that must stay.
+_CGROUPS = (
+    ("", "memory.max", ("anon", "shmem")),
+    ("memory", "memory.limit_in_bytes", ("total_rss", "total_shmem")),
+)
+
+
+def free_memory(root: Path = Path("/")) -> int:
+    """Bytes that can be had without the OOM killer, within any cgroup's limit."""
+    info = _figures(root / "proc/meminfo")
     free = (info.get("MemAvailable", info["MemFree"]) + info.get("SwapFree", 0)) * 1024
-    with contextlib.suppress(OSError, IndexError):
-        own = Path(Path("/proc/self/cgroup").read_text().split("0::/")[1].strip())
-        for group in (Path("/sys/fs/cgroup", part) for part in (own, *own.parents)):
-            with contextlib.suppress(OSError, ValueError, KeyError):  # "max" means no limit.
-                limit = int((group / "memory.max").read_text())
+    groups: dict[str, Path] = {}
+    with contextlib.suppress(OSError, ValueError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            groups |= dict.fromkeys(controllers.split(","), Path(path.lstrip("/")))
+    for controller, limit, counts in _CGROUPS:
+        own = groups.get(controller)
+        for part in (own, *own.parents) if own else ():
+            group = root / "sys/fs/cgroup" / controller / part
+            with contextlib.suppress(OSError, ValueError):  # "max" means no limit.
                 used = _figures(group / "memory.stat")
-                free = min(free, limit - used["anon"] - used["shmem"])
+                taken = sum(used.get(count, 0) for count in counts)
+                free = min(free, int((group / limit).read_text()) - taken)
     return max(free, 0)
+
+
+def require_descriptors(action: str) -> None:
+    """For a ZeroMQ context and a connection. Short of any, it aborts, or fails without a word."""
+    with explained(action), contextlib.ExitStack() as opened:
+        for _ in range(10):
+            opened.callback(Descriptor(os.devnull, os.O_PATH).close)
 
 
 def free_space(folder: Descriptor) -> int:
@@ -328,10 +357,23 @@ _ADVICE = {
 
 
 @contextlib.contextmanager
+def memory_explained() -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise out_of_memory() from None
+    except RuntimeError as error:
+        if "can't allocate memory" not in str(error):  # Torch's way of saying it.
+            raise
+        raise out_of_memory() from None
+
+
+@contextlib.contextmanager
 def explained(action: str) -> Iterator[None]:
     """Turn the system's errors into ours. `action` completes "Cannot ..."."""
     try:
-        yield
+        with memory_explained():
+            yield
     except ReplayError:
         raise
     except OSError as error:

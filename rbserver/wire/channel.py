@@ -75,6 +75,12 @@ class Channel:
             return False
 
     @property
+    def unconfirmed_rows(self) -> int:
+        """Of pipelined writes."""
+        writes = [call.fields for call in list(self._outbox) if "pipelined" in call.fields]
+        return sum(math.prod(w[k] for k in ("envs", "steps") if w[k] is not None) for w in writes)
+
+    @property
     def _bytes(self) -> int:
         return sum([call.size for call in self._outbox])
 

@@ -35,6 +35,7 @@ def _ask_once(address: Address, request: bytes) -> bytes | None:
             probe.connect(socket_path(folder))
     except (FileNotFoundError, ConnectionRefusedError, BlockingIOError):
         return None
+    system.require_descriptors(f"reach the server at {str(address)!r}")
     # A context of its own leaves no thread behind, so the caller may fork.
     with zmq.Context() as context, context.socket(zmq.REQ) as channel:
         channel.linger = 0

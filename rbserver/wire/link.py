@@ -65,6 +65,7 @@ class Link:
     def __init__(self, endpoint: Endpoint, key: keys.ClientKey | None, deadline: float) -> None:
         self._sockets: list[zmq.Socket[Any]] = []
         self._lent: list[Any] = []
+        system.require_descriptors(f"connect to {endpoint}")
         try:
             places = [found[4][0] for found in endpoint.resolve()]
         except OSError as error:

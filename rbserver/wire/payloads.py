@@ -65,9 +65,11 @@ def header_of(message: Message) -> Header:
 
 def pack_reading(reading: Reading) -> bytes:
     window = reading.window
-    plans: list[Plan | None] = [
+    plans: list[Any] = [
         window if isinstance(window, kind) else None for kind in (SlicePlan, NStepPlan)
     ]
+    if isinstance(window, NStepPlan) and len(window.rewards) == 1:  # As any server takes it.
+        plans[1] = [*window[:3], window.rewards[0], *window[4:]]
     if isinstance(window, HindsightPlan):
         plans.append(window)
     items = [reading.seed, reading.prioritized, reading.passes, *plans]
@@ -114,7 +116,7 @@ def reading_of(packed: bytes, schema: Schema) -> Reading:
                 values.whole("n", count, 1, 2**31),
                 values.real("gamma", gamma, 1.0),
                 episodes(*marks),
-                place(reward),
+                tuple(set(map(place, reward if isinstance(reward, list) else [reward]))),
                 flag(terminated),
                 flag(truncated),
                 frozenset(map(place, from_last_step)),

@@ -1,8 +1,10 @@
 """A channel for each thread that uses a remote table."""
 
 import contextlib
+import sys
 import threading
 import time
+import warnings
 
 from rbserver.errors import Closed, ReplayError, Unreachable, WaitTimeout
 from rbserver.table import system
@@ -10,6 +12,16 @@ from rbserver.table.attachment import CLOSED
 from rbserver.wire.channel import Channel, Target
 
 _inherited: list[object] = []  # A forked child must neither use nor free its parent's sockets.
+
+_HURRIED_S = 0.5
+
+
+def interruption() -> KeyboardInterrupt | None:
+    """The Ctrl-C that this thread is handling, or that has ended the program."""
+    error = sys.exception()
+    if error is None and not threading.main_thread().is_alive():
+        error = getattr(sys, "last_value", None)
+    return error if isinstance(error, KeyboardInterrupt) else None
 
 
 class _Seat:
@@ -103,19 +115,33 @@ class Seats:
             self.flush(timeout, ended_only=True)
 
     def close(self, timeout: float) -> None:
-        """Raises if pipelined writes could not be stored, and closes all the same."""
+        """Raises if pipelined writes could not be stored, and closes all the same. After Ctrl-C
+        it hardly waits, and warns instead."""
         if self._target.closed:
             return
+        interrupt = interruption()
         try:
             if own := getattr(self._local, "seat", None):
                 own.report_failure()
-            self.flush(timeout)
-        except WaitTimeout:
+            self.flush(min(timeout, _HURRIED_S) if interrupt else timeout)
+        except KeyboardInterrupt as error:
+            interrupt = error
+            raise
+        except (WaitTimeout, Unreachable) as error:
+            if interrupt and any(seat.channel.pipelining for seat in self._seats):
+                return
+            if isinstance(error, Unreachable):
+                raise
             raise Unreachable(
                 "The table still held back pipelined writes when the handle was closed, so they "
                 "may or may not have been stored. Call flush() first, with a longer timeout."
             ) from None
         finally:
+            rows = sum(seat.channel.unconfirmed_rows for seat in self._seats)
             self._target.closed = CLOSED
             for seat in self._seats:
                 self._unseat(seat)
+            if interrupt and rows:
+                news = f"Up to {rows:,} pipelined rows were not stored: Ctrl-C closed their handle."
+                interrupt.add_note(news)
+                warnings.warn(news, stacklevel=1)

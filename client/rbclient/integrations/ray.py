@@ -21,6 +21,7 @@ from rbserver.service import config as configs
 from rbserver.service import handover, launch
 from rbserver.service.sweeper import Sweeper
 from rbserver.shards.members import MAX_SHARDS, PATIENCE_S, Locator
+from rbserver.table import system
 from rbserver.table.interface import WholeTable
 from rbserver.wire import keys, messages
 from rbserver.wire.address import Address, Endpoint, parse
@@ -46,6 +47,7 @@ class _Place(NamedTuple):
     local: str
     tcp: str
     pid: int
+    machine: str
 
 
 class _Keeper:
@@ -93,7 +95,11 @@ class _Keeper:
                 return self._failure or StorageError("This shard has been stopped.")
             node = ray.get_runtime_context().get_node_id()
             return _Place(
-                node, self._server.address, str(self._server.tcp_address), self._server.pid
+                node,
+                self._server.address,
+                str(self._server.tcp_address),
+                self._server.pid,
+                system.machine(),
             )
 
     def describe(self) -> tuple[int, keys.ClientKey]:
@@ -162,6 +168,10 @@ class _ActorLocator(Locator):
         self, place: _Place, table: str | None, pipeline: bool
     ) -> tuple[WholeTable, str]:
         is_here = ray.is_initialized() and ray.get_runtime_context().get_node_id() == place.node
+        # Under Ray Client, that is the head node's id, wherever this process runs.
+        is_here &= place.machine == system.machine() and os.path.exists(
+            Address.parse(place.local).tables
+        )
         address = parse(place.local if is_here else place.tcp)
         return attach(address, table, self.key, pipeline, PATIENCE_S, PATIENCE_S)
 
@@ -194,6 +204,8 @@ class Shards:
     def stop(self) -> None:
         """Stop the servers, after their last snapshots, and end the actors."""
         failures = []
+        for actor in self.actors:
+            _running.discard(actor)
         for stopping in [actor.stop.remote() for actor in self.actors]:
             with contextlib.suppress(ray.exceptions.RayActorError):
                 failures.append(ray.get(stopping))
@@ -210,6 +222,9 @@ class Shards:
 
     def __repr__(self) -> str:
         return f"<{len(self._locators)} shards named {self.name!r}>"
+
+
+_running: set[Any] = set()  # Ray ends an actor, even a named one, when its handles are dropped.
 
 
 def _require_ray() -> None:
@@ -260,7 +275,9 @@ def serve(
                 actor = keeper.options(
                     name=_actor_name(name, number), scheduling_strategy=strategy
                 ).remote(handover.encode(loaded), f"ray-{run}", number, count, made)
-            except ray.exceptions.ActorAlreadyExistsError:
+            except ValueError as error:  # Newer releases of Ray give this a class of its own.
+                if "already" not in str(error):
+                    raise
                 raise StorageError(
                     f"Shards named {name!r} are running already. Stop them, or find() them."
                 ) from None
@@ -275,6 +292,7 @@ def serve(
     except BaseException:
         started.stop()
         raise
+    _running.update(started.actors)
     return started
 
 

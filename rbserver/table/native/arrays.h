@@ -19,15 +19,18 @@ using Shape = std::span<const i64>;
 constexpr dlpack::Type kInt64{dlpack::kInt, 64, 1}, kFloat32{dlpack::kFloat, 32, 1},
     kFloat64{dlpack::kFloat, 64, 1}, kBoolean{dlpack::kBool, 8, 1};
 
-// A contiguous array in host memory. It is valid while the array is alive.
+// An array in host memory. It is valid while the array is alive.
 struct View {
   char* data;
   dlpack::Type type;
   int ndim;
+  bool dense, read_only;
   i64 dims[pool::kMaxDims];
+  i64 strides[pool::kMaxDims];  // In bytes, and set only if it is not dense.
   size_t elements;
 
   Shape shape() const { return {dims, static_cast<size_t>(ndim)}; }
+  size_t item_bytes() const { return type.bits * type.lanes / 8; }
 };
 
 // Keeps a Python buffer mapped for as long as a kernel can reach it.
@@ -60,7 +63,7 @@ struct DType {
 // The array libraries that Python has loaded. These references last as long as the process.
 struct Libraries {
   PyTypeObject *ndarray = nullptr, *numpy_scalar = nullptr, *tensor = nullptr, *parameter = nullptr;
-  nb::handle numpy_empty, is_neg, is_conj, storage, storage_start, storage_bytes;
+  nb::handle numpy_empty, is_neg, is_conj, storage, storage_start, storage_bytes, requires_grad;
   const dlpack::Exchange* torch = nullptr;
 };
 inline Libraries libraries;
@@ -88,6 +91,7 @@ inline bool use_torch(nb::handle tensor, nb::handle parameter, nb::handle storag
   libraries.storage = nb::object(tensor.attr("untyped_storage")).release();
   libraries.storage_start = nb::object(storage.attr("data_ptr")).release();
   libraries.storage_bytes = nb::object(storage.attr("nbytes")).release();
+  libraries.requires_grad = PyUnicode_InternFromString("requires_grad");
   libraries.torch = table;
   libraries.tensor = keep_type(nb::borrow(tensor));
   libraries.parameter = keep_type(nb::borrow(parameter));
@@ -103,13 +107,12 @@ inline bool set_shape(View& view, int ndim, const auto* dims) {
 }
 
 // A tensor's shape can outlive its memory: FSDP frees storages, and some tensors never have any.
-inline bool within_storage(nb::handle tensor, const View& view) {
+inline bool within_storage(nb::handle tensor, const char* data, size_t bytes) {
   try {
     const nb::object storage = libraries.storage(tensor);
     const auto start = nb::cast<uintptr_t>(libraries.storage_start(storage));
     const auto size = nb::cast<size_t>(libraries.storage_bytes(storage));
-    const size_t offset = reinterpret_cast<uintptr_t>(view.data) - start;
-    const size_t bytes = view.elements * (view.type.bits * view.type.lanes / 8);
+    const size_t offset = reinterpret_cast<uintptr_t>(data) - start;
     return start != 0 && offset <= size && bytes <= size - offset;
   } catch (const nb::python_error&) {
     return false;
@@ -123,11 +126,23 @@ inline bool view_tensor(nb::handle object, View& view) {
     return false;
   view.type = tensor.type;
   view.data = static_cast<char*>(tensor.data) + tensor.byte_offset;
+  view.dense = true, view.read_only = false;
   if (view.elements == 0) return true;
-  if (!within_storage(object, view)) return false;
-  for (i64 i = tensor.ndim - 1, dense = 1; tensor.strides && i >= 0; dense *= tensor.shape[i--]) {
-    if (tensor.shape[i] != 1 && tensor.strides[i] != dense) return false;
+  u64 dense = view.item_bytes(), extent = dense;
+  for (int i = tensor.ndim - 1; i >= 0; dense *= tensor.shape[i--]) {
+    u64 stride = dense, reach;
+    if (tensor.strides && tensor.shape[i] != 1 &&
+        __builtin_mul_overflow(tensor.strides[i], view.item_bytes(), &stride)) {
+      return false;
+    }
+    view.strides[i] = stride;
+    view.dense &= stride == dense;
+    if (__builtin_mul_overflow(stride, tensor.shape[i] - 1, &reach) ||
+        __builtin_add_overflow(extent, reach, &extent)) {
+      return false;
+    }
   }
+  if (!within_storage(object, view.data, extent)) return false;
   // A lazily negated or conjugated tensor lends memory that does not hold its values.
   if (view.type.code == dlpack::kComplex && libraries.is_conj(object).is(Py_True)) return false;
   return view.type == kBoolean || !libraries.is_neg(object).is(Py_True);
@@ -135,7 +150,7 @@ inline bool view_tensor(nb::handle object, View& view) {
 
 inline bool view_numpy(nb::handle object, View& view) {
   Py_buffer buffer;
-  if (PyObject_GetBuffer(object.ptr(), &buffer, PyBUF_C_CONTIGUOUS | PyBUF_FORMAT) != 0) {
+  if (PyObject_GetBuffer(object.ptr(), &buffer, PyBUF_RECORDS_RO) != 0) {
     return PyErr_Clear(), false;
   }
   const char letter = buffer.format[buffer.format[0] == '='];  // NumPy's mark for unaligned.
@@ -149,17 +164,23 @@ inline bool view_numpy(nb::handle object, View& view) {
   view.data = static_cast<char*>(buffer.buf);
   const bool known =
       code >= 0 && buffer.itemsize <= 16 && set_shape(view, buffer.ndim, buffer.shape);
+  view.dense = PyBuffer_IsContiguous(&buffer, 'C'), view.read_only = buffer.readonly;
+  if (known && !view.dense) std::copy_n(buffer.strides, buffer.ndim, view.strides);
   PyBuffer_Release(&buffer);
   return known;
 }
 
 // Subclasses are declined: they may mean something other than their memory.
-inline bool view_array(nb::handle object, View& view) {
+inline bool view_strided(nb::handle object, View& view) {
   PyTypeObject* type = Py_TYPE(object.ptr());
   if (type == libraries.tensor || type == libraries.parameter) return view_tensor(object, view);
   if (type == libraries.ndarray) return view_numpy(object, view);
   return libraries.numpy_scalar && PyType_IsSubtype(type, libraries.numpy_scalar) &&
          view_numpy(object, view) && view.ndim == 0;
+}
+
+inline bool view_array(nb::handle object, View& view) {
+  return view_strided(object, view) && view.dense;
 }
 
 inline bool view_ids(nb::handle ids, View& view) {
@@ -178,7 +199,13 @@ nb::object make_array(bool as_torch, const DType& dtype, Shape lead, Shape rest,
     for (size_t i = 0; i < ndim; ++i) {
       PyTuple_SET_ITEM(shape.ptr(), i, nb::int_(dim(i)).release().ptr());
     }
-    nb::object array = libraries.numpy_empty(shape, dtype.numpy);
+    nb::object array = nb::steal(PyObject_CallFunctionObjArgs(
+        libraries.numpy_empty.ptr(), shape.ptr(), dtype.numpy.ptr(), nullptr));
+    if (!array && PyErr_ExceptionMatches(PyExc_MemoryError)) {
+      PyErr_Clear();
+      throw std::bad_alloc();
+    }
+    if (!array) throw nb::python_error();
     Py_buffer buffer;
     if (PyObject_GetBuffer(array.ptr(), &buffer, PyBUF_WRITABLE) != 0) throw nb::python_error();
     data = static_cast<T*>(buffer.buf);

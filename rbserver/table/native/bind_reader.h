@@ -1,12 +1,12 @@
 // The binding of Reader. _native.pyi documents it.
 #pragma once
 
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "arrays.h"
-#include "samplers.h"
+#include "read_calls.h"
 
 namespace rb {
 
@@ -50,15 +50,14 @@ inline void bind_reader(nb::module_& module) {
                                                  : Pad::kNone;
            })
       .def("set_n_step",
-           [](Reader& reader, u32 steps, double gamma, size_t reward_field, bool reward_is_double,
+           [](Reader& reader, u32 steps, double gamma, std::vector<std::pair<size_t, bool>> rewards,
               const ScalarArgs& terminated, const ScalarArgs& truncated,
               std::vector<bool> from_last) {
              WindowSpec& window = reader.window;
              window.kind = WindowSpec::kNStep;
              window.length = steps;
              window.gamma = gamma;
-             window.reward_field = reward_field;
-             window.reward_is_double = reward_is_double;
+             window.rewards = std::move(rewards);
              window.terminated = scalar(terminated);
              window.truncated = scalar(truncated);
              window.from_last_step = std::move(from_last);
@@ -77,17 +76,29 @@ inline void bind_reader(nb::module_& module) {
              reader.window.final_step = final_step;
              reader.window.achieved = std::move(achieved);
            })
-      .def("after_fork", [](Reader& reader) { new (&reader.pass_mutex) std::mutex; })
+      .def("after_fork",
+           [](Reader& reader) {
+             new (&reader.mutex) Reader::Mutex;
+             std::ignore = reader.remainder.release();  // Another thread may have been changing it.
+           })
+      .def_prop_ro("knows_episodes",
+                   [](const Reader& reader) { return reader.has_remainder.load(); })
+      .def("forget_episodes",
+           [](Reader& reader) {
+             const auto lock = calls::lock_with_gil(reader);
+             reader.remainder.reset();
+             reader.has_remainder = false;
+           })
       .def_prop_rw(
           "state",
           [](Reader& reader) {
-            const std::lock_guard lock(reader.pass_mutex);
+            const auto lock = calls::lock_with_gil(reader);
             const Pass& pass = reader.pass;
             return ReaderState{reader.calls.load(), pass.number, pass.size, pass.position,
                                pass.floor};
           },
           [](Reader& reader, const ReaderState& state) {
-            const std::lock_guard lock(reader.pass_mutex);
+            const auto lock = calls::lock_with_gil(reader);
             Pass& pass = reader.pass;
             std::tie(std::ignore, pass.number, pass.size, pass.position, pass.floor) = state;
             reader.calls = std::get<0>(state);

@@ -1,6 +1,8 @@
 // Between arrays and the raw frames of a message, in which they lie one after another.
 #pragma once
 
+#include <nanobind/stl/vector.h>
+
 #include "columns.h"
 #include "copy.h"
 #include "gil.h"
@@ -32,6 +34,40 @@ class Codec {
     if (first < columns_.size()) frames.append(joined(inputs, first, columns_.size()));
     for (const i64 size : inputs.lead()) lead.append(size);
     return nb::make_tuple(lead, frames);
+  }
+
+  // The batch axes' sizes, if the leaves fit just as they are; or None.
+  nb::object lead_of(const nb::list& leaves, int axes) const {
+    Inputs inputs;
+    if (!inputs.match(columns_, leaves, axes, false) || inputs.converted()) return nb::none();
+    return nb::cast(std::vector(inputs.lead().begin(), inputs.lead().end()));
+  }
+
+  // Each of `rows` is a list of leaves with `axes` batch axes. Returns the columns in their carrier
+  // types, with the rows along a new first axis; or None unless all of them fit.
+  nb::object stack(const nb::list& rows, int axes) const {
+    nb::list arrays;
+    std::vector<i64> lead;
+    std::vector<char*> to(columns_.size());
+    for (const nb::handle row : rows) {
+      Inputs inputs;
+      if (!nb::isinstance<nb::list>(row) ||
+          !inputs.match(columns_, nb::borrow<nb::list>(row), axes, false)) {
+        return nb::none();
+      }
+      if (lead.empty()) {
+        lead.push_back(rows.size());
+        lead.insert(lead.end(), inputs.lead().begin(), inputs.lead().end());
+        for (size_t i = 0; i < to.size(); ++i) {
+          arrays.append(make_array(false, columns_[i].dtype, lead, columns_[i].shape, to[i]));
+        }
+      }
+      if (!std::ranges::equal(inputs.lead(), Shape(lead).subspan(1))) return nb::none();
+      for (size_t i = 0; i < to.size(); ++i) {
+        to[i] = std::copy_n(inputs.pointers()[i], columns_[i].bytes(inputs.lead()), to[i]);
+      }
+    }
+    return arrays;
   }
 
   // Returns copies of the columns, or None unless the frame holds exactly them.

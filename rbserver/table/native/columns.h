@@ -1,12 +1,10 @@
 // Matching the leaves of a write to the table's fields.
 #pragma once
 
-#include <cmath>
-#include <memory>
 #include <optional>
 #include <vector>
 
-#include "arrays.h"
+#include "conversions.h"
 
 namespace rb {
 
@@ -28,7 +26,7 @@ struct Column {
   // Whether `array` has exactly this type and shape; if so, `data` is its memory.
   bool holds(nb::handle array, Shape lead, char*& data) const {
     View view;
-    if (!view_array(array, view) || view.type != dtype.type ||
+    if (!view_array(array, view) || view.read_only || view.type != dtype.type ||
         view.shape().size() != lead.size() + shape.size() ||
         !std::ranges::equal(view.shape().first(lead.size()), lead) ||
         !std::ranges::equal(view.shape().subspan(lead.size()), shape)) {
@@ -68,7 +66,7 @@ class Inputs {
       const nb::handle leaf = PyList_GET_ITEM(leaves.ptr(), i);
       const dlpack::Type wanted = columns[i].dtype.type;
       View view;
-      if (!view_number(leaf, wanted, view) && !view_array(leaf, view)) return false;
+      if (!converter_.view(leaf, view)) return false;
       if (view.ndim < axes || !std::ranges::equal(view.shape().subspan(axes), columns[i].shape)) {
         return false;
       }
@@ -76,7 +74,7 @@ class Inputs {
       if (!std::equal(lead_, lead_ + axes, view.dims)) return false;
       const bool carried = carriers && view.type.code == dlpack::kUnsigned &&
                            view.type.bits == wanted.bits * wanted.lanes;
-      if (view.type != wanted && !carried && !narrow(view, wanted)) return false;
+      if (!converter_.bring_to(carried ? view.type : wanted, view)) return false;
       pointers_[i] = view.data;
     }
     return true;
@@ -84,61 +82,13 @@ class Inputs {
 
   const char* const* pointers() const { return pointers_.data(); }
   Shape lead() const { return {lead_, axes_}; }
+  bool converted() const { return converter_.changed(); }
 
  private:
-  char* scratch(size_t bytes) {
-    if (bytes <= 8 && small_used_ < std::size(small_)) {
-      return reinterpret_cast<char*>(&small_[small_used_++]);
-    }
-    return large_.emplace_back(new char[bytes]).get();
-  }
-
-  template <class T>
-  bool hold(T value, dlpack::Type type, View& view) {
-    view.data = scratch(sizeof value);
-    std::memcpy(view.data, &value, sizeof value);
-    view.type = type;
-    view.ndim = 0;
-    view.elements = 1;
-    return true;
-  }
-
-  bool view_number(nb::handle leaf, dlpack::Type wanted, View& view) {
-    PyObject* object = leaf.ptr();
-    if (PyFloat_CheckExact(object)) return hold(PyFloat_AS_DOUBLE(object), kFloat64, view);
-    const bool is_bool = PyBool_Check(object);
-    if (is_bool && wanted == kBoolean) return hold(object == Py_True, kBoolean, view);
-    if (!is_bool && !PyLong_CheckExact(object)) return false;
-    int overflow;
-    const i64 value = PyLong_AsLongLongAndOverflow(object, &overflow);
-    if (overflow) return false;
-    const bool exact_as_float = value >= -(1 << 24) && value <= 1 << 24;
-    if (wanted.code == dlpack::kFloat && exact_as_float) return hold<double>(value, kFloat64, view);
-    return hold(value, kInt64, view);
-  }
-
-  // Environments give float64 and tables hold float32, too often to leave to Python.
-  bool narrow(View& view, dlpack::Type wanted) {
-    if (view.type != kFloat64 || wanted != kFloat32) return false;
-    char* narrowed = scratch(view.elements * sizeof(float));
-    bool overflow = false;
-    for (size_t i = 0; i < view.elements; ++i) {
-      double wide;
-      std::memcpy(&wide, view.data + i * sizeof wide, sizeof wide);
-      const float value = wide;
-      overflow |= std::isinf(value) && !std::isinf(wide);
-      std::memcpy(narrowed + i * sizeof value, &value, sizeof value);
-    }
-    view.data = narrowed;
-    return !overflow;
-  }
-
+  Converter converter_;
   std::vector<const char*> pointers_;
   i64 lead_[2] = {};
   size_t axes_ = 0;
-  u64 small_[16];
-  size_t small_used_ = 0;
-  std::vector<std::unique_ptr<char[]>> large_;
 };
 
 }  // namespace rb

@@ -6,7 +6,7 @@
 
 namespace rb::dlpack {
 
-enum Code : uint8_t { kInt = 0, kUnsigned = 1, kFloat = 2, kComplex = 5, kBool = 6 };
+enum Code : uint8_t { kInt = 0, kUnsigned = 1, kFloat = 2, kBFloat = 4, kComplex = 5, kBool = 6 };
 constexpr int32_t kCpu = 1;
 
 struct Type {

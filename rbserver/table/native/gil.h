@@ -4,6 +4,7 @@
 #include <nanobind/nanobind.h>
 
 #include <exception>
+#include <utility>
 
 #include "os.h"
 
@@ -36,8 +37,23 @@ class LongWork {
     if (!thread_) thread_ = PyEval_SaveThread();
   }
 
+  // As `begin`. Called often enough, it also runs Python's signal handlers, and throws their
+  // errors.
+  void go_on() {
+    constexpr i64 kEveryMs = 100;
+    begin();
+    const i64 now = os::coarse_clock_ms();
+    if (!checked_ms_) checked_ms_ = now;
+    if (now - checked_ms_ < kEveryMs) return;
+    parking_at_exit([&] { PyEval_RestoreThread(std::exchange(thread_, nullptr)); });
+    if (parking_at_exit(PyErr_CheckSignals) != 0) throw nb::python_error();
+    checked_ms_ = 0;
+    begin();
+  }
+
  private:
   PyThreadState* thread_ = nullptr;
+  i64 checked_ms_ = 0;
 };
 
 }  // namespace rb

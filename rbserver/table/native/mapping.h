@@ -12,7 +12,10 @@ class Mapping {
   // `fd` is -1 for private zeros. `coherent` says that writing to the file is as good as storing.
   Mapping(size_t size, int fd, bool in_memory, bool coherent)
       : start_(os::map(size, fd, in_memory)), size_(size) {
-    if (!start_) throw PyErr_SetFromErrno(PyExc_OSError), nb::python_error();
+    if (!start_) {
+      PyErr_SetFromErrno(PyExc_OSError);
+      throw nb::python_error();
+    }
     if (coherent) fd_ = os::duplicate(fd);
   }
   Mapping(const Mapping&) = delete;

@@ -75,6 +75,8 @@ void bind_codec(nb::module_& module) {
              new (self) Codec(columns_of(fields));
            })
       .def("pack", &Codec::pack)
+      .def("lead_of", &Codec::lead_of)
+      .def("stack", &Codec::stack)
       .def("unpack", &Codec::unpack)
       .def("interleave", &Codec::interleave);
   module.def("deal", &deal_places);
@@ -109,12 +111,22 @@ void bind_statuses(nb::module_& module) {
   for (const auto& [name, status] : statuses) module.attr(name) = static_cast<int>(status);
 }
 
+void explain_bad_alloc(const std::exception_ptr& thrown, void*) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const std::bad_alloc&) {
+    const nb::object error = nb::module_::import_("rbserver.errors").attr("out_of_memory")();
+    PyErr_SetObject(error.type().ptr(), error.ptr());
+  }
+}
+
 }  // namespace
 }  // namespace rb
 
 NB_MODULE(_native, module) {
   using namespace rb;
   nb::set_leak_warnings(false);  // Daemon threads and module globals may hold tables at exit.
+  nb::register_exception_translator(explain_bad_alloc);
   module.attr("MAX_CLIENTS") = kMaxClients;
   module.def("use_torch", &use_torch);
   module.def("zero_tensor", [] {

@@ -39,21 +39,56 @@ class Places {
   std::vector<size_t> listed_;
 };
 
+// The caller's own arrays, for the fields that a read wants.
+class Offer {
+ public:
+  // Of a list, those that fit exactly are taken. A tuple is taken whole or not at all, and only if
+  // it needs no other check.
+  bool read(nb::handle out, const std::vector<Column>& columns, const Places& places, Shape lead,
+            bool as_torch) {
+    if (out.is_none()) return true;
+    const bool whole = PyTuple_Check(out.ptr());
+    arrays_.reserve(places.size()), data_.reserve(places.size());
+    for (const nb::handle array : out) {
+      if (arrays_.size() == places.size()) return !whole;
+      char* data = nullptr;
+      const bool fits = columns[places[arrays_.size()]].holds(array, lead, data);
+      if (whole && !(fits && is_plain(array, as_torch))) return false;
+      arrays_.push_back(fits ? nb::borrow(array) : nb::object());
+      data_.push_back(data);
+    }
+    if (!whole) return true;
+    std::vector<char*> sorted = data_;
+    std::ranges::sort(sorted);
+    return arrays_.size() == places.size() && std::ranges::adjacent_find(sorted) == sorted.end();
+  }
+
+  // Null if there is none for that place.
+  nb::object take(size_t place, char*& data) const {
+    if (place >= arrays_.size()) return {};
+    return data = data_[place], arrays_[place];
+  }
+
+ private:
+  static bool is_plain(nb::handle array, bool as_torch) {
+    if (Py_TYPE(array.ptr()) != (as_torch ? libraries.tensor : libraries.ndarray)) return false;
+    return !as_torch || nb::getattr(array, libraries.requires_grad).is(Py_False);
+  }
+
+  std::vector<nb::object> arrays_;
+  std::vector<char*> data_;
+};
+
 struct Outputs {
-  // A field goes into its array of `out`, a list or None, if that fits exactly.
   Outputs(const Ring& ring, const std::vector<Column>& columns, const Places& places, Shape lead,
-          bool as_torch, nb::handle out)
+          bool as_torch, const Offer& offer)
       : pointers(columns.size()), as_torch(as_torch) {
-    const size_t offered = out.is_none() ? 0 : nb::len(out);
     for (size_t i = 0; i < places.size(); ++i) {
       const Column& column = columns[places[i]];
       char*& pointer = pointers[places[i]];
       batch.row_bytes += ring.fields[places[i]].bytes;
-      if (i < offered && column.holds(nb::object(out[i]), lead, pointer)) {
-        arrays.append(out[i]);
-      } else {
-        arrays.append(make_array(as_torch, column.dtype, lead, column.shape, pointer));
-      }
+      const nb::object own = offer.take(i, pointer);
+      arrays.append(own ? own : make_array(as_torch, column.dtype, lead, column.shape, pointer));
     }
     batch.columns = pointers.data();
     batch.has_every_field = places.every_field();

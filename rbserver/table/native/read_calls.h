@@ -7,9 +7,14 @@
 
 namespace rb::calls {
 
+inline std::unique_lock<Reader::Mutex> lock_with_gil(Reader& reader) {
+  LongWork work(0);
+  return reader.lock([&] { work.begin(); });
+}
+
 // `labelled` outputs have slots and row ids after the fields.
 inline Outputs make_outputs(Kernel& self, const Places& places, Shape lead, bool labelled,
-                            bool as_torch, nb::handle out = nb::none()) {
+                            bool as_torch, const Offer& out = {}) {
   Outputs outputs(self.ring, self.columns, places, lead, as_torch, out);
   outputs.batch.from_disk = self.on_disk && self.coldness.cold();
   if (labelled) {
@@ -19,8 +24,13 @@ inline Outputs make_outputs(Kernel& self, const Places& places, Shape lead, bool
   return outputs;
 }
 
+inline bool pass_is_over(Kernel& self, Reader& reader) {
+  const auto lock = lock_with_gil(reader);
+  return reader.pass.over(self.ring, reader.world_size);
+}
+
 inline nb::object take(Kernel& self, const Reader& reader, const Places& places, i64 count,
-                       bool want_info, bool as_torch, nb::handle out) {
+                       bool want_info, bool as_torch, const Offer& out) {
   if (count > self.queue()->limit) return fail(kTooLarge);
   Outputs outputs = make_outputs(self, places, {&count, 1}, want_info, as_torch, out);
   outputs.batch.threads = reader.threads;
@@ -34,12 +44,13 @@ inline nb::object take(Kernel& self, const Reader& reader, const Places& places,
   return outputs.arrays;
 }
 
-// The fields go into those arrays of `out`, unless that is None, which fit exactly.
+// The fields go into the arrays of `given`, which is None or an Offer.
 // Returns the fields at `wanted`, then with `want_info`: slots, row ids, weights (if
 // prioritized), and the window's own (mask and anchor ids, discounts, or which are relabelled).
 // With `one_pass`, the rows filled come last, or the list is empty if the pass was over.
 inline nb::object sample(Kernel& self, Reader& reader, nb::handle wanted, i64 count, double beta,
-                         bool one_pass, bool paced, bool want_info, bool as_torch, nb::handle out) {
+                         bool one_pass, bool paced, bool want_info, bool as_torch,
+                         nb::handle given) {
   if (const Status status = self.ready()) return fail(status);
   const bool prioritized = reader.kind == Reader::kPrioritized;
   Places places;
@@ -47,14 +58,16 @@ inline nb::object sample(Kernel& self, Reader& reader, nb::handle wanted, i64 co
       !places.read(wanted, self.columns.size())) {
     return fail(kMismatch);
   }
-  if (self.queue()) return take(self, reader, places, count, want_info, as_torch, out);
-  if (one_pass && reader.pass_is_over(self.ring)) return nb::list();
-  if (const Status status = flow::admit_sample(self.ring, paced)) return fail(status);
-
   const WindowSpec& window = reader.window;
   const bool slices = window.kind == WindowSpec::kSlice;
   const i64 dims[] = {count, static_cast<i64>(window.length)};
   const Shape each_row(dims, slices ? 2 : 1), each_draw(dims, 1);
+  Offer out;
+  if (!out.read(given, self.columns, places, each_row, as_torch)) return fail(kMismatch);
+  if (self.queue()) return take(self, reader, places, count, want_info, as_torch, out);
+  if (one_pass && pass_is_over(self, reader)) return nb::list();
+  if (const Status status = flow::admit_sample(self.ring, paced)) return fail(status);
+
   Outputs outputs = make_outputs(self, places, each_row, want_info, as_torch, out);
   outputs.batch.threads = reader.threads;
   if (want_info && prioritized) outputs.add(self.float32, each_draw, outputs.batch.masses);
@@ -76,6 +89,7 @@ inline nb::object sample(Kernel& self, Reader& reader, nb::handle wanted, i64 co
                                                        : count * rows_each * outputs.row_cost());
     const i64 disk_reads = self.on_disk ? os::disk_reads() : 0;
     request.before_long_work = [&work] { work.begin(); };
+    request.go_on = [&work] { work.go_on(); };
     status = sample_rows(self.ring, prioritized ? self.tree() : nullptr, reader, outputs.batch,
                          request, beta);
     if (self.on_disk) self.coldness.note(os::disk_reads() != disk_reads);
@@ -102,8 +116,8 @@ inline nb::object read(Kernel& self, nb::handle slots, bool as_torch) {
       make_outputs(self, Places::all(self.columns.size()), view.shape(), false, as_torch);
   size_t whole;
   {
-    const LongWork work(draws.size() * self.row_cost());
-    whole = read_slots(self.ring, draws, outputs.batch);
+    LongWork work(draws.size() * self.row_cost());
+    whole = read_slots(self.ring, draws, outputs.batch, [&] { work.go_on(); });
   }
   if (whole == draws.size()) return outputs.arrays;
   const u64 slot = draws[whole].slot;

@@ -10,6 +10,7 @@
 #include "flow.h"
 #include "hindsight.h"
 #include "random.h"
+#include "remainder.h"
 
 namespace rb {
 
@@ -42,11 +43,19 @@ struct Reader {
   bool shuffle = true;
   u64 rank = 0, world_size = 1;
   Pass pass;
-  std::mutex pass_mutex;  // Between this process's threads only.
 
-  bool pass_is_over(const Ring& ring) {
-    const std::lock_guard lock(pass_mutex);
-    return pass.over(ring, world_size);
+  std::unique_ptr<Remainder> remainder;  // For kPrioritized, once slices have been hard to find.
+
+  // For `pass` and `remainder`, between this process's threads. Its holder may run a signal
+  // handler, and so needs the GIL: `before_waiting` must let go of that.
+  using Mutex = std::recursive_mutex;
+  Mutex mutex;
+  atomic<bool> has_remainder = false;
+
+  std::unique_lock<Mutex> lock(const auto& before_waiting) {
+    std::unique_lock held(mutex, std::try_to_lock);
+    if (!held) before_waiting(), held.lock();
+    return held;
   }
 };
 
@@ -54,9 +63,21 @@ struct Request {
   size_t count;
   bool one_pass;  // Stop short when the pass ends, instead of running on into the next.
   std::function<void()> before_long_work;
-  u64 number = 0;     // Among the reader's calls; it picks the random sequence.
-  size_t filled = 0;  // Out.
+  std::function<void()> go_on = {};  // As that, and it throws if a signal has ended the call.
+  u64 number = 0;                    // Among the reader's calls; it picks the random sequence.
+  size_t filled = 0;                 // Out.
 };
+
+template <class Undo>
+struct OnThrow {
+  Undo undo;
+  const int before = std::uncaught_exceptions();
+  ~OnThrow() {
+    if (std::uncaught_exceptions() > before) undo();
+  }
+};
+template <class Undo>
+OnThrow(Undo) -> OnThrow<Undo>;
 
 // Why nothing could be drawn, given that no valid row was found.
 inline Status explain_nothing(const Ring& ring, Status otherwise) {
@@ -66,15 +87,32 @@ inline Status explain_nothing(const Ring& ring, Status otherwise) {
   return otherwise;
 }
 
+constexpr u64 kRowsBetweenChecks = 1 << 16, kBytesBetweenChecks = 1 << 20;
+
+template <class Window>
+void scan(const Ring& ring, Window& window, const Request& request, auto found) {
+  for (u64 first = 0, end = ring.length(); first < end; first += kRowsBetweenChecks) {
+    if (first) request.go_on();
+    window.scan(first, std::min(first + kRowsBetweenChecks, end), found);
+  }
+}
+
+// Between the rounds of a batch.
+inline void go_on_if_long(const Batch& batch, const WindowSpec& window, const Request& request) {
+  const size_t bytes = request.filled * window.length * (sizeof(Slot) + batch.row_bytes);
+  if (bytes >= kBytesBetweenChecks || batch.from_disk || window.kind == WindowSpec::kHindsight)
+    request.go_on();
+}
+
 // An exact list of the rows that can be drawn, for when blind draws rarely find one.
 class Candidates {
  public:
   template <class Window>
-  Status find(const Ring& ring, const Tree* tree, Window& window) {
+  Status find(const Ring& ring, const Tree* tree, Window& window, const Request& request) {
     draws_.clear();
     totals_.clear();
     bool any = false;
-    window.scan(ring.length(), [&](u64 slot) {
+    scan(ring, window, request, [&](u64 slot) {
       any = true;
       const u64 word = tree ? tree->leaf_at(slot).load(kRelaxed) : leaf::make(0, 1);
       if (!(leaf::mass(word) > 0)) return;
@@ -98,6 +136,44 @@ class Candidates {
 
 constexpr size_t kDrawsAtOnce = 256;
 
+// Prioritized slices by way of the reader's Remainder, to which each short episode that is met is
+// added. It stops short if draws keep missing for another reason.
+inline void draw_from_remainder(const Ring& ring, const Tree& tree, Reader& reader,
+                                SliceWindow& window, Request& request, Random& random) {
+  const auto lock = reader.lock(request.before_long_work);
+  const auto current = [&]() -> Remainder& {  // A signal handler may have dropped it.
+    if (!reader.remainder || reader.remainder->outdated(ring)) {
+      request.before_long_work();
+      reader.remainder = std::make_unique<Remainder>(ring, tree);
+      reader.has_remainder = true;
+    }
+    return *reader.remainder;
+  };
+  current().catch_up(ring, tree);
+  Draw draws[kDrawsAtOnce];
+  for (u64 misses = 0, learned = 0; request.filled < request.count && misses < 4096;) {
+    Remainder& remainder = current();
+    const size_t wanted = request.count - request.filled;
+    // The more there is to learn, the more draws share the cost of adding up again.
+    const std::span round(draws, std::min(std::max(wanted, learned), kDrawsAtOnce));
+    if (!remainder.draw(tree, random, round)) return;
+    for (const Draw& draw : round) {
+      if (request.filled < request.count &&
+          window.read({&draw, 1}, request.filled) > request.filled) {
+        ++request.filled, misses = 0;
+        continue;
+      }
+      bool ended;
+      const std::span<const Seen> rows = window.short_episode(draw.slot, ended);
+      const bool news = remainder.exclude(ring, rows, ended);
+      learned += news;
+      misses = news ? 0 : misses + 1;
+    }
+    if (learned > kDrawsAtOnce) request.go_on();
+    go_on_if_long(window.batch(), reader.window, request);
+  }
+}
+
 // Independent draws: uniform, or by mass if `tree` is set. Draws that miss are made again, until
 // the misses have cost as much as a scan would.
 template <class Window>
@@ -110,7 +186,17 @@ Status draw_independently(const Ring& ring, const Tree* tree, Reader& reader, Wi
   Draw draws[kDrawsAtOnce];
   double points[kDrawsAtOnce];
   u64 wasted = 0;
+  [[maybe_unused]] bool may_exclude = tree;
   for (int scans = 0; request.filled < request.count;) {
+    if (request.filled) go_on_if_long(window.batch(), reader.window, request);
+    if constexpr (std::is_same_v<Window, SliceWindow>) {
+      const u64 patience = 4096 + 4 * request.count * reader.window.length;
+      if (may_exclude && (reader.has_remainder.load(kRelaxed) || wasted > patience)) {
+        draw_from_remainder(ring, *tree, reader, window, request, random);
+        may_exclude = false;
+        continue;
+      }
+    }
     const size_t count = std::min(request.count - request.filled, kDrawsAtOnce);
     const double total = tree ? tree->total() : 0;
     if (!candidates.empty()) {
@@ -127,11 +213,11 @@ Status draw_independently(const Ring& ring, const Tree* tree, Reader& reader, Wi
     if (hits) scans = 0;
     wasted += (window.rows_visited() - visited) * (count - hits) / count;
     if (wasted > 4096 && reader.hasty) return kContended;
-    if (wasted > 4096) request.before_long_work();
+    if (wasted > 4096) request.go_on();
     if (wasted <= length + 16 || request.filled == request.count) continue;
 
     if (++scans > kFruitlessScans) return kContended;
-    if (const Status status = candidates.find(ring, tree, window)) return status;
+    if (const Status status = candidates.find(ring, tree, window, request)) return status;
     wasted = 0;
   }
   return kOk;
@@ -158,9 +244,10 @@ size_t deal(Reader& reader, Window& window, Draw* draws, size_t count) {
 // waited and ranks which did not stay in step.
 template <class Window>
 Status draw_passes(const Ring& ring, Reader& reader, Window& window, Request& request) {
-  const std::lock_guard lock(reader.pass_mutex);
+  const auto lock = reader.lock(request.before_long_work);
   Pass& pass = reader.pass;
   const Pass before = pass;
+  const OnThrow rewind{[&] { pass = before; }};
   Draw draws[kDrawsAtOnce];
   bool fruitless = false;  // Whether this call began the pass and has had nothing from it.
   while (request.filled < request.count) {
@@ -179,15 +266,16 @@ Status draw_passes(const Ring& ring, Reader& reader, Window& window, Request& re
         fetch(ring, window, {draws, deal(reader, window, draws, wanted)}, request.filled);
     fruitless &= filled == request.filled;
     request.filled = filled;
+    if (filled < request.count) go_on_if_long(window.batch(), reader.window, request);
     if (window.rows_visited() <= request.count * reader.window.length + 4096) continue;
     if (reader.hasty && request.filled < request.count) return pass = before, kContended;
-    request.before_long_work();
+    request.go_on();
   }
   if (request.filled == request.count) return kOk;
   pass = before;
   if (reader.hasty) return kContended;
   u64 windows = 0;
-  window.scan(ring.length(), [&](u64) { ++windows; });
+  scan(ring, window, request, [&](u64) { ++windows; });
   return windows >= reader.world_size ? kContended : explain_nothing(ring, kStarved);
 }
 
@@ -197,12 +285,16 @@ Status draw_with(const Ring& ring, const Tree* tree, Reader& reader, const Batch
   Window window(ring, tree, reader.window, batch);
   request.number = reader.calls.fetch_add(1, kRelaxed);
   window.salt = Random(~reader.seed, request.number).next();
+  const auto give_number_back = [&] {  // So that waiting changes no later draw.
+    u64 taken = request.number + 1;
+    reader.calls.compare_exchange_strong(taken, request.number);
+  };
+  const OnThrow rewind{give_number_back};
   const Status status = reader.kind == Reader::kPasses
                             ? draw_passes(ring, reader, window, request)
                             : draw_independently(ring, tree, reader, window, request);
   if (status == kOk) return meter::ages(ring, window.ages), kOk;
-  u64 taken = request.number + 1;  // Give the number back, so that waiting changes no later draw.
-  reader.calls.compare_exchange_strong(taken, request.number);
+  give_number_back();
   if (window.outdated() || (reader.hasty && status == kContended)) return kContended;
   reader.longest_run = window.longest_run;
   flow::forgive(ring);
@@ -246,15 +338,21 @@ inline Status sample_rows(const Ring& ring, const Tree* tree, Reader& reader, co
 }
 
 // Reads the rows in given slots. Returns the place of the first that holds none, or the count.
-inline size_t read_slots(const Ring& ring, std::span<const Draw> draws, const Batch& batch) {
+inline size_t read_slots(const Ring& ring, std::span<const Draw> draws, const Batch& batch,
+                         const auto& go_on) {
   constexpr int kTries = 64;
   const WindowSpec spec;
   RowWindow window(ring, nullptr, spec, batch);
-  if (batch.from_disk) read_ahead(ring, spec, batch, draws);
-  if (window.read(draws, 0) == draws.size()) return draws.size();
-  for (size_t place = 0; place < draws.size(); ++place) {
-    for (int tries = 0; window.read(draws.subspan(place, 1), place) == place; os::yield()) {
-      if (++tries == kTries) return place;
+  const size_t each = std::max(16 * kBytesBetweenChecks / (64 + batch.row_bytes), kDrawsAtOnce);
+  for (size_t first = 0; first < draws.size(); first += each) {
+    if (first) go_on();
+    const size_t end = std::min(first + each, draws.size());
+    if (batch.from_disk) read_ahead(ring, spec, batch, draws.subspan(first, end - first));
+    if (window.read(draws.subspan(first, end - first), first) == end) continue;
+    for (size_t place = first; place < end; ++place) {
+      for (int tries = 0; window.read(draws.subspan(place, 1), place) == place; os::yield()) {
+        if (++tries == kTries) return place;
+      }
     }
   }
   return draws.size();

@@ -31,6 +31,12 @@ class Tree {
  public:
   static constexpr u64 kFanout = 8;
 
+  struct Node {
+    double sum;
+    u32 least;
+    bool operator==(const Node&) const = default;
+  };
+
   // The leaves, then each level's sums, then each level's minima, all padded to whole groups.
   static size_t bytes_for(u64 capacity) {
     size_t bytes = padded(capacity) * sizeof(u64);
@@ -109,6 +115,10 @@ class Tree {
     return u32(tag - 1) * ring_.capacity + row.slot == u64(row.id) || tag == tag_of(row.id);
   }
   atomic<u64>& leaf_at(u64 slot) const { return leaves_[slot]; }
+  size_t depth() const { return levels_.size(); }
+  Node node(size_t depth, u64 index) const {
+    return {levels_[depth].sums[index].load(kAcquire), levels_[depth].least[index].load(kRelaxed)};
+  }
   double total() const { return levels_.back().sums[0].load(kRelaxed); }
   float least_mass() const { return std::bit_cast<float>(levels_.back().least[0].load(kRelaxed)); }
 
@@ -220,11 +230,6 @@ class Tree {
     atomic<double>* sums;
     atomic<u32>* least;  // The bits of the smallest positive mass below; 0 if there is none.
     u64 count;
-  };
-
-  struct Node {
-    double sum;
-    u32 least;
   };
 
   static u64 padded(u64 count) { return (count + kFanout - 1) / kFanout * kFanout; }

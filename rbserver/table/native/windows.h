@@ -3,8 +3,9 @@
 //   read(draws, place)  copies the windows of those draws that are valid to consecutive places
 //                       of the batch, and returns the next free place
 //   fits(slot)          whether a window can be read there, without copying
-//   scan(length, found) calls `found` with every such slot, visiting each row a bounded number of
-//                       times
+//   scan(first, end, found)
+//                       over all ranges of slots, calls `found` with every such slot, visiting each
+//                       row a bounded number of times
 #pragma once
 
 #include <utility>
@@ -32,8 +33,7 @@ struct WindowSpec {
 
   // For kNStep.
   double gamma = 1;
-  size_t reward_field = 0;
-  bool reward_is_double = false;
+  std::vector<std::pair<size_t, bool>> rewards;  // Each field, and whether it holds doubles.
   Scalar terminated, truncated;  // With no `terminated`, any end that is no truncation is one.
   std::vector<bool> from_last_step;
 
@@ -56,10 +56,8 @@ struct WindowSpec {
     for (const auto& [i, element] : fillers) {
       suited &= i < fields.size() && element.size() && fields[i].bytes % element.size() == 0;
     }
-    if (kind == kNStep) {
-      suited &= from_last_step.size() == fields.size() && reward_field < fields.size() &&
-                !fields[reward_field].frames;
-    }
+    if (kind == kNStep) suited &= from_last_step.size() == fields.size();
+    for (const auto& [i, _] : rewards) suited &= i < fields.size() && !fields[i].frames;
     if (kind == kHindsight) suited &= achieved.size() == fields.size() && ratio >= 0 && ratio <= 1;
     for (size_t i = 0; suited && kind == kHindsight && i < fields.size(); ++i) {
       suited = achieved[i] < 0 ||
@@ -109,8 +107,8 @@ class WindowBase {
   }
 
   template <class Found>
-  void scan(u64 length, Found found) {
-    for (u64 slot = 0; slot < length; ++slot) {
+  void scan(u64 first, u64 end, Found found) {
+    for (u64 slot = first; slot < end; ++slot) {
       if (fits(slot)) found(slot);
     }
   }
@@ -229,9 +227,9 @@ class RowWindow : public WindowBase {
   bool fits(u64) const { return true; }
 
   template <class Found>
-  void scan(u64 length, Found found) const {
+  void scan(u64 first, u64 end, Found found) const {
     Seen seen;
-    for (u64 slot = 0; slot < length; ++slot) {
+    for (u64 slot = first; slot < end; ++slot) {
       if (ring_.see(slot, oldest_, seen)) found(slot);
     }
   }
@@ -316,21 +314,31 @@ class SliceWindow : public WindowBase {
   }
 
   template <class Found>
-  void scan(u64 length, Found found) {
-    for (u64 slot = 0; slot < length; ++slot) {
+  void scan(u64 first, u64 end, Found found) {
+    for (u64 slot = first; slot < end; ++slot) {
       Step at;
       if (!walker_.load(slot, at)) continue;
       Step before = at;
       const Hop start = walker_.back(before);
       if (start == kMoved) continue;
-      const Hop end = collect(at, ring_.capacity);
+      const Hop last = collect(at, ring_.capacity);
       const size_t run = rows_.size();
       longest_run = std::max<u64>(longest_run, run);
-      const bool whole = spec_.pad == Pad::kShort && start == kEdge && end == kEdge;
+      const bool whole = spec_.pad == Pad::kShort && start == kEdge && last == kEdge;
       size_t anchors = run >= spec_.length ? run - spec_.length + 1 : whole;
       if (spec_.pad == Pad::kTail || (tree_ && anchors)) anchors = run;
       for (size_t i = 0; i < anchors; ++i) found(rows_[i].slot);
     }
+  }
+
+  // For a prioritized window: the rows around `slot`, if they are too few for a slice, and whether
+  // they are a whole episode.
+  std::span<const Seen> short_episode(u64 slot, bool& whole) {
+    Step at;
+    whole = false;
+    if (!walker_.load(slot, at) || find_rows(at)) return {};
+    whole = between_edges_;
+    return rows_;
   }
 
  private:
@@ -367,6 +375,7 @@ class SliceWindow : public WindowBase {
     }
     std::reverse(rows_.begin() + ahead, rows_.end());
     std::rotate(rows_.begin(), rows_.begin() + ahead, rows_.end());
+    between_edges_ = start == kEdge && end == kEdge;
     return rows_.size() == spec_.length || (may_be_whole && start == kEdge);
   }
 
@@ -407,6 +416,7 @@ class SliceWindow : public WindowBase {
   }
 
   size_t copied_ = 0;  // Of `rows_`.
+  bool between_edges_ = false;
 };
 
 // The drawn row, with the rewards of up to n steps summed and the outcome of the last of them.
@@ -430,7 +440,9 @@ class NStepWindow : public WindowBase {
       const Seen& source = spec_.from_last_step[i] ? rows_.back() : rows_.front();
       gather_field(ring_, ring_.fields[i], &source, 1, batch_.columns[i], place);
     }
-    spec_.reward_is_double ? sum_rewards<double>(place) : sum_rewards<float>(place);
+    for (const auto& [i, doubles] : spec_.rewards) {
+      doubles ? sum_rewards<double>(i, place) : sum_rewards<float>(i, place);
+    }
     const char* last = ring_.row(at.seen.slot);
     const bool terminated = spec_.terminated.bytes ? spec_.terminated.read(last) != 0
                                                    : at.ends && !spec_.truncated.read(last);
@@ -441,10 +453,10 @@ class NStepWindow : public WindowBase {
   }
 
   template <class Real>
-  void sum_rewards(size_t place) const {
-    const Field& field = ring_.fields[spec_.reward_field];
-    if (!batch_.columns[spec_.reward_field]) return;
-    char* out = batch_.columns[spec_.reward_field] + place * field.bytes;
+  void sum_rewards(size_t column, size_t place) const {
+    const Field& field = ring_.fields[column];
+    if (!batch_.columns[column]) return;
+    char* out = batch_.columns[column] + place * field.bytes;
     for (size_t at = 0; at + sizeof(Real) <= field.bytes; at += sizeof(Real)) {
       double sum = 0, weight = 1;
       Real value;

@@ -1,6 +1,9 @@
 // Python's calls that change rows: each checks its arguments, and then does the work.
 #pragma once
 
+#include <functional>
+#include <numeric>
+
 #include "kernel.h"
 #include "outputs.h"
 #include "update.h"
@@ -30,24 +33,27 @@ struct Priorities {
   std::vector<float> masses;
 };
 
-// Takes floats of shape `shape`, with or without a last axis of one.
+// Takes one number, or numbers of shape `shape`, with or without a last axis of one.
 inline Status read_priorities(Kernel& self, nb::handle priority, Shape shape, Priorities& out) {
   View view;
-  if (!self.tree() || !view_array(priority, view)) return kMismatch;
+  Converter converter;
+  if (!self.tree() || !converter.view(priority, view)) return kMismatch;
   if (view.ndim == std::ssize(shape) + 1 && view.shape().back() == 1) --view.ndim;
-  const bool wide = view.type == kFloat64;
-  if ((!wide && view.type != kFloat32) || !std::ranges::equal(view.shape(), shape))
+  if (view.ndim && !std::ranges::equal(view.shape(), shape)) return kMismatch;
+  const size_t count = std::reduce(shape.begin(), shape.end(), i64{1}, std::multiplies{});
+  const cast::Real* real = cast::find(view.type);
+  out.values.resize(count);
+  out.masses.resize(count);
+  if (!count) return kOk;
+  if (!real || !converter.bring_to(view.type, view) ||
+      !real->widen(view.data, view.elements, out.values.data())) {
     return kMismatch;
-  out.values.resize(view.elements);
-  out.masses.resize(view.elements);
-  for (size_t i = 0; i < view.elements; ++i) {
-    float narrow;
-    if (wide) {
-      std::memcpy(&out.values[i], view.data + i * sizeof(double), sizeof(double));
-    } else {
-      std::memcpy(&narrow, view.data + i * sizeof narrow, sizeof narrow);
-      out.values[i] = narrow;
-    }
+  }
+  if (view.elements < count) {
+    if (!self.tree()->masses_of({out.values.data(), 1}, out.masses.data())) return kBadPriority;
+    std::ranges::fill(out.values, out.values[0]);
+    std::ranges::fill(out.masses, out.masses[0]);
+    return kOk;
   }
   return self.tree()->masses_of(out.values, out.masses.data()) ? kOk : kBadPriority;
 }

@@ -19,8 +19,13 @@ from rbclient.buffer import sibling
 from rbclient.integrations.torchrl import _parts
 from rbclient.integrations.torchrl._slices import Slicing
 from rbclient.options import branch_seed
-from rbserver.errors import ArgumentError
+from rbserver.errors import ArgumentError, StorageError
+from rbserver.service.hosting import own_address
+from rbserver.table.owner import Owner
+from rbserver.table.settings import Settings
+from rbserver.table.stores import FileStore
 from rbserver.values import show
+from rbserver.wire.address import Address
 
 _owners: "weakref.WeakValueDictionary[int, Storage]" = weakref.WeakValueDictionary()
 
@@ -141,7 +146,7 @@ class Storage:
         settings: dict[str, Any] = priorities._asdict() if priorities else {}
         if self._folder:
             settings["dir"] = self._folder / "served"
-            shutil.rmtree(settings["dir"] / "tables", ignore_errors=True)
+            _clear_out(Address.directory(settings["dir"]))
         server = rbserver.start(capacity=own.capacity, **settings)
         self._stop = weakref.finalize(self, server.stop)
         self._served = {"address": server.address}
@@ -224,6 +229,22 @@ class Storage:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._connect()
+
+
+def _clear_out(address: Address) -> None:
+    """Delete the table that an earlier run served here, unless somebody still uses it."""
+    taken = StorageError(
+        f"Another buffer uses the scratch_dir {str(address.folder.parent)!r}. Give each its own."
+    )
+    with own_address(address, taken):
+        for folder in address.tables.iterdir():
+            owner = Owner(folder, Settings(1), "replace")
+            try:
+                if (folder / "header").exists() and FileStore(folder).has_clients():
+                    raise taken
+                owner.remove()
+            finally:
+                owner.close()
 
 
 def _remove(folder: Path, owner: int) -> None:
