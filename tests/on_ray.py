@@ -1,11 +1,13 @@
 """Run by test_ray.py, with a scratch folder. One cluster serves for all, since it starts slowly."""
 
+import gc
 import os
 import signal
 import sys
 import time
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -44,7 +46,10 @@ def check(cluster, folder):
     for settings, words in (({"shards": 4}, "Ray has 3"), ({"insecure": True}, "own ports")):
         with pytest.raises(rbclient.ArgumentError, match=words):
             serve(config, **settings)
-    replay = serve(config)
+    serve(config)
+    gc.collect()
+    time.sleep(1)  # For Ray to end any actor that has lost its handles.
+    replay = find("run")
     with pytest.raises(rbclient.StorageError, match="already"):
         serve(config)
     with pytest.raises(rbclient.NoSuchTable):
@@ -67,6 +72,11 @@ def check(cluster, folder):
         return set(rb.sample(500).tolist()) == set(range(15))
 
     assert is_whole() and len(replay.connect("a", local=True, output="numpy")) == 5
+    with (
+        mock.patch("rbserver.table.system.machine", lambda: "one that runs Ray Client"),
+        replay.connect("b", shard=0, output="numpy") as far,
+    ):
+        assert [client["name"][:4] for client in far.stats()["clients"]] == ["tcp:"]
     replay.connect("b", shard=2, output="numpy").add(7)
     assert replay.connect("b", shard=2, output="numpy").latest() == 7
 

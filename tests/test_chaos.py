@@ -11,8 +11,9 @@ from chaos.faults import FAILURES, can_contain
 from helpers import ROOT
 
 
-def run_rig(rig, seconds, env=None):
+def run_rig(rig, seconds, env=None, faults=2000):
     command = [sys.executable, "-m", "chaos.rig", rig, "--seed", "1", "--seconds", str(seconds)]
+    command += ["--faults", str(faults)]
     done = subprocess.run(command, cwd=ROOT / "tests", env=env, stdout=subprocess.PIPE)
     counts = json.loads(done.stdout)
     assert done.returncode == any(counts[name] for name in FAILURES)
@@ -39,3 +40,10 @@ def test_faults_break_no_promise(rig, seconds, audit):
 @pytest.mark.parametrize("failure", variants.BROKEN)
 def test_the_rig_fails_without_a_guard(failure):
     assert run_rig("ring", 120, variants.build(edit=variants.BROKEN[failure]))[failure] > 0
+
+
+def test_an_operators_mistakes_lose_no_row():
+    counts = run_rig("operator", 200, faults=4)
+    assert {name: counts[name] for name in FAILURES} == dict.fromkeys(FAILURES, 0)
+    for evidence in ("second_servers", "changed_configs", "removed_folders", "rows_audited"):
+        assert counts[evidence] > 0

@@ -27,6 +27,7 @@ def test_the_kernels_are_clean_under_asan_and_ubsan():
         f"tests/test_{name}.py" for name in ("windows", "snapshots", "sharing", "queues", "frames")
     ]
     files += [f"tests/test_{name}.py" for name in ("updates", "varying", "selection", "hindsight")]
+    files += ["tests/test_conversions.py", "tests/test_short_episodes.py"]
     files.append("tests/test_feeding.py::test_threads_change_no_result")
     files.append(
         "tests/test_recovery.py::test_a_table_that_was_open_is_not_trusted_until_it_is_recovered"

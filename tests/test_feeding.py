@@ -19,6 +19,7 @@ from rbclient import (
     Closed,
     Empty,
     Frames,
+    Hindsight,
     NStep,
     Prioritized,
     ReplayBuffer,
@@ -319,3 +320,26 @@ def test_a_cold_table_on_disk_gives_the_same_rows(tmp_path, window):
     with ReplayBuffer(500, **options) as rb:
         batch = rb.sample(20)
     assert torch.equal(batch["obs"], rows["obs"][batch["n"]])
+
+
+@pytest.mark.parametrize("error", [ArgumentError("no"), Empty("no"), StopIteration(), OSError()])
+def test_an_error_in_a_prefetched_draw_comes_after_the_batches_that_were_ready(error):
+    calls = []
+
+    def reward(achieved, goal):
+        calls.append(None)
+        if len(calls) == 3:
+            raise error
+        return achieved * 0
+
+    window, t = Hindsight("goal", "got", reward, ratio=1, end_key=None), torch.arange(40.0)
+    rb = ReplayBuffer(
+        40, sampler=WithoutReplacement(False), window=window, layout="time", prefetch=4
+    )
+    rb.extend({"t": t, "goal": t, "got": t, "reward": t})
+    assert rb.sample(10)["t"][0] == 0
+    eventually(lambda: len(calls) > 2)
+    assert rb.sample(10)["t"][0] == 10
+    with pytest.raises(type(error)):
+        rb.sample(10)
+    assert rb.sample(10)["t"][0] == 30

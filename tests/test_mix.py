@@ -2,18 +2,23 @@
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from helpers import assert_distribution, in_thread
 from rbclient import (
     ArgumentError,
     Empty,
     Mix,
+    NoSuchRow,
     NStep,
     Prioritized,
     ReplayBuffer,
     SchemaError,
     Slice,
+    WithoutReplacement,
     connect,
+    shares,
 )
 
 
@@ -85,7 +90,7 @@ def test_it_waits_for_an_empty_member(serve):
 def test_members_that_do_not_fit_are_refused():
     rb, other = filled(ReplayBuffer, 0), ReplayBuffer(4)
     other.add({"t": 1})
-    for shares in (
+    for odd in (
         {},
         [rb],
         {rb: -1},
@@ -95,7 +100,7 @@ def test_members_that_do_not_fit_are_refused():
         {ReplayBuffer(1, kind="queue"): 1},
     ):
         with pytest.raises(ArgumentError):
-            Mix(shares)
+            Mix(odd)
     with pytest.raises(SchemaError, match=r"\('z', 'x'\).*absent"):
         Mix({rb: 1, other: 1}).sample(2)
     assert Mix({rb: 1, other: 1}).sample(2, keys=["t"])["t"][1] == 1
@@ -130,3 +135,76 @@ def test_it_compiles_whole(compiler, output, backend):
     for _ in range(4):
         torch.testing.assert_close(compiled(mix), step(eager))
     assert (compiler.graphs, compiler.breaks) == (1, 0)
+
+
+def test_every_member_gets_its_share_in_the_long_run_and_skips_no_row():
+    members = [ReplayBuffer(50, sampler=WithoutReplacement(shuffle=False)) for _ in range(30)]
+    for member in members:
+        member.extend(torch.arange(50))
+    mix = Mix(dict.fromkeys(members, 1), batch_size=16)
+    batches, infos = zip(*(mix.sample(return_info=True) for _ in range(60)), strict=True)
+    rows, sources = torch.cat(batches), torch.cat([info["source"] for info in infos])
+    for source in range(30):
+        own = rows[sources == source].tolist()
+        assert own == list(range(len(own))) and abs(len(own) - 32) <= 2
+
+
+@given(st.lists(st.integers(0, 40), min_size=1, max_size=9).filter(any), st.integers(1, 5000))
+def test_each_count_is_its_share_rounded_up_or_down(weights, count):
+    ends = Mix({ReplayBuffer(1): weight for weight in weights})._ends
+    exact = torch.tensor(weights, dtype=torch.float64) * count / sum(weights)
+    counts = torch.tensor([shares.counts(ends, count, number) for number in range(200)])
+    assert (counts.sum(1) == count).all() and ((counts - exact).abs() < 1 - 1e-9).all()
+    assert (counts <= torch.tensor(shares.most(ends, count))).all()
+    assert ((counts.sum(0) - 200 * exact).abs() < 4).all()
+
+
+@pytest.mark.parametrize(
+    ("output", "backend"),
+    [("torch", "inductor"), ("tensordict", "aot_eager"), ("numpy", "aot_eager")],
+)
+def test_rounded_shares_compile_to_one_graph_and_equal_eager(compiler, output, backend):
+    def step(mix):
+        batch, info = mix.sample(4, keys=["t", "z"], return_info=True)
+        return batch["t"], info["source"], info["row_id"]
+
+    def make():
+        options = {"sampler": WithoutReplacement(), "output": output}
+        return Mix({filled(ReplayBuffer, 100 * n, **options): w for n, w in enumerate((5, 1, 3))})
+
+    compiled, mix, eager = compiler(step, backend), make(), make()
+    for _ in range(9):
+        torch.testing.assert_close(compiled(mix), step(eager))
+    assert (compiler.graphs, compiler.breaks) == (1, 0)
+
+
+def test_a_mixture_resumes_with_its_first_member():
+    first, second = ([filled(ReplayBuffer, n) for n in (0, 100)] for _ in range(2))
+    mixes = [Mix(dict(zip(members, (1, 2), strict=True))) for members in (first, second)]
+    mixes[0].sample(4)
+    for source, target in zip(first, second, strict=True):
+        target.load_state_dict(source.state_dict())
+    assert len({str([mix.sample(4)["t"] for _ in range(9)]) for mix in mixes}) == 1
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_an_update_that_any_member_refuses_changes_none(make, compiler, compiled):
+    first = filled(ReplayBuffer, 0, sampler=Prioritized(1, 1, 0))
+    mix = Mix({first: 1, filled(make, 100, torch.float16, sampler=Prioritized(1, 1, 0)): 1})
+    _, info = mix.sample(8, return_info=True)
+    wrap = compiler if compiled else lambda call: call
+    with pytest.raises(SchemaError, match="float16"):
+        wrap(mix.update)(info, {"z": {"x": torch.full((8,), 1e9)}})
+    with pytest.raises(NoSuchRow):
+        wrap(mix.update_priority)({**info, "row_id": info["row_id"] + 8 * info["source"]}, 0.0)
+    assert first[:]["z"]["x"].tolist() == list(range(8))
+    assert_distribution(first.sample(500)["t"], dict.fromkeys(range(8), 1))
+
+
+@pytest.mark.parametrize("prefetch", [0, 2])
+def test_a_sample_that_raises_takes_no_row_from_any_members_pass(prefetch):
+    first = filled(ReplayBuffer, 0, sampler=WithoutReplacement(shuffle=False), prefetch=prefetch)
+    for taken in (0, 2):
+        with pytest.raises(Empty):
+            Mix({first: 1, ReplayBuffer(8): 1}).sample(4)
+        assert first.sample(2)["t"].tolist() == [taken, taken + 1]

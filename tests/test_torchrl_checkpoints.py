@@ -256,3 +256,34 @@ def test_no_pickle_is_read_and_damage_changes_nothing(tmp_path):
     with pytest.raises(FormatError, match="would replace"):
         rb.dumps(tmp_path)
     assert_same(rb[:], source[:])
+
+
+@pytest.mark.parametrize("kind", ["filled", "extended", "immutable", "one env"])
+def test_checkpoints_of_less_usual_buffers_give_their_rows(tmp_path, kind):
+    data = TensorDict({"x": torch.arange(12.0).reshape(6, 2)}, [6])
+    writer = theirs.ImmutableDatasetWriter() if kind == "immutable" else None
+    storage = theirs.TensorStorage(data.clone())
+    if kind == "one env":
+        storage = theirs.LazyTensorStorage(10, ndim=2)
+    source = theirs.ReplayBuffer(storage=storage, writer=writer)
+    if kind in ("extended", "one env"):
+        source.extend(data[:2] if kind == "extended" else data[None])
+    source.dumps(tmp_path)
+    assert import_rows(rb := rbclient.ReplayBuffer(10), tmp_path) == 6
+    assert sorted(rb[:]["x"].tolist()) == data["x"].tolist()
+    if kind == "one env":
+        import_rows(rb := rbclient.ReplayBuffer(10), tmp_path, ndim=1)
+        assert rb[:]["x"].shape == (6, 1, 2)
+
+
+def test_a_second_shared_buffer_on_one_scratch_dir_is_refused(tmp_path):
+    def shared():
+        storage = theirs.LazyMemmapStorage(8, scratch_dir=tmp_path)
+        return ours.ReplayBuffer(storage=storage, shared=True)
+
+    first = shared()
+    first.extend(torch.arange(3))
+    with pytest.raises(rbclient.StorageError, match="scratch_dir"):
+        shared()
+    first.extend(torch.arange(3, 5))
+    assert pickle.loads(pickle.dumps(first))[:].tolist() == list(range(5))

@@ -231,7 +231,7 @@ def _join(parts: list[Any], texts: tuple[Path, ...] = (), path: Path = ()) -> An
         return sys.modules["tensordict"].NonTensorStack(*rows)
     if isinstance(first, list) and path in texts:
         return [row for part in parts for row in part]
-    listed = isinstance(first, list | tuple)
+    listed = isinstance(first, (list, tuple))
     keys, *others = [list(range(len(part)) if listed else part.keys()) for part in parts]
     if any(set(other) != set(keys) for other in others):
         raise SchemaError("The members' transforms give different keys. Give them the same one.")

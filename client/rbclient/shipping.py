@@ -33,7 +33,7 @@ def as_tensor(value: Any) -> Any:
         return torch.ones((), dtype=torch.float64, device="cpu") * value
     if isinstance(value, complex):
         return torch.full((), value, dtype=torch.complex128, device="cpu")
-    if isinstance(value, list | tuple | range):
+    if isinstance(value, (list, tuple, range)):
         if len(value) == 0:
             return torch.zeros(0, dtype=torch.int64, device="cpu")
         return torch.stack([as_tensor(item) for item in value])
@@ -44,7 +44,7 @@ def _kind(leaf: Any, tensor: Any, axes: int | None) -> tuple[Any, Any]:
     """A leaf as constants. Its first `axes` sizes, or all, count as 1 and so may stay dynamic."""
     if isinstance(leaf, str):
         return "str", leaf
-    if not isinstance(leaf, torch.Tensor | np.ndarray):
+    if not isinstance(leaf, (torch.Tensor, np.ndarray)):
         return type(leaf).__name__, ()
     sizes = [
         1 if axes is None or axis < axes else operator.index(n)
@@ -89,13 +89,13 @@ def _lead(node: Any, axes: int, varying: tuple[Path, ...], path: Path = ()) -> l
     """The sizes of the batch axes, by a tree's first entry. The op checks the others."""
     if axes == 0:
         return []
-    if isinstance(node, list | tuple) and path in varying:
+    if isinstance(node, (list, tuple)) and path in varying:
         return [len(node), *_lead(node[0] if node else None, axes - 1, varying, path)]
     if isinstance(node, torch.Tensor):
         return [*node.shape, 0, 0][:axes]
     if isinstance(node, dict) and path in varying:
         return _lead(node.get("values", node.get("bytes", node.get(JAGGED[2]))), axes, ())
-    children = list(enumerate(node)) if isinstance(node, list | tuple) else []
+    children = list(enumerate(node)) if isinstance(node, (list, tuple)) else []
     for key, child in list(node.items()) if isinstance(node, dict) else children:
         leaves: list[Any] = []
         take_apart(child, leaves)

@@ -33,8 +33,8 @@ def run_eagerly(method: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _call(op: Any, handle: Handle, *args: Any) -> list[Any]:
-    *results, turn = op(TURN, handle.token, *args)
-    TURN.copy_(turn)
+    results = [*op(TURN, handle.token, *args)]
+    TURN.copy_(results.pop())
     return results
 
 

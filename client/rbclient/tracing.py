@@ -30,7 +30,7 @@ _tokenless: "weakref.WeakSet[Handle]" = weakref.WeakSet()
 def is_tracing() -> bool:
     try:
         compiler = sys.modules["torch.compiler"]  # By way of `torch`, it would cost a slow guard.
-        return compiler.is_dynamo_compiling() or (compiler.is_exporting() and _is_recorded())  # type: ignore[no-any-return]
+        return compiler.is_dynamo_compiling() or (compiler.is_exporting() and _is_recorded())
     except (KeyError, AttributeError):  # Torch is not loaded, or not yet all of it.
         return False
 

@@ -30,7 +30,7 @@ def take_apart(
         kind, items = "dict", _items(node, whole, path)
     elif isinstance(node, Mapping) and not is_non_tensor(node):
         kind, items = "dict", list(node.items())
-    elif isinstance(node, list | tuple):
+    elif isinstance(node, (list, tuple)):
         kind, items = "list" if isinstance(node, list) else "tuple", list(enumerate(node))
     else:
         leaves.append(node)
@@ -81,7 +81,7 @@ def batch_shapes(node: Any, axes: int, path: Path = ()) -> BatchShapes:
 
 def is_non_tensor(node: object) -> bool:
     library = sys.modules.get("tensordict")
-    return library is not None and isinstance(node, library.NonTensorData | library.NonTensorStack)
+    return library is not None and isinstance(node, (library.NonTensorData, library.NonTensorStack))
 
 
 def _is_plain(node: object) -> bool:

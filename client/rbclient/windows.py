@@ -288,7 +288,7 @@ def _next_fields(fields: _Fields) -> set[int]:
 def _rewards(window: NStep, fields: _Fields) -> tuple[int, ...]:
     schema = fields.schema
     if isinstance(window.reward_key, list):
-        places = [fields.named("reward_key", key) for key in window.reward_key or [[]]]
+        places = [fields.named("reward_key", key) for key in window.reward_key or [None]]
     else:
         places = [reward_place(window, schema)]
         own = schema.paths[places[0]]

@@ -113,6 +113,12 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--key", metavar="FILE", help=_KEY_HELP)
         if name == "save":
             command.add_argument("--metadata", default="null", metavar="JSON")
+        if name == "import":
+            command.add_argument("--keys", nargs="+", metavar="NAME", help="the arrays to take")
+            ends = command.add_mutually_exclusive_group()
+            ends.add_argument("--end-key", nargs="+", metavar="NAME", help="what marks episodes")
+            ends.add_argument("--no-ends", action="store_true", help="the rows are one episode")
+            command.add_argument("--ndim", type=int, help="that of a TorchRL checkpoint's storage")
         if name == "export":
             formats = "npz, hdf5, torchrl, torchrl-flat, torchrl-nested or torchrl-h5"
             command.add_argument("--format", help=f"{formats} (default: by the suffix, or torchrl)")

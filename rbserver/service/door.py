@@ -93,7 +93,7 @@ class Door:
         return wire
 
     def patrol(self) -> None:
-        """Cut clients that idle with no session, are no longer listed, or whose message has outgrown the limit.
+        """Cut clients that idle with no session, are no longer listed, or send too much at once.
 
         ZeroMQ limits each frame, but would buffer any number of them.
         """
@@ -103,7 +103,8 @@ class Door:
             with contextlib.suppress(OSError), self.wires.borrowed(wire) as connection:
                 received = system.bytes_received(connection)
                 if wire.delivered:
-                    wire.delivered, wire.mark, wire.heard = False, received, time.monotonic()
+                    wire.delivered, wire.mark = False, received
+                    wire.heard = time.monotonic()
                 struck_off = wire.user is not None and self.client(wire) is None
                 if struck_off or received - wire.mark > most + _FRAMING_BYTES:
                     connection.shutdown(socket.SHUT_RDWR)

@@ -55,7 +55,7 @@ def serve(config: Config, on_ready: Callable[[Ports], None], lifeline: int | Non
         ports = _open_ports(config, hosted, network, fail)
         started()
         on_ready(ports)
-        poller, reported = zmq.Poller(), set()
+        poller, reported = zmq.Poller(), set[str]()
         for source in (channel, wires.events, signals, lifeline):
             if source is not None:
                 poller.register(source, zmq.POLLIN)

@@ -185,10 +185,14 @@ def make_folder(folder: Path) -> list[Path]:
     return made
 
 
+def sync_file(path: Path) -> None:
+    opened = Descriptor(path, os.O_RDONLY)
+    os.fsync(opened.fd)
+
+
 def sync_folder(folder: Path) -> None:
     with contextlib.suppress(OSError):  # Not every file system can.
-        opened = Descriptor(folder, os.O_RDONLY)
-        os.fsync(opened.fd)
+        sync_file(folder)
 
 
 def signal_removals(folder: Descriptor, number: int) -> None:

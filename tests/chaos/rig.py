@@ -11,9 +11,10 @@ import tempfile
 
 from chaos.faults import FAILURES, HANG_S, Hang
 from chaos.flow import FlowRig
+from chaos.mistakes import OperatorRig
 from chaos.ring import FramesRig, RingRig
 
-RIGS = {"ring": RingRig, "frames": FramesRig, "flow": FlowRig}
+RIGS = {"ring": RingRig, "frames": FramesRig, "flow": FlowRig, "operator": OperatorRig}
 
 
 def main():

@@ -4,6 +4,7 @@ import contextlib
 import math
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,7 +19,7 @@ from rbserver.values import show
 class Column(NamedTuple):
     shape: tuple[int, ...]
     dtype: Any
-    read: Callable[[int], NDArray[Any]]  # Its next rows.
+    reader: Callable[[], Callable[[int], NDArray[Any]]]  # Each call of one gives the next rows.
 
 
 #: A name, a shape, a dtype, and the array's rows in chunks.
@@ -43,6 +44,10 @@ def opened(path: Path) -> Iterator[dict[str, Column]]:
         return
     with zipfile.ZipFile(path) as archive:
         names = [name for name in archive.namelist() if name.endswith(".npy")]
+        if archive.namelist() and not names:
+            raise FormatError(
+                f"{str(path)!r} is a zip archive with no .npy in it. Unpack it first."
+            )
         yield {name.removesuffix(".npy"): _member(archive, name) for name in names}
 
 
@@ -64,17 +69,18 @@ def _datasets_in(group: Any, prefix: str, above: list[Any]) -> Iterator[tuple[st
             yield from _datasets_in(node, f"{prefix}{name}/", [*above, group])
         elif isinstance(node, _h5py().Dataset) and node.shape is not None:
             source = node.asstr() if _h5py().check_string_dtype(node.dtype) else node
-            yield prefix + name, Column(node.shape, node.dtype, _sliced(source))
+            yield prefix + name, Column(node.shape, node.dtype, partial(_sliced, source))
 
 
 def _member(archive: zipfile.ZipFile, name: str) -> Column:
-    stream, npy = archive.open(name), np.lib.format
+    head, npy = archive.open(name), np.lib.format
     read_header: Any = (
-        npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
+        npy.read_array_header_1_0 if npy.read_magic(head) == (1, 0) else npy.read_array_header_2_0
     )
-    shape, by_column, dtype = read_header(stream)
+    shape, by_column, dtype = read_header(head)
+    start = head.tell()
 
-    def take(count: int, rest: tuple[int, ...]) -> Any:
+    def take(stream: Any, count: int, rest: tuple[int, ...]) -> Any:
         if dtype.hasobject:
             raise FormatError(
                 f"The array {show(name)} holds pickled objects, which are never read. Save it with "
@@ -83,9 +89,14 @@ def _member(archive: zipfile.ZipFile, name: str) -> Column:
         raw = bytearray(stream.read(count * math.prod(rest) * dtype.itemsize))
         return np.frombuffer(raw, dtype).reshape(count, *rest)
 
-    if by_column and len(shape) > 1:  # Its rows are scattered, so it has to be read whole.
-        return Column(shape, dtype, _sliced(take(shape[-1], shape[-2::-1]).T))
-    return Column(shape, dtype, lambda count: take(count, shape[1:]))
+    def reader() -> Callable[[int], NDArray[Any]]:
+        stream = archive.open(name)
+        stream.read(start)
+        if by_column and len(shape) > 1:  # Its rows are scattered, so it has to be read whole.
+            return _sliced(take(stream, shape[-1], shape[-2::-1]).T)
+        return lambda count: take(stream, count, shape[1:])
+
+    return Column(shape, dtype, reader)
 
 
 def write_npz(path: Path, columns: Iterable[Written]) -> None:

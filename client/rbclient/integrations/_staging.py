@@ -54,7 +54,7 @@ def numbers(path: Path, value: Any) -> Any:
 
 
 def conformed(fields: Any, value: Any, count: int, path: Path) -> Any:
-    """`value` as the arrays of `count` envs. Axes of size 1 may come or go; nothing is broadcast."""
+    """As the arrays of `count` envs. Axes of size 1 may come or go; nothing is broadcast."""
     if isinstance(fields, dict | tuple):
         parts = {}
         for key in fields if isinstance(fields, dict) else range(len(fields)):
@@ -64,6 +64,8 @@ def conformed(fields: Any, value: Any, count: int, path: Path) -> Any:
                 raise _refusal((*path, key), "is missing") from None
             parts[key] = conformed(fields[key], part, count, (*path, key))
         return parts if isinstance(fields, dict) else tuple(parts.values())
+    array: Any
+    shape: tuple[int, ...]
     if isinstance(fields, Text):
         array, shape = np.array(value, object), (count,)
         for text in array.flat:

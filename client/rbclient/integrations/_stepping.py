@@ -1,4 +1,4 @@
-"""Telling an env's transitions from its resets. docs/datasets.md lists the ways in which envs reset."""
+"""Telling an env's transitions from its resets. docs/datasets.md lists the ways they reset."""
 
 import warnings
 from typing import Any, NamedTuple
@@ -112,7 +112,9 @@ class Stepper:
             real &= ~(self._ended[ids] if new_games is None else new_games)
         for key, value in step.items():
             staging.put(key, ids, value)
-        for place in np.flatnonzero(real & (ends if new_games is None else ends & new_games)):
+        for place in np.flatnonzero(
+            real & (ends if new_games is None else ends & new_games)
+        ).tolist():
             real[place] = self._finish(ids[place], place, step, info)
         if self._mode is None and self._manner.batch:
             staging.held[ids] = real & ends
@@ -135,14 +137,15 @@ class Stepper:
             if final is None:
                 raise ArgumentError(
                     "This step was not recorded: the env reset itself, and its info has no final "
-                    'observation ("final_obs"). Have the env give it (Isaac Lab: compute_final_obs), '
-                    'or pass record() autoreset="same_step_no_final" to do without.'
+                    'observation ("final_obs"). Have the env give it (Isaac Lab: '
+                    'compute_final_obs), or pass record() autoreset="same_step_no_final" to do '
+                    "without."
                 )
             store(staging.rows["next_obs"], here, final)
         elif final is not None and not _equal(final, take(step["next_obs"], [place])):
             raise ArgumentError(
-                f"This step was not recorded: the env's mode seems to be {self._mode}, but its info "
-                f"has a final observation that differs from the one that it returned. {_ASK}"
+                f"This step was not recorded: the env's mode seems to be {self._mode}, but its "
+                f"info has a final observation that differs from the one that it returned. {_ASK}"
             )
         return True
 
@@ -160,7 +163,7 @@ class Stepper:
         return None
 
     def _guess_mode(self, ids: Any, step: Any, ends: Any, info: Any) -> None:
-        """A step that only resets has no reward and no flag. That shows only among steps that do."""
+        """A step that only resets has no reward and no flag. That shows only where others do."""
         after_end = self._ended[ids]
         unpaid = ~step["reward"].reshape(len(ids), -1).any(1)
         if self._mode != "same_step" and after_end.any():
@@ -173,7 +176,7 @@ class Stepper:
             self._mode, self.staging.held[:] = "next_step", False
         if self._mode is None:
             self._pays_nothing |= bool((unpaid & self._known[ids]).any())
-            if any(self._final(place, info) is not None for place in np.flatnonzero(ends)):
+            if any(self._final(place, info) is not None for place in np.flatnonzero(ends).tolist()):
                 self._mode = "same_step"
 
 

@@ -9,11 +9,12 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from types import EllipsisType
 from typing import Any, Literal, get_args
 
 from rbclient import arrays
 from rbclient.buffer import ReplayBuffer, connect, require_buffer, sibling
-from rbclient.integrations import _arrays, _datasets, _records
+from rbclient.integrations import _arrays, _datasets, _foreign, _records
 from rbserver import values
 from rbserver.errors import ArgumentError, Empty, FormatError, ReplayError
 from rbserver.snapshots import transfer
@@ -54,28 +55,48 @@ def _reading(path: Path) -> Iterator[None]:
         ) from None
 
 
-def import_rows(buffer: ReplayBuffer, path: str | os.PathLike[str]) -> int:
+def import_rows(
+    buffer: ReplayBuffer,
+    path: str | os.PathLike[str],
+    *,
+    keys: list[str] | None = None,
+    end_key: str | list[str] | EllipsisType | None = ...,
+    ndim: int | None = None,
+) -> int:
     """Add the rows of a Minari dataset's folder, an HDF5 file or an .npz; return their number.
 
-    The folder of a TorchRL checkpoint replaces the table's rows instead, as `loads` does.
+    The folder of a TorchRL checkpoint replaces the table's rows instead, as `loads` does, and
+    `ndim` is its storage's. Of HDF5 or .npz, `keys` are the arrays or groups to take, and `end_key`
+    marks where episodes end: by default it is found by name, and None means nowhere.
 
     >>> import_rows(rb, "hopper-medium-v2.hdf5")
     """
     require_buffer("buffer", buffer)
     source = as_path("path", path)
+    options = {"keys": keys is not None, "end_key": end_key is not ..., "ndim": ndim is not None}
+
+    def only(kind: str, *allowed: str) -> None:
+        for name in (name for name, given in options.items() if given and name not in allowed):
+            raise ArgumentError(f"{name} means nothing for {kind}. Leave it out.")
+
     with _reading(source):
         if (source / "buffer_metadata.json").exists():
-            _torchrl("_loading").Checkpoint(source).load_into(buffer)
+            only("a TorchRL checkpoint", "ndim")
+            ndim = None if ndim is None else values.whole("ndim", ndim, 1, 2)
+            _torchrl("_loading").Checkpoint(source, ndim=ndim).load_into(buffer)
             return len(buffer)
         if not source.is_dir():
+            _foreign.refuse_file(source)
+            only("a file of arrays", "keys", "end_key")
             with _arrays.opened(source) as columns:
-                return _append(buffer, _datasets.of_arrays(columns), source)
+                return _append(buffer, _datasets.of_arrays(columns, keys, end_key), source)
+        _foreign.refuse_folder(source)
         for folder in (source / "data", source):
             if (folder / "metadata.json").exists():
+                only("a Minari dataset")
                 return _append(buffer, _datasets.minari(folder), source)
     raise FormatError(
-        f"The folder {str(source)!r} is no Minari dataset or TorchRL checkpoint. For a snapshot, "
-        "use loads() or `rbserver load`."
+        f"The folder {str(source)!r} is no Minari dataset or TorchRL checkpoint. Check the path."
     )
 
 
@@ -141,7 +162,7 @@ def export_rows(
                 f"{str(target)!r} exists, and is no earlier export. Delete it, or choose another "
                 "path."
             )
-        system.make_folder(target.parent)
+        made = system.make_folder(target.parent)
         with _records.frozen(buffer, target.parent) as table:
             if table is None:
                 raise Empty("The table is empty, so there is nothing to export.")
@@ -150,7 +171,10 @@ def export_rows(
             try:
                 with transfer.progress_bar("Exporting", size) as progress:
                     write(partial, _datasets.columns_of(table, progress))
+                system.sync_file(partial)
                 partial.replace(target)
+                for changed in (target, *made):
+                    system.sync_folder(changed.parent)
             finally:
                 partial.unlink(missing_ok=True)
             return len(table.records)
@@ -168,7 +192,14 @@ def _command(arguments: argparse.Namespace) -> None:
         arguments.address, arguments.table, key=arguments.key, output="numpy", timeout=10
     ) as buffer:
         if arguments.action == "import":
-            count = import_rows(buffer, arguments.path)
+            ends = [] if arguments.no_ends else arguments.end_key or ...
+            count = import_rows(
+                buffer,
+                arguments.path,
+                keys=arguments.keys,
+                end_key=ends or None,
+                ndim=arguments.ndim,
+            )
             print(f"Imported {count:,} rows. The table holds {len(buffer):,}.")
         else:
             count = export_rows(buffer, arguments.path, arguments.format)

@@ -116,10 +116,10 @@ class _Recording:
             self.env.close(**kwargs)
 
 
-class _Recorded(_Recording, gym.Wrapper[Any, Any, Any, Any]):
+class _Recorded(_Recording, gym.Wrapper[Any, Any, Any, Any]):  # type: ignore[override]
     pass
 
 
-class _RecordedVector(_Recording, VectorWrapper):
+class _RecordedVector(_Recording, VectorWrapper):  # type: ignore[override]
     def step(self, actions: Any) -> Any:
         return super().step(actions)

@@ -69,10 +69,11 @@ class Checkpoint:
             ) from None
 
     def _read(self, checkpointer: Any, ndim: int | None, marked: bool | None) -> None:
-        batch_size, writer = (
-            _json(self._folder / METADATA)["batch_size"],
-            _json(self._folder / "writer/metadata.json"),
-        )
+        batch_size, writer = _json(self._folder / METADATA)["batch_size"], {"cursor": 0}
+        if (file := self._folder / "writer/metadata.json").exists():  # An immutable one saves none.
+            writer = _json(file)
+        elif any(file.parent.glob("*")):
+            raise ValueError("its writer has no metadata.json")
         self.batch_size = None if batch_size is None else whole("batch_size", batch_size, 1)
         self._ours = writer.get("rbserver")
         if self._ours and self._ours["version"] != VERSION:
@@ -91,8 +92,16 @@ class Checkpoint:
             return
         shape = leading_shape(self._data)
         steps, envs = (*shape, 1)[:2]
-        is_flat = self.rows == cursor or (self.rows == steps and self._written >= steps)
-        self._ndim = ndim or (1 if is_flat else 2)
+        in_steps = len(shape) > 1 and self.rows in (cursor * envs, steps * envs)
+        is_flat = self.rows == cursor or (
+            self.rows == steps and (self._written >= steps or not in_steps)
+        )
+        # With one env, the two leave the same files, and only a TensorDict's batch size differs.
+        self._ndim = ndim or (
+            1 if is_flat and not (is_tensordict(self._data) and shape[1:] == (1,)) else 2
+        )
+        if ndim == 2 and not (cursor or self._written):  # The storage was made from its data.
+            self.rows = steps * envs
         self.envs = envs if self._ndim == 2 else 1
         self._capacity = steps * self.envs
         if (
@@ -102,8 +111,8 @@ class Checkpoint:
         ):
             raise FormatError(
                 f"The checkpoint has {self.rows:,} rows and a cursor of {cursor:,} in a storage of "
-                f"{list(shape)}, which no round-robin buffer with ndim={self._ndim} has. Check "
-                "ndim."
+                f"{list(shape)}, which no round-robin buffer with ndim={self._ndim} has. Pass "
+                "its storage's ndim=, or --ndim."
             )
         self._first = cursor * self.envs if self.rows == self._capacity else 0
         if (

@@ -69,7 +69,11 @@ def save(
                     if table is None and like is None:
                         raise Empty("The table is empty, so there is nothing to export.")
                     rows = _write(table, work, checkpointer, like or _original_for(buffer, table))
+                for path in work.rglob("*"):
+                    (system.sync_folder if path.is_dir() else system.sync_file)(path)
                 _swap(work, folder, [name for name in _PARTS if like or name != "transform.t"])
+                for changed in (folder, *(path.parent for path in made)):
+                    system.sync_folder(changed)
             finally:
                 shutil.rmtree(work, ignore_errors=True)
                 system.remove_if_empty(made)

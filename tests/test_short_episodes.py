@@ -1,0 +1,81 @@
+"""Prioritized slices, when nearly all of the priority is on episodes that give none."""
+
+import numpy as np
+import pytest
+
+from helpers import assert_distribution
+from rbclient import Empty, Prioritized, ReplayBuffer, Slice
+
+CAPACITY, LENGTH = 30_000, 6
+
+
+def episodes(rb, lengths, priority):
+    done = np.concatenate([np.arange(n) == n - 1 for n in lengths])
+    return rb.extend({"done": done}, priority=priority, return_info=True)[1]["row_id"]
+
+
+def made(make=ReplayBuffer):
+    options = {"layout": "time", "output": "numpy", "window": Slice(LENGTH), "seed": 0}
+    return make(CAPACITY, sampler=Prioritized(1, 1, 0), **options)
+
+
+def anchors(rb, count=3000):
+    draws = [rb.sample(100, return_info=True)[1]["anchor_id"] for _ in range(count // 100)]
+    return np.concatenate(draws)
+
+
+def test_draws_follow_the_priorities_through_every_kind_of_change(make):
+    rb, weights = made(make), {}
+
+    def write(lengths, priority):
+        ids = episodes(rb, lengths, priority).tolist()
+        weights.update(dict.fromkeys(ids, priority * (lengths[0] >= LENGTH)))
+        return ids
+
+    def check():
+        held = {id_: weight for id_, weight in weights.items() if id_ >= rb.cursor - CAPACITY}
+        assert_distribution(anchors(rb), held)
+
+    short = write([3] * 9000, 1e6)
+    first = write([8], 1.0)
+    write([7], 2.0)
+    write([2] * 1000, 1e6)
+    check()
+    rb.update_priority({"row_id": np.array(first)}, 5.0)
+    weights.update(dict.fromkeys(first, 5.0))
+    rb.update_priority({"row_id": np.array(short[-300:])}, 0.0)
+    check()
+    write([5] * 200, 1e6)
+    write([9], 1e6)  # In the slots of short episodes, and with their very priority.
+    check()
+
+    rb.update_priority({"row_id": np.arange(int(rb.cursor) - 9, int(rb.cursor))}, 1.0)
+    weights.update(dict.fromkeys(range(int(rb.cursor) - 9, int(rb.cursor)), 1.0))
+    growing = rb.extend({"done": np.zeros(4, bool)}, priority=1e3, return_info=True)[1]["row_id"]
+    check()
+    weights.update(dict.fromkeys([*growing.tolist(), *episodes(rb, [4], 1e3).tolist()], 1e3))
+    check()
+
+    joined = short[-606:-600]
+    rb.update({"row_id": np.array(joined[2:3])}, {"done": np.zeros(1, bool)})
+    assert np.isin(anchors(rb, 300), joined).mean() > 0.9
+
+
+def test_it_knows_when_nothing_is_left_and_after_a_clear():
+    rb = made()
+    episodes(rb, [3] * 9000, 1.0)
+    with pytest.raises(Empty):
+        rb.sample(4)
+    assert rb._handle.drawer.reader.knows_episodes
+    rb.clear()
+    ids = episodes(rb, [20], 1.0)
+    assert_distribution(anchors(rb), dict.fromkeys(ids.tolist(), 1))
+
+
+def test_a_resumed_run_draws_alike():
+    rb, resumed = made(), made()
+    episodes(rb, [3] * 4000 + [50] + [3] * 4000, np.repeat([1e3, 1, 1e3], [12_000, 50, 12_000]))
+    rb.sample(4)
+    assert rb._handle.drawer.reader.knows_episodes
+    resumed.load_state_dict(rb.state_dict())
+    assert anchors(rb, 300).tolist() == anchors(resumed, 300).tolist()
