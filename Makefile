@@ -34,6 +34,7 @@ format: .venv/.has-test
 bench: .venv-bench/.has-bench .venv-bench/.built .venv-reverb/.has-reverb
 	.venv-bench/bin/python benchmarks/run.py $(ARGS)
 	.venv-bench/bin/python benchmarks/compiled.py
+	.venv-bench/bin/python benchmarks/cliffs.py
 	.venv-bench/bin/python benchmarks/crowding.py
 	mkdir -p build && $(CXX) -O3 benchmarks/read_floor.cpp -o build/read_floor && build/read_floor
 	.venv-bench/bin/python benchmarks/scaling.py

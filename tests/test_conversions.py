@@ -63,7 +63,7 @@ def test_any_strides_give_the_same_rows(order, steps, dtype, as_tensor, widened)
 
 def test_a_strided_tensor_whose_storage_has_shrunk_is_refused():
     rb, leaf = ReplayBuffer(9), torch.zeros(4, 4)[:, ::2]
-    rb.extend(leaf)
+    rb.extend(leaf.clone())
     leaf.untyped_storage().resize_(8 * 4)
     with pytest.raises(SchemaError, match="storage is freed"):
         rb.extend(leaf)

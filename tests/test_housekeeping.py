@@ -237,7 +237,7 @@ def test_start_works_when_the_package_was_appended_to_the_path(tmp_path, config)
     python(
         "import os, sys; os.execv(sys.argv[1], sys.argv[1:])",
         tmp_path / "bare/bin/python",
-        "-c",
+        "-Pc",
         code,
     )
     assert saved(tmp_path) == {1: [7]}

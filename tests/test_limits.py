@@ -135,8 +135,9 @@ def test_a_long_read_runs_signal_handlers_and_an_interrupted_one_changes_nothing
     try:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0.02)
         with pytest.raises(KeyboardInterrupt):
-            rb.sample(50_000)
+            rb.sample(10_000)
     finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         signal.signal(signal.SIGVTALRM, before)
     assert rb.stats()["sample_count"] == 0
     assert rb.sample(3)[:, 0].tolist() == filled().sample(3)[:, 0].tolist()

@@ -128,6 +128,7 @@ def test_start_saves_for_a_server_that_was_killed_and_reports_a_failed_save(tmp_
         os.kill(server.pid, signal.SIGKILL)
     server = serve(path, name=name)
     assert connect(name)[:].tolist() == [7]
+    connect(name).add(8)
     (tmp_path / "saved/replay/000002").touch()
     with pytest.raises(StorageError, match=f"kept: serve at '{name}'"):
         server.stop()

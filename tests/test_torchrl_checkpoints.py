@@ -278,7 +278,7 @@ def test_checkpoints_of_less_usual_buffers_give_their_rows(tmp_path, kind):
 
 def test_a_second_shared_buffer_on_one_scratch_dir_is_refused(tmp_path):
     def shared():
-        storage = theirs.LazyMemmapStorage(8, scratch_dir=tmp_path)
+        storage = theirs.LazyMemmapStorage(8, scratch_dir=tmp_path, existsok=True)
         return ours.ReplayBuffer(storage=storage, shared=True)
 
     first = shared()

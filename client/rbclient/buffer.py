@@ -154,6 +154,8 @@ class ReplayBuffer:
                 form, timeout = drawer.form_for(handle, count, keys, timeout)
             raw_out = out if transform is None else None
             results = drawer.sample(handle, form, count, bool(return_info), timeout, raw_out)
+            if raw_out is not None and not return_info:
+                return out
             result = form.assemble(results, return_info, count if type(count) is int else None)
             fill = None if transform is None else targets.fill_from
         if transform is None and out is None:

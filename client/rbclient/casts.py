@@ -54,7 +54,7 @@ def _convert(source: NDArray[Any], dtype: str) -> NDArray[Any]:
         bits, result = arrays.tensor_bits(tensor), arrays.tensor_values(tensor)
         # Some narrow floats saturate, or have no sign or infinity, where others overflow.
         limits = arrays.torch().finfo(tensor.dtype)
-        outside = (source.real > limits.max) | (source.real < limits.min)
+        outside = (wide.real > limits.max) | (wide.real < limits.min)
         _refuse(source, outside & (result != source))
 
     if source.dtype.kind in "fc" and result.dtype.kind in "fc":

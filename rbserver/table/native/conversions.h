@@ -63,6 +63,19 @@ bool narrow(const double* from, size_t count, bool may_round, char* to) {
   return kept;
 }
 
+// Environments give float64 and tables hold float32, so often that it has a loop of its own.
+inline bool doubles_to_floats(const char* from, size_t count, char* to) {
+  u32 infinite = 0;
+  for (size_t i = 0; i < count; ++i) {
+    double wide;
+    std::memcpy(&wide, from + i * sizeof wide, sizeof wide);
+    const float value = wide;
+    infinite |= (std::bit_cast<u32>(value) & 0x7FFFFFFF) == 0x7F800000;
+    std::memcpy(to + i * sizeof value, &value, sizeof value);
+  }
+  return !infinite;
+}
+
 struct Real {
   dlpack::Type type;
   bool (*widen)(const char*, size_t, double*);
@@ -101,6 +114,26 @@ class Converter {
     int overflow;
     const i64 value = PyLong_AsLongLongAndOverflow(object, &overflow);
     return !overflow && hold(value, kInt64, view);
+  }
+
+  // As `view`, and a list of Python's ints or of its floats counts as an array.
+  bool view_listed(nb::handle given, View& view) {
+    if (!PyList_CheckExact(given.ptr())) return this->view(given, view);
+    const size_t count = PyList_GET_SIZE(given.ptr());
+    const bool reals = count && PyFloat_CheckExact(PyList_GET_ITEM(given.ptr(), 0));
+    view.data = scratch(count, 8);
+    view.type = reals ? kFloat64 : kInt64, view.ndim = 1, view.dense = true;
+    view.dims[0] = view.elements = count;
+    for (size_t i = 0; i < count; ++i) {
+      PyObject* item = PyList_GET_ITEM(given.ptr(), i);
+      if (!(reals ? PyFloat_CheckExact(item) : PyLong_CheckExact(item))) return false;
+      int overflow = 0;
+      const i64 bits = reals ? std::bit_cast<i64>(PyFloat_AS_DOUBLE(item))
+                             : PyLong_AsLongLongAndOverflow(item, &overflow);
+      if (overflow) return false;
+      std::memcpy(view.data + i * sizeof bits, &bits, sizeof bits);
+    }
+    return true;
   }
 
   // Points the view at contiguous elements of the type `wanted`.
@@ -161,7 +194,9 @@ class Converter {
     const size_t from_bytes = view.item_bytes(), to_bytes = to.type.bits / 8;
     const bool may_round = from.is_float() && to.is_float();
     char* converted = scratch(view.elements, to_bytes);
-    for (size_t first = 0; first < view.elements; first += kRound) {
+    const bool done = from.type == kFloat64 && to.type == kFloat32 &&
+                      cast::doubles_to_floats(view.data, view.elements, converted);
+    for (size_t first = 0; !done && first < view.elements; first += kRound) {
       const size_t count = std::min(kRound, view.elements - first);
       double wide[kRound];
       if (!from.widen(view.data + first * from_bytes, count, wide) ||

@@ -37,7 +37,7 @@ struct Priorities {
 inline Status read_priorities(Kernel& self, nb::handle priority, Shape shape, Priorities& out) {
   View view;
   Converter converter;
-  if (!self.tree() || !converter.view(priority, view)) return kMismatch;
+  if (!self.tree() || !converter.view_listed(priority, view)) return kMismatch;
   if (view.ndim == std::ssize(shape) + 1 && view.shape().back() == 1) --view.ndim;
   if (view.ndim && !std::ranges::equal(view.shape(), shape)) return kMismatch;
   const size_t count = std::reduce(shape.begin(), shape.end(), i64{1}, std::multiplies{});
@@ -90,9 +90,13 @@ inline nb::object write(Kernel& self, const nb::list& leaves, bool env_axis, boo
   std::vector<Stream*> selected;
   if (streams && envs && steps) {
     View ids;
+    Converter listed;
     ids.data = nullptr;
-    if (!env_ids.is_none() && !(view_ids(env_ids, ids) && ids.elements == envs)) {
-      return fail(kMismatch);
+    if (!env_ids.is_none()) {
+      const bool viewed =
+          view_ids(env_ids, ids) ||
+          (PyList_Check(env_ids.ptr()) && listed.view_listed(env_ids, ids) && ids.type == kInt64);
+      if (!viewed || ids.elements != envs) return fail(kMismatch);
     }
     if (!streams->select(reinterpret_cast<i64*>(ids.data), envs, selected))
       return fail(kBadStreams);
