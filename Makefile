@@ -2,22 +2,44 @@
 PYTHON ?= python3
 SEED ?= 0
 NATIVE := $(wildcard rbserver/table/native/*)
+# Many tests wait on other processes, so it takes three workers to keep two cores busy.
+PYTEST := -m pytest -n 3 --dist worksteal
+UV := .venv/bin/uv pip install --quiet
+TOOLS := filelock hypothesis nanobind pyarrow pytest pytest-timeout pytest-xdist scipy
+LOWEST := $(addprefix --extra ,torch tensordict ray sb3 gymnasium datasets)
 ALL_CPP := $(NATIVE) tests/variant/steps.h benchmarks/read_floor.cpp
 
-.PHONY: demo test lint format chaos bench clean
+.PHONY: demo test test-slow test-newest test-lowest test-all lint format chaos bench clean
 .SECONDARY:
 
 demo: .venv/.has-demo .venv/.built
 	.venv/bin/python examples/demo.py --seed $(SEED) $(ARGS)
 
-# Many tests wait on other processes, so it takes three workers to keep two cores busy.
 test: .venv/.has-test .venv/.built
-	.venv/bin/python -m pytest -n 3 --dist worksteal $(ARGS)
+	.venv/bin/python $(PYTEST) -m "not slow" $(ARGS)
+
+test-all: test test-slow test-newest
+
+test-slow: .venv/.has-test .venv/.built
+	.venv/bin/python $(PYTEST) -m slow $(ARGS)
+
+# Nothing here is pinned, so a new release that breaks us shows as a failure.
+test-newest: .venv/.has-test | .venv-newest/pyvenv.cfg
+	$(UV) --python .venv-newest --upgrade --editable . -r pyproject.toml --all-extras $(TOOLS)
+	.venv-newest/bin/python $(PYTEST) -m compiles $(ARGS)
+
+# Each requirement at its lower bound. TorchRL and compiling need a newer torch.
+test-lowest: .venv/.has-test | .venv-lowest/pyvenv.cfg
+	$(UV) --python .venv-lowest --resolution lowest-direct -r pyproject.toml $(LOWEST)
+	$(UV) --python .venv-lowest --editable . $(TOOLS)
+	.venv-lowest/bin/python $(PYTEST) -m "not slow and not compiles" --ignore-glob "*torchrl*" \
+		--ignore-glob "*test_compile*" $(ARGS)
 
 chaos: .venv/.built
 	cd tests && ../.venv/bin/python -m chaos.rig ring --seed $(SEED) $(ARGS)
 	cd tests && ../.venv/bin/python -m chaos.rig frames --seed $(SEED) $(ARGS)
 	cd tests && ../.venv/bin/python -m chaos.rig flow --seed $(SEED) $(ARGS)
+	cd tests && ../.venv/bin/python -m chaos.rig operator --seed $(SEED) --faults 50 $(ARGS)
 
 lint: .venv/.has-test .venv/.built
 	.venv/bin/ruff check .
@@ -49,7 +71,7 @@ bench: .venv-bench/.has-bench .venv-bench/.built .venv-reverb/.has-reverb
 	.venv-bench/bin/python benchmarks/pong.py
 
 clean:
-	rm -rf .venv .venv-bench .venv-reverb build dist
+	rm -rf .venv .venv-* build dist
 
 %/pyvenv.cfg:
 	$(PYTHON) -m venv $*

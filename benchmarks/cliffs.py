@@ -69,7 +69,7 @@ def writes(stack):
 
 
 def short_episodes():
-    """A thousandth of the rows are in long episodes, whose priority is a millionth of the others'."""
+    """A thousandth of the rows are in long episodes, with a millionth of the others' priority."""
     steps, calls = np.arange(LONG_TABLE), []
     for long in (steps % 1_000_000 < 1000, steps >= 0):
         rb = ReplayBuffer(LONG_TABLE, layout="time", sampler=Prioritized(1), window=Slice(64))

@@ -30,8 +30,17 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 
+@pytest.hookimpl(tryfirst=True)  # Before -m selects.
 def pytest_collection_modifyitems(items):
-    """A long test that came last would leave the other workers idle."""
+    begun = set()
+    for item in items:
+        is_later_case = item.get_closest_marker("wide") and item.function in begun
+        begun.add(item.function)
+        if is_later_case or item.get_closest_marker("long"):
+            item.add_marker("slow")
+        if "compiler" in item.fixturenames or item.path.name.startswith("test_compile"):
+            item.add_marker("compiles")
+    # A long test that came last would leave the other workers idle.
     items.sort(key=lambda item: not item.get_closest_marker("long"))
 
 

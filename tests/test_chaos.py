@@ -10,6 +10,8 @@ import variants
 from chaos.faults import FAILURES, can_contain
 from helpers import ROOT
 
+pytestmark = pytest.mark.slow
+
 
 def run_rig(rig, seconds, env=None, faults=2000):
     command = [sys.executable, "-m", "chaos.rig", rig, "--seed", "1", "--seconds", str(seconds)]

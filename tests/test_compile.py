@@ -49,6 +49,7 @@ def plain(tree):
     ],
     indirect=["make"],
 )
+@pytest.mark.wide
 def test_the_main_loop_makes_two_graphs_and_equals_eager(make, compiler, kind, capacity, backend):
     rb, twin = make(capacity, seed=1), ReplayBuffer(capacity, seed=1)
 
@@ -184,6 +185,7 @@ def test_a_graph_never_writes_the_header_back_over_another_process(serve, compil
         assert not getattr(torch.ops.rbserver, name).default._schema.is_mutable
 
 
+@pytest.mark.wide
 def test_ten_buffers_of_one_schema_share_a_graph_and_another_schema_gets_its_own(make, compiler):
     @compiler
     def step(rb, data):
@@ -249,6 +251,7 @@ def test_branching_on_len_is_right(compiler, backend):
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.wide
 def test_numbers_numpy_and_lists_of_rows_are_traced(compiler, backend):
     rb = ReplayBuffer(100)
 
@@ -336,6 +339,7 @@ def test_state_that_ops_read_changes_where_the_code_changes_it(serve, compiler):
 
 # On its first run, aot_eager fails on any op at all that is given a memory-mapped tensor.
 @pytest.mark.parametrize("backend", ["eager", "inductor"])
+@pytest.mark.wide
 def test_memory_mapped_and_lazily_stacked_tensordicts_are_traced(compiler, backend):
     rows = TensorDict(obs=torch.arange(3), batch_size=[3])
     for source in (rows.memmap(), dict(rows.memmap()), TensorDict.lazy_stack(list(rows))):
@@ -361,6 +365,7 @@ def test_odd_arguments_do_what_they_do_eagerly(compiler):
             compiler(call)()
 
 
+@pytest.mark.slow
 def test_a_handle_made_before_torch_was_imported_compiles():
     code = """
         import rbclient

@@ -81,6 +81,7 @@ def test_an_exported_module_samples_afresh_on_each_call(strict, tmp_path):
     assert log[:]["seen"].tolist() == [0, 1, 4, 5, 8, 9, 12, 13]
 
 
+@pytest.mark.slow
 def test_an_exported_module_is_refused_in_another_process(tmp_path):
     learner = Learner(counting(), ReplayBuffer(100))
     torch.export.save(torch.export.export(learner, (torch.zeros(2),)), tmp_path / "learner.pt2")
@@ -132,6 +133,7 @@ BACKENDS = [None, "eager", "aot_eager", "inductor"]
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.wide
 def test_a_sample_inside_an_activation_checkpoint_is_refused(compiler, backend, reentrant):
     rb, weight = counting(), torch.ones(2, requires_grad=True)
 
@@ -147,6 +149,7 @@ def test_a_sample_inside_an_activation_checkpoint_is_refused(compiler, backend, 
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.wide
 def test_a_batch_that_is_passed_into_a_checkpoint_gives_the_right_gradient(compiler, backend):
     rb, weight = counting(), torch.ones(2, requires_grad=True)
 
@@ -181,6 +184,7 @@ def test_backward_hooks_may_call_the_buffer(compiler):
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.wide
 def test_only_the_taken_branch_of_a_cond_calls_the_buffer(compiler, backend):
     rb, log = counting(), ReplayBuffer(100)
     log.add(-1.0)
@@ -230,6 +234,7 @@ def test_threads_share_a_compiled_function(compiler):
     assert (wrong, compiler.graphs) == ([], 1)
 
 
+@pytest.mark.slow
 def test_inference_mode_and_a_default_device_leave_later_graphs_alone():
     code = """
         import torch
@@ -260,6 +265,7 @@ def test_a_first_write_of_text_may_come_before_a_graph_break(compiler):
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.wide
 def test_the_direct_way_to_the_table_equals_the_eager_one(serve, compiler, backend):
     """Also when the table declines the leaves, and when their keys come in another order."""
 

@@ -39,16 +39,19 @@ def check(compiler, make, sampler, window, backend):
 
 @pytest.mark.parametrize("window", WINDOWS)
 @pytest.mark.parametrize("sampler", SAMPLERS)
+@pytest.mark.wide
 def test_every_combination_equals_eager(compiler, make, sampler, window):
     check(compiler, make, SAMPLERS[sampler], WINDOWS[window], "aot_eager")
 
 
 @pytest.mark.parametrize("window", WINDOWS)
+@pytest.mark.slow
 def test_under_inductor(compiler, window):
     check(compiler, ReplayBuffer, Prioritized, WINDOWS[window], "inductor")
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.slow
 def test_an_update_from_a_loss_is_kept_beside_its_backward_pass(compiler, backend):
     rb = ReplayBuffer(2, sampler=Prioritized(1, 1, 0), seed=0)
     rb.extend(torch.tensor([1.0, 4.0]))

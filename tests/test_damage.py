@@ -46,6 +46,7 @@ def test_the_kernels_are_clean_under_asan_and_ubsan():
     ("target", "runs"),
     [("header", 20_000), ("schema", 10_000), ("snapshot", 2000), ("table", 600), ("", 1200)],
 )
+@pytest.mark.slow
 def test_fuzzed_files_and_messages_give_clear_errors(target, runs, tmp_path):
     program = [FUZZ / "readers.py", target] if target else [FUZZ / "messages.py"]
     # libFuzzer limits the peak of its memory, and a process inherits its parent's peak. So the

@@ -28,15 +28,19 @@ def leftovers(demo):
 
 
 @pytest.mark.parametrize("options", [[], ["--prioritized", "--n-step", "3"]], ids=["plain", "both"])
+@pytest.mark.slow
+@pytest.mark.compiles
 def test_the_demo_learns_and_leaves_nothing_behind(options):
     # Random play returns about 22. `make demo` goes on to 450.
     with background(EXAMPLES / "demo.py", "--goal", 150, *options) as demo:
         output, errors = demo.communicate(timeout=280)
-    assert (demo.returncode, errors) == (0, "")
+    # A CUDA build of torch says that much on a machine with no GPU.
+    assert (demo.returncode, re.sub(".*No CUDA runtime is found.*\n", "", errors)) == (0, "")
     assert float(re.search(r"Solved: a mean return of ([\d.]+)", output)[1]) >= 150
     assert leftovers(demo) == []
 
 
+@pytest.mark.slow
 def test_impala_solves_cartpole():
     with background(EXAMPLES / "impala.py") as impala:
         output, errors = impala.communicate(timeout=280)
@@ -45,6 +49,7 @@ def test_impala_solves_cartpole():
 
 
 @pytest.mark.parametrize("ratio", [0.8, 0])
+@pytest.mark.slow
 def test_bit_flipping_is_solved_only_with_hindsight(ratio):
     with background(EXAMPLES / "bit_flipping.py", "--ratio", ratio, "--rounds", 120) as example:
         output, errors = example.communicate(timeout=280)
@@ -52,6 +57,7 @@ def test_bit_flipping_is_solved_only_with_hindsight(ratio):
     assert (errors, solved >= 95 if ratio else solved < 1) == ("", True), output
 
 
+@pytest.mark.slow
 def test_two_sac_learners_share_a_table_and_swing_the_pendulum_up():
     torchrun = ("-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1")
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -62,6 +68,7 @@ def test_two_sac_learners_share_a_table_and_swing_the_pendulum_up():
     assert float(re.search(r"Solved: a mean return of (-[\d.]+)", output)[1]) >= -200
 
 
+@pytest.mark.slow
 def test_atari_dqn_runs_and_its_collectors_stay_light():
     options = ("--updates", 3, "--capacity", 2000, "--min-size", 200, "--collectors", 1, "--eager")
     env = {**os.environ, "PYTHONPROFILEIMPORTTIME": "1"}
@@ -82,6 +89,8 @@ def test_an_interrupted_demo_leaves_nothing_behind():
     assert leftovers(demo) == []
 
 
+@pytest.mark.slow
+@pytest.mark.compiles
 def test_the_collector_and_the_learner_each_run_alone_against_a_plain_server(serve):
     address = serve(capacity=1000).address
     for example, *options in (
@@ -103,5 +112,6 @@ def code_of(page):
 
 
 @pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.name)
+@pytest.mark.wide
 def test_the_code_in_the_docs_runs(page, tmp_path):
     assert python(code_of(page) + "\nprint('ran')", cwd=tmp_path).endswith("ran")

@@ -190,7 +190,7 @@ def test_a_small_shared_memory_is_a_message_and_no_crash():
     """
     message, during, after = python(code, prefix=mounted("/dev/shm", "64m")).splitlines()
     assert re.search(r"needs 128,0\d\d,\d+ bytes.* has 66,\d+,\d+ free.*--shm-size", message)
-    assert (during, after) == ("['control', 'header']", "[]")
+    assert (during, after) == ("['control', 'data', 'header']", "[]")
 
 
 def test_a_reservation_that_fails_keeps_no_memory(tmp_path):

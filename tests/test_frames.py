@@ -57,6 +57,7 @@ def assert_same(ours, theirs):
 
 
 @pytest.mark.parametrize("window", [None, Slice(5), Slice(120, pad="short"), NStep(3)], ids=repr)
+@pytest.mark.wide
 def test_every_sampler_and_window_gives_what_a_plain_table_gives(make, window):
     rows = play(3, 700)
     for sampler in (Uniform, Prioritized, WithoutReplacement):
@@ -222,6 +223,7 @@ VICTIM = """
         ),
     ],
 )
+@pytest.mark.slow
 def test_a_client_that_stops_while_the_frames_come_round_sees_and_leaves_no_wrong_row(
     serve, call, step, fate
 ):
@@ -245,6 +247,7 @@ def test_a_client_that_stops_while_the_frames_come_round_sees_and_leaves_no_wron
 
 
 @pytest.mark.filterwarnings("ignore:These rows share")
+@pytest.mark.slow
 def test_a_frame_that_is_replaced_just_after_it_was_compared_is_not_shared(serve):
     address = serve(capacity=1000, frames=[Frames([()], None)]).address
     rb = connect(address, output="numpy")

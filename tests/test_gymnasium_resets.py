@@ -301,6 +301,7 @@ def test_ale_gives_every_real_step_around_a_lost_life(mode, option):
 
 
 @pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.slow
 def test_ale_in_async_mode_keeps_its_games_apart(batch):
     env, random = atari(rb := table(), 4, batch_size=batch), np.random.default_rng(0)
     obs, info = env.reset(seed=0)

@@ -209,6 +209,7 @@ def test_rows_with_no_layout_are_refused():
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.slow
 def test_one_graph_serves_any_reward_function(compiler, backend):
     draw = compiler(lambda rb: rb.sample(20, return_info=True), backend)
     for function in (

@@ -96,6 +96,7 @@ def test_clients_are_added_and_shut_out_without_a_restart(server, keys):
 
 @pytest.mark.parametrize("insecure", [False, True])
 @pytest.mark.parametrize("right", ["clear", "load", "finish"])
+@pytest.mark.wide
 def test_clearing_loading_and_finishing_each_need_their_right(
     serve, keys, tmp_path, right, insecure
 ):

@@ -86,6 +86,7 @@ def test_connect_names_the_limit_on_open_files_however_near_it_is(serve):
 
 
 @pytest.mark.parametrize("use", ["with rb: run()", "with shards: run(shards)", "run()"])
+@pytest.mark.wide
 def test_ctrl_c_ends_a_pipeline_that_is_held_back_and_counts_its_rows(serve, use):
     server = serve(capacity=4, kind="queue", **OPEN_PORT)
     if "shards" in use:

@@ -121,6 +121,7 @@ def test_members_that_do_not_fit_are_refused():
     ("output", "backend"),
     [("torch", "inductor"), ("tensordict", "aot_eager"), ("numpy", "aot_eager")],
 )
+@pytest.mark.wide
 def test_it_compiles_whole(compiler, output, backend):
     def step(mix):
         batch, info = mix.sample(6, keys=["t", "z"], return_info=True)
@@ -163,6 +164,7 @@ def test_each_count_is_its_share_rounded_up_or_down(weights, count):
     ("output", "backend"),
     [("torch", "inductor"), ("tensordict", "aot_eager"), ("numpy", "aot_eager")],
 )
+@pytest.mark.wide
 def test_rounded_shares_compile_to_one_graph_and_equal_eager(compiler, output, backend):
     def step(mix):
         batch, info = mix.sample(4, keys=["t", "z"], return_info=True)
@@ -188,6 +190,7 @@ def test_a_mixture_resumes_with_its_first_member():
 
 
 @pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.wide
 def test_an_update_that_any_member_refuses_changes_none(make, compiler, compiled):
     first = filled(ReplayBuffer, 0, sampler=Prioritized(1, 1, 0))
     mix = Mix({first: 1, filled(make, 100, torch.float16, sampler=Prioritized(1, 1, 0)): 1})

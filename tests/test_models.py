@@ -8,7 +8,7 @@ import pytest
 
 from helpers import ROOT
 
-pytestmark = pytest.mark.skipif(
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(]
     not shutil.which("spin") and not os.environ.get("CI"), reason="needs spin: apt-get install spin"
 )
 

@@ -212,6 +212,7 @@ def stopped(address, call, step, after=0):
         *[(step, 1) for step in ("about to claim", "claimed", "about to accept", "accepted")],
     ],
 )
+@pytest.mark.slow
 def test_a_stopped_writer_holds_nobody_up_and_loses_nothing(serve, step, after, fate):
     address = serve(capacity=4, kind="queue").address
     rb = connect(address, output="numpy", timeout=30)
@@ -227,6 +228,7 @@ def test_a_stopped_writer_holds_nobody_up_and_loses_nothing(serve, step, after, 
     assert [row for row in taken if row < 100] == list(range(stored))
 
 
+@pytest.mark.slow
 def test_a_stopped_reader_does_not_get_rows_that_another_took(serve):
     address = serve(capacity=2, kind="queue").address
     rb = connect(address, output="numpy")
@@ -238,6 +240,7 @@ def test_a_stopped_reader_does_not_get_rows_that_another_took(serve):
         assert reader.communicate(timeout=30)[0] == "[2, 3]\n"
 
 
+@pytest.mark.slow
 def test_holes_left_by_many_dead_writers_never_block_both_sides(serve):
     address = serve(capacity=3, kind="queue").address
     rb = connect(address, output="numpy", timeout=30)

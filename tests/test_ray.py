@@ -12,6 +12,8 @@ from helpers import ROOT, eventually, python
 from rbclient import connect
 from rbserver.wire.address import Address
 
+pytestmark = pytest.mark.slow
+
 ALONE = [
     "unshare",
     "-rn" if os.geteuid() else "-n",

@@ -56,6 +56,7 @@ def test_ten_thousand_clients_attach_and_die_and_leak_nothing(serve):
     assert assert_tree_exact(table) == 16
 
 
+@pytest.mark.slow
 def test_1024_clients_attach_and_one_more_is_told_so(serve, cleanup):
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     cleanup.callback(resource.setrlimit, resource.RLIMIT_NOFILE, limits)

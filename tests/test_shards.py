@@ -201,6 +201,7 @@ def test_remote_writers_spread_out_and_survive_fork_and_pickle(services):
 
 
 @pytest.mark.parametrize("how", ["killed", "frozen"])
+@pytest.mark.wide
 def test_a_lost_shard_costs_one_warning_and_is_used_again(services, how):
     addresses = [service.address for service in services]
     fill(addresses, (10, 10))

@@ -22,6 +22,8 @@ from rbclient import (
 )
 from tables import assert_tree_exact, tree_of
 
+pytestmark = pytest.mark.slow
+
 CAPACITY = 80
 HINDSIGHT = Hindsight("goal", "next_key", lambda achieved, _: achieved * 0 + 1)
 VICTIM = """

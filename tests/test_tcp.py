@@ -81,6 +81,7 @@ def test_large_arrays_cross_whole_and_belong_to_the_caller(listen, output):
     assert all(torch.equal(torch.as_tensor(rb[3:6][name]), rows[name]) for name in rows)
 
 
+@pytest.mark.slow
 def test_a_large_batch_compiles(listen, compiler):
     rb = connect(listen().tcp_address)
     rb.add({"a": torch.ones(100_000), "b": torch.ones(100_001)})
@@ -409,6 +410,7 @@ def test_a_misbehaving_client_is_cut_and_costs_bounded_memory(listen, cleanup, a
     assert peak_mb(server) - before < 150
 
 
+@pytest.mark.slow
 def test_a_stopped_client_delays_no_other(listen):
     server = listen()
     rb = connect(server.tcp_address, timeout=30)

@@ -109,6 +109,7 @@ ROW_STEPS = ["claimed", "about to publish", "published"]
         *[("queue", step, after) for step in ("about to accept", "accepted") for after in (2, 5)],
     ],
 )
+@pytest.mark.slow
 def test_a_server_killed_in_mid_write_stores_the_rest_and_no_more(service, kind, step, after):
     env = {**variants.stoppable(), "RB_STOP_AT": step, "RB_STOP_AFTER": str(after)}
     server = service(*(["--kind", "queue"] if kind == "queue" else ["--alpha", 1]), env=env)
@@ -165,6 +166,7 @@ def test_a_waiting_client_and_a_pass_ride_out_a_restart(service, stop):
 
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.wide
 def test_a_client_that_waits_when_the_server_dies_is_told_within_its_timeout(service, fault):
     server = service()
     rb, local = connect(server.address), connect(server.folder)
@@ -256,6 +258,7 @@ def machines(cleanup):
     return [["ip", "netns", "exec", name] for name in names]
 
 
+@pytest.mark.slow
 def test_a_dropped_link_between_two_machines(machines, cleanup, tmp_path):
     def start(machine, *arguments):
         command = [*machine, sys.executable, *map(str, arguments)]

@@ -307,6 +307,7 @@ def test_an_unsupported_option_is_refused_by_name(options, name):
         ours.TensorDictReplayBuffer(**options)
 
 
+@pytest.mark.slow
 def test_priorities_need_no_cpp_extension():
     code = """
         import sys
@@ -339,6 +340,7 @@ def test_the_compiled_loop_holds_for_tensors(compiler, storage):
         (LAZY[1], theirs.RandomSampler),
     ],
 )
+@pytest.mark.wide
 def test_the_compiled_loop_holds_for_tensordicts_and_equals_the_eager_one(
     compiler, storage, sampler, envs
 ):

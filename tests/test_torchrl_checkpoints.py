@@ -57,6 +57,7 @@ def episodes(rb):
 @pytest.mark.parametrize("frames", [22, 122])
 @pytest.mark.parametrize("envs", [1, 3])
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.wide
 def test_rows_order_cursor_and_episodes_arrive_both_ways(tmp_path, layout, envs, frames):
     def fresh(side):
         return make(side, envs, layout, theirs.SliceSampler(slice_len=2))
@@ -116,6 +117,7 @@ def test_any_buffer_imports_and_exports_them(tmp_path, layout, envs):
     assert_same(copy[:], source[:])
 
 
+@pytest.mark.slow
 def test_the_commands_do_the_same(serve, tmp_path):
     address, source, copy = (
         serve(capacity=100).address,

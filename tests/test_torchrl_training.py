@@ -53,6 +53,7 @@ def test_a_collector_fills_it(env, ndim, extend_buffer):
 
 
 @pytest.mark.parametrize("served", [False, True])
+@pytest.mark.slow
 def test_a_multi_async_collector_fills_it_and_wipes_nothing(serve, served):
     options = {"address": serve(capacity=1000).address} if served else {}
     rb = TensorDictReplayBuffer(

@@ -223,10 +223,11 @@ def lock_folder(folder: Path) -> tuple[Lock | None, list[Path]]:
 def _refuse_network(folder: Path) -> None:
     kind = file_system(Descriptor(folder, os.O_PATH))
     if kind.removeprefix("fuse.") in _NETWORK_FILE_SYSTEMS:
+        doubt = "an unnamed FUSE mount, so perhaps " * (kind == "fuse")
         raise StorageError(
-            f"{str(folder)!r} is on a network or unnamed FUSE file system ({kind}), where a live "
-            "table's locks and mappings cannot be trusted. Keep the table on a local disk; "
-            "snapshots may go there."
+            f"{str(folder)!r} is on {doubt}a network file system ({kind}), where a live table's "
+            "locks and mappings cannot be trusted. Keep the table on a local disk; snapshots may "
+            "go there."
         )
 
 

@@ -204,13 +204,12 @@ class Shards:
     def stop(self) -> None:
         """Stop the servers, after their last snapshots, and end the actors."""
         failures = []
-        for actor in self.actors:
-            _running.discard(actor)
         for stopping in [actor.stop.remote() for actor in self.actors]:
             with contextlib.suppress(ray.exceptions.RayActorError):
                 failures.append(ray.get(stopping))
         for actor in self.actors:
             ray.kill(actor)
+            _running.discard(actor)
         for failure in filter(None, failures):
             raise failure
 
