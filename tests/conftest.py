@@ -15,6 +15,8 @@ from helpers import MODES, OPEN_PORT
 from rbclient import Prioritized, ReplayBuffer, connect
 from rbserver.wire.address import Address
 
+SLOW_MODES = ("file", "tcp")  # Each has quick tests of its own.
+
 hypothesis.settings.register_profile(
     "seeded",
     derandomize=True,
@@ -70,7 +72,9 @@ def name():
     shutil.rmtree(Address.named(name).folder, ignore_errors=True)
 
 
-@pytest.fixture(params=MODES)
+@pytest.fixture(
+    params=[pytest.param(m, marks=[pytest.mark.slow] * (m in SLOW_MODES)) for m in MODES]
+)
 def make(request, tmp_path, serve, cleanup):
     """Makes buffers, in each of the four modes."""
     numbers = itertools.count()

@@ -8,9 +8,13 @@ import pytest
 
 from helpers import ROOT
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(]
-    not shutil.which("spin") and not os.environ.get("CI"), reason="needs spin: apt-get install spin"
-)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(
+        not shutil.which("spin") and not os.environ.get("CI"),
+        reason="needs spin: apt-get install spin",
+    ),
+]
 
 GUARDS = {
     "ring": ["RECHECK", "VERSION", "LAP_CHECK", "LIVENESS_CHECK", "PROBE_ORDER", "GENERATION"],

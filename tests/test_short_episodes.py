@@ -33,7 +33,8 @@ def test_draws_follow_the_priorities_through_every_kind_of_change(make):
         return ids
 
     def check():
-        held = {id_: weight for id_, weight in weights.items() if id_ >= rb.cursor - CAPACITY}
+        oldest = rb.cursor - CAPACITY
+        held = {id_: weight for id_, weight in weights.items() if id_ >= oldest}
         assert_distribution(anchors(rb), held)
 
     short = write([3] * 9000, 1e6)
