@@ -7,6 +7,7 @@ After a graph's guards, Python runs from a cold cache, at about a microsecond a 
 write or sample goes straight to the table.
 """
 
+import traceback
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
@@ -83,11 +84,23 @@ def _define_call(
     name: str, arguments: str, real: Callable[..., Tensors], fake: Callable[..., Tensors]
 ) -> Any:
     """`fake` neither takes nor gives the turn."""
-    return _define(
-        f"{name}(Tensor turn, Tensor token, {arguments}) -> Tensor[]",
-        real,
-        lambda turn, *args: [*fake(*args), turn.new_empty(1)],
-    )
+
+    def with_turn(turn: Tensor, *args: Any) -> Tensors:
+        if torch.__version__ < "2.13":
+            _refuse_regions()
+        return [*fake(*args), turn.new_empty(1)]
+
+    return _define(f"{name}(Tensor turn, Tensor token, {arguments}) -> Tensor[]", real, with_turn)
+
+
+def _refuse_regions() -> None:
+    """Those releases lose a nested region's change of the turn, and with it the order of calls."""
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code.co_qualname.startswith("InvokeSubgraph"):
+            raise ArgumentError(
+                f"Torch {torch.__version__} would reorder a ReplayBuffer call that is made inside a "
+                "nested_compile_region. Make it outside, or upgrade torch to 2.13."
+            )
 
 
 def _enter(token: Tensor) -> Handle:

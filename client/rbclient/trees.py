@@ -10,6 +10,8 @@ from rbserver.table.schema import MAX_DEPTH, BatchShapes, Outline, Path, too_dee
 
 
 def is_tensordict(node: object) -> bool:
+    if isinstance(node, (str, int, float)):  # Tracing tensordict 0.10's test of these fails.
+        return False
     library = sys.modules.get("tensordict")
     return library is not None and library.is_tensor_collection(node) and not is_non_tensor(node)
 
