@@ -5,8 +5,9 @@ NATIVE := $(wildcard rbserver/table/native/*)
 # Many tests wait on other processes, so it takes three workers to keep two cores busy.
 PYTEST := -m pytest -n 3 --dist worksteal
 UV := .venv/bin/uv pip install --quiet
-TOOLS := filelock hypothesis nanobind pyarrow pytest pytest-timeout pytest-xdist scipy
+TOOLS := filelock hypothesis nanobind pytest pytest-timeout pytest-xdist scipy
 LOWEST := $(addprefix --extra ,torch tensordict ray sb3 gymnasium datasets)
+NEEDS_NEWER := not (torchrl or README or arrow or parquet or e8m0 or float4 or pythons_casts or test_ale)
 ALL_CPP := $(NATIVE) tests/variant/steps.h benchmarks/read_floor.cpp
 
 .PHONY: demo test test-slow test-newest test-lowest test-all lint format chaos bench clean
@@ -33,7 +34,7 @@ test-lowest: .venv/.has-test | .venv-lowest/pyvenv.cfg
 	$(UV) --python .venv-lowest --resolution lowest-direct -r pyproject.toml $(LOWEST)
 	$(UV) --python .venv-lowest --editable . $(TOOLS)
 	.venv-lowest/bin/python $(PYTEST) -m "not slow and not compiles" --ignore-glob "*torchrl*" \
-		--ignore-glob "*test_compile*" $(ARGS)
+		--ignore-glob "*test_compile*" -k "$(NEEDS_NEWER)" $(ARGS)
 
 chaos: .venv/.built
 	cd tests && ../.venv/bin/python -m chaos.rig ring --seed $(SEED) $(ARGS)

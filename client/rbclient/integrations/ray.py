@@ -303,7 +303,8 @@ def find(name: str, namespace: str | None = None) -> Shards:
     """The shards that were served with this `name`, from anywhere in the cluster."""
     _require_ray()
     try:
-        count, key = ray.get(ray.get_actor(_actor_name(name, 0), namespace).describe.remote())
+        first = ray.get_actor(_actor_name(name, 0), namespace)  # Ray 2.40 needs it held.
+        count, key = ray.get(first.describe.remote())
         names = [_actor_name(name, number) for number in range(count)]
         return Shards(
             name, [_ActorLocator(n, ray.get_actor(n, namespace), key, None) for n in names]
