@@ -98,7 +98,7 @@ def _refuse_regions() -> None:
     for frame, _ in traceback.walk_stack(None):
         if frame.f_code.co_qualname.startswith("InvokeSubgraph"):
             raise ArgumentError(
-                f"Torch {torch.__version__} would reorder a ReplayBuffer call that is made inside a "
+                f"Torch {torch.__version__} would reorder a ReplayBuffer call inside a "
                 "nested_compile_region. Make it outside, or upgrade torch to 2.13."
             )
 
