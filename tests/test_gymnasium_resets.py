@@ -154,7 +154,9 @@ def test_only_true_transitions_are_recorded_and_all_that_can_be_known(
     env = record(inner, rb, steps_per_write=steps_per_write, autoreset=autoreset)
     if not reset_before:
         env.reset()
-    unknowable = lacks_final or (told == "not" and mode == "next_step" and not pay)
+    unknowable = lacks_final or (
+        told == "not" and mode == "next_step" and (reset_before or not pay)
+    )
     try:
         play(env, 24, resets)
     except ArgumentError as error:
@@ -316,3 +318,24 @@ def test_ale_in_async_mode_keeps_its_games_apart(batch):
     rows = rb[:]
     stored = zip(map(bytes, rows["obs"]), rows["action"], map(bytes, rows["next_obs"]), strict=True)
     assert sorted(stored) == sorted(answered) and len(answered) > 55
+
+
+@pytest.mark.parametrize("options", [{"env_idx": 0}, {"reset_mask": np.array([True, False])}])
+def test_an_env_that_resets_more_than_it_was_asked_to_gives_no_false_step(options):
+    class Deaf(Vector):
+        def reset(self, *, seed=None, options=None):
+            return super().reset()
+
+    env = record(inner := Deaf("next_step", [9, 9]), rb := table())
+    for asked in (None, options):
+        env.reset(options=asked)
+        play(env, 2)
+    env.close()
+    assert recorded(rb) == sorted(inner.log)
+
+
+def test_a_key_that_the_space_lacks_is_refused():
+    inner = Vector("next_step", [3, 3], nested=True)
+    inner.observe = lambda now: {"x": np.zeros((2, 2), "f4"), "y": now}
+    with pytest.raises(SchemaError, match="not in the space"):
+        record(inner, table()).reset()

@@ -241,3 +241,31 @@ def test_start_works_when_the_package_was_appended_to_the_path(tmp_path, config)
         code,
     )
     assert saved(tmp_path) == {1: [7]}
+
+
+def test_the_end_of_a_stream_is_a_change_that_gets_saved(config, name, serve, tmp_path):
+    with serve(config(snapshots="every = 0.1")):
+        rb = connect(name, layout="time")
+        rb.extend([1, 2, 3])
+        eventually(lambda: [1, 2, 3] in saved(tmp_path).values())
+        newest = max(saved(tmp_path))
+        rb.new_stream()
+    assert max(saved(tmp_path)) > newest
+
+
+def test_any_number_of_connections_may_come_while_nobody_counts_them(tmp_path):
+    code = """
+        import socket, sys, zmq
+        from rbserver.service.wires import Wires
+        with zmq.Context() as context, context.socket(zmq.ROUTER) as channel:
+            wires = Wires(channel, 10)
+            channel.bind(f"ipc://{sys.argv[1]}")
+            for _ in range(1500):
+                with socket.socket(socket.AF_UNIX) as client:
+                    client.settimeout(20)
+                    client.connect(sys.argv[1])
+                    client.recv(1)
+            wires.close()
+        print("closed")
+    """
+    assert python(code, "control", cwd=tmp_path) == "closed"

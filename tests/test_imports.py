@@ -23,6 +23,8 @@ SPELLINGS = {
     **dict.fromkeys(["episode_terminals", "dones", "truncations", "is_last", "next/done"], LAST),
     "timeouts": LAST[:, None].astype("f4"),
     "episode_starts": FIRST,
+    "meta/episode_starts": np.array([0, 3]),
+    "infos/TimeLimit.truncated": LAST,
     "is_first": FIRST,
     "episode_index": OBS // 10,
     "meta/episode_ends": np.array([3, 6]),
@@ -45,7 +47,7 @@ def test_each_spelling_of_an_end_is_honoured(tmp_path, name):
     assert pairs(rb, lambda batch: batch["obs"]) == STEPS
 
 
-@pytest.mark.parametrize("marks", [LAST, OBS // 10 + 7, np.array([3, 6])], ids=str)
+@pytest.mark.parametrize("marks", [LAST, OBS // 10, OBS // 10 + 7, np.array([3, 6])], ids=str)
 @pytest.mark.parametrize("arrays", [D4RL, {"obs": OBS}], ids=["d4rl", "plain"])
 def test_a_file_with_no_known_end_warns_and_end_key_settles_it(tmp_path, arrays, marks, recwarn):
     path, keys = write(tmp_path / "rows.npz", arrays | {"fin": marks}), list(arrays)
@@ -174,3 +176,14 @@ def test_an_export_is_on_the_disk_before_it_takes_its_name(tmp_path, monkeypatch
     monkeypatch.setattr(os, "fsync", lambda fd: (synced.add(os.fstat(fd).st_ino), fsync(fd)))
     export_rows(rb, tmp_path / "new" / name)
     assert {path.stat().st_ino for path in (tmp_path, *tmp_path.rglob("*"))} <= synced
+
+
+@once
+def test_ends_that_do_not_account_for_every_row_are_refused(tmp_path):
+    for ends in ({"episode_ends": [2, 5]}, {"episode_lengths": [2, 2]}):
+        with pytest.raises(FormatError, match="do not fit the file's 6 rows"):
+            import_rows(table(), write(tmp_path / "a.npz", D4RL | ends))
+    with pytest.raises(FormatError, match="group of its own"):
+        import_rows(table(), write(tmp_path / "a.h5", {"0/obs": OBS, "1/obs": OBS}))
+    each_row = {"obs": OBS, "done": LAST, "ep_len": [3] * 6}
+    assert import_rows(table(), write(tmp_path / "b.npz", each_row)) == 6

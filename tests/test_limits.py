@@ -128,10 +128,10 @@ def test_a_long_read_runs_signal_handlers_and_an_interrupted_one_changes_nothing
         return rb
 
     def interrupt(*_):
-        rb.state_dict()  # A handler may use the buffer.
+        positions.append(rb.state_dict()["position"][3])  # A handler may save a checkpoint.
         raise KeyboardInterrupt
 
-    rb = filled()
+    rb, positions = filled(), []
     before = signal.signal(signal.SIGVTALRM, interrupt)
     try:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0.02)
@@ -140,7 +140,7 @@ def test_a_long_read_runs_signal_handlers_and_an_interrupted_one_changes_nothing
     finally:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         signal.signal(signal.SIGVTALRM, before)
-    assert rb.stats()["sample_count"] == 0
+    assert (rb.stats()["sample_count"], positions) == (0, [0])
     assert rb.sample(3)[:, 0].tolist() == filled().sample(3)[:, 0].tolist()
 
 

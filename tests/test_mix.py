@@ -211,3 +211,12 @@ def test_a_sample_that_raises_takes_no_row_from_any_members_pass(prefetch):
         with pytest.raises(Empty):
             Mix({first: 1, ReplayBuffer(8): 1}).sample(4)
         assert first.sample(2)["t"].tolist() == [taken, taken + 1]
+
+
+@pytest.mark.parametrize("output", ["torch", "tensordict", "numpy"])
+def test_floats_keep_the_first_members_width_when_it_sits_out(output):
+    wide = filled(ReplayBuffer, 100, torch.float64, output=output)
+    mix = Mix({filled(ReplayBuffer, 0, output=output): 1, wide: 19})
+    batches = [mix.sample(8) for _ in range(6)]
+    assert {(batch["z"]["x"].itemsize, len(list(batch["task"]))) for batch in batches} == {(4, 8)}
+    assert any((batch["t"] >= 100).all() for batch in batches)

@@ -25,7 +25,7 @@ def folded(rows, make=ReplayBuffer, **keys):
     return rb.sample(6, return_info=True)
 
 
-@pytest.mark.parametrize("limit", ["truncations", "timeouts", "TimeLimit.truncated"])
+@pytest.mark.parametrize("limit", ["truncations", "timeouts", "time_outs", "TimeLimit.truncated"])
 def test_a_time_limit_is_no_termination(limit):
     rows = {"reward": T, "next_obs": T, "dones": np.isin(T, (1, 5)), limit: T == 1}
     with pytest.raises(ArgumentError, match="done_key="):
@@ -33,6 +33,7 @@ def test_a_time_limit_is_no_termination(limit):
     wanted = [0.25, 0.5, 0.25, 0.25, 0, 0]
     assert folded(rows, done_key="dones")[1]["discount"].tolist() == wanted
     assert folded(rows, done_key="dones", truncated_key=limit)[1]["discount"].tolist() == wanted
+    assert folded(rows, terminated_key="dones")[1]["discount"].tolist() == wanted
     for name, flag in (("done", rows["dones"]), ("terminated", T == 5)):
         assert folded({**rows, name: flag})[1]["discount"].tolist() == wanted
 
@@ -85,5 +86,20 @@ def test_an_option_cannot_be_set_afterwards():
 def test_a_subclass_whose_methods_would_never_be_called_is_refused(option, base, args):
     with pytest.raises(ArgumentError, match=r"Mine.pick\(\) would never be called"):
         ReplayBuffer(4, **{option: type("Mine", (base,), {"pick": lambda self: 0})(*args)})
-    preset = type("Preset", (base,), {"__init__": lambda self: base.__init__(self, *args)})
+    preset = type(
+        "Preset",
+        (base,),
+        {"__init__": lambda self: base.__init__(self, *args), "anneal": lambda self: 0},
+    )
     assert ReplayBuffer(4, **{option: preset()}).add({"done": torch.tensor(True)}) == 0
+
+
+def test_parts_of_actions_and_observations_stay_with_their_step():
+    seen = {"piece": T, "next_piece": T, "action": T, "reward": T}
+    rows = {"reward": T, "terminated": T < 0, "dones": T == 1, "action": {"next_node": T}}
+    batch, _ = folded(
+        {**rows, "view": seen, "next_view": seen, "agent": {"map": seen, "next_map": seen}}
+    )
+    kept = batch["action"]["next_node"], *batch["view"].values(), *batch["agent"]["map"].values()
+    assert all(column.tolist() == T.tolist() for column in kept)
+    assert batch["agent"]["next_map"]["piece"].tolist() == [1, 1, 3, 4, 5, 5]

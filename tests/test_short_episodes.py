@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from helpers import assert_distribution
-from rbclient import Empty, Prioritized, ReplayBuffer, Slice
+from helpers import assert_distribution, script
+from rbclient import Empty, Prioritized, ReplayBuffer, Slice, connect
 
 CAPACITY, LENGTH = 30_000, 6
 
@@ -80,3 +80,29 @@ def test_a_resumed_run_draws_alike():
     assert rb._handle.drawer.reader.knows_episodes
     resumed.load_state_dict(rb.state_dict())
     assert anchors(rb, 300).tolist() == anchors(resumed, 300).tolist()
+
+
+def test_mass_that_moves_out_of_a_short_episode_is_found():
+    rb = made()
+    episodes(rb, [8] + [3] * 9000 + [8], np.repeat([0.0, 1.0, 0.0, 1.0], [8, 27_000, 7, 1]))
+    assert set(anchors(rb, 100).tolist()) == {27_015}
+    rb.update_priority([0, 100], [1.0, 0.0])
+    anchors(rb, 1500)
+    assert_distribution(anchors(rb), {0: 1, 27_015: 1})
+
+
+def test_it_gives_up_though_end_flags_keep_being_rewritten(serve):
+    address = serve(capacity=200_000, alpha=1).address
+    rb = connect(address, sampler=Prioritized(), layout="time", window=Slice(8), output="numpy")
+    episodes(rb, [2] * 100_000, 1.0)
+    code = """
+        import sys, time, numpy as np, rbclient
+        rb = rbclient.connect(sys.argv[1], output="numpy")
+        while True:
+            rb.update([1], {"done": np.ones(1, bool)})
+            print(flush=True)
+            time.sleep(0.002)
+    """
+    with script(code, address) as updater, pytest.raises(Empty):
+        updater.stdout.readline()
+        rb.sample(4, timeout=0.3)

@@ -12,6 +12,7 @@ from rbclient import arrays, samplers
 from rbclient import shares as sharing
 from rbclient.buffer import ReplayBuffer, require_buffer
 from rbclient.forms import FORMS, Form
+from rbclient.handle import Handle
 from rbclient.options import DEFAULT, Timeout, refuse_setting
 from rbclient.tracing import is_tracing
 from rbclient.trees import each, is_non_tensor, is_tensordict
@@ -131,7 +132,13 @@ class Mix:
         self._check(
             tuple([handle.key for handle in handles]), None if keys is None else tuple(keys)
         )
-        batch = _join([batch for batch, _ in parts.values()], handles[-1].varying)
+        batches = [batch for batch, _ in parts.values()]
+        if (
+            not is_tracing()
+            and (first := self._members[self._drawn.index(True)]._handle) is not handles[0]
+        ):
+            batches = _no_rows(first, handles, keys) + batches
+        batch = _join(batches, handles[-1].varying)
         if not return_info:
             return batch
         infos = [
@@ -207,6 +214,24 @@ def check_forms(forms: list[Form], keys: Any) -> None:
                     f"One member of the Mix has {label(path)} as {one or 'absent'}, and another as "
                     f"{two or 'absent'}. Store them alike, or sample the rest with keys=."
                 )
+
+
+def _no_rows(first: Handle, others: list[Handle], keys: Any) -> list[Any]:
+    """An empty batch, if one is needed, which gives floats the width of a member that sat out."""
+    form = first.find_form()
+    if form is None or first.transform or all(other.key == first.key for other in others):
+        return []
+    check_forms([form, FORMS[others[0].key]], keys)
+    form = form if keys is None else form.select(keys)
+    leaves = [
+        np.zeros(shape, dtype)
+        if first.numpy
+        else arrays.torch().zeros(
+            shape, dtype=dtype, device="cpu" if n in form.on_host else form.device or "cpu"
+        )
+        for n, (shape, dtype) in enumerate(form.specs(0))
+    ]
+    return [] if any(other.transform for other in others) else [form.assemble(leaves, False)]
 
 
 def _filled(like: Any, value: int, dtype: str) -> Any:

@@ -1,6 +1,7 @@
 """A handle's own options, checked before any table is made or reached."""
 
 import hashlib
+import re
 from collections.abc import Callable, Container
 from dataclasses import dataclass
 from types import EllipsisType
@@ -26,6 +27,9 @@ CONNECT_S = 60.0
 
 # For each layout, whether a single step has an env axis, and whether `extend` has a step axis.
 _AXES = {None: (False, True), "time": (False, True), "env": (True, False), "env_time": (True, True)}
+_HOOKS = re.compile(
+    r"_*(sample|pick|draw|choose|select|read|gather|(get_)?ind(ex|ices))\w*|__(call|iter|next)__"
+)
 
 
 @dataclass(frozen=True)
@@ -155,9 +159,9 @@ class Options:
 
 
 def _refuse_methods(given: object) -> None:
-    """The kernels do the sampling, so a subclass may preset arguments and no more."""
+    """The kernels do the sampling, so a subclass may add presets and helpers and no more."""
     for kind in type(given).__mro__:
-        own = [n for n, v in vars(kind).items() if callable(v) and not n.startswith("__")]
+        own = [n for n, v in vars(kind).items() if callable(v) and _HOOKS.fullmatch(n)]
         if own and not kind.__module__.startswith("rbclient."):
             raise ArgumentError(
                 f"{kind.__name__}.{own[0]}() would never be called: samplers and windows cannot be "

@@ -18,7 +18,14 @@ from rbserver.table.schema import Key, Path, Schema, label
 NestedKey: TypeAlias = Key | tuple[Key, ...]
 
 _END_NAMES = ("done", "terminated", "truncated")
-_TIME_LIMITS = ("truncations", "truncation", "timeouts", "timeout", "TimeLimit.truncated")
+_OTHER_NAMES = {
+    "truncated": (
+        *("truncated", "truncations", "truncation", "TimeLimit.truncated"),
+        *("timeouts", "time_outs", "timeout"),
+    ),
+    "done": ("done", "dones"),
+}
+_OBSERVATIONS = ("obs", "observation", "observations", "state", "states")
 _NEXT_NAME = re.compile("next|next_.*|.*_next")
 _MAX_STEPS = 2**31 - 1
 
@@ -172,21 +179,19 @@ class _Fields:
         for root in roots:
             found = {n: self.places[*root, n] for n in _END_NAMES if (*root, n) in self.places}
             if found:
-                return self.with_time_limit(found)
+                return self.with_other_names(found)
         return {}
 
-    def with_time_limit(self, flags: dict[str, int]) -> dict[str, int]:
-        """Adds `truncated`, if it stands beside the other flags under another of its names."""
-        for root in (self.schema.paths[place][:-1] for place in flags.values()):
-            for name in ("truncated", *_TIME_LIMITS):
-                field = self.schema.by_path.get((*root, name))
-                # A number called "timeout" may be a setting.
-                if (
-                    field
-                    and math.prod(field.shape) == 1
-                    and (name != "timeout" or field.dtype == "bool")
-                ):
-                    return {"truncated": self.places[*root, name]} | flags
+    def with_other_names(self, flags: dict[str, int]) -> dict[str, int]:
+        """Adds the flags that stand beside these under another of their names."""
+        roots = dict.fromkeys(self.schema.paths[place][:-1] for place in flags.values())
+        flags = dict(flags)
+        for kind, names in _OTHER_NAMES.items():
+            for path in ((*root, name) for root in roots for name in names):
+                field = self.schema.by_path.get(path)
+                is_setting = field and path[-1] == "timeout" and field.dtype != "bool"
+                if field and math.prod(field.shape) == 1 and not is_setting:
+                    flags.setdefault(kind, self.places[path])
         return flags
 
 
@@ -247,7 +252,9 @@ def _plan_steps(window: NStep, fields: _Fields) -> NStepPlan:
             "NStep finds no 'terminated' or 'done' field. Give it terminated_key= for a flag that "
             "time limits leave unset, or done_key= and truncated_key= for one that every end sets."
         )
-    flags = fields.with_time_limit(flags)
+    flags = fields.with_other_names(flags)
+    if "truncated" in flags and flags.get("terminated", -1) == flags.get("done"):
+        del flags["terminated"]  # It is a `done`, which time limits set too.
     rewards = _rewards(window, fields)
     if window.next_keys is not None:
         outcome = {p for key in several(window.next_keys) for p in fields.under("next_keys", key)}
@@ -274,21 +281,36 @@ def _is_next(key: Key) -> bool:
     return bool(_NEXT_NAME.fullmatch(str(key)))
 
 
+def _is_observed(path: Path, schema: Schema) -> bool:
+    """Whether it is part of an observation, which shows in its having a successor."""
+    later = [("next", *path)] + [
+        (*path[:n], name, *path[n + 1 :])
+        for n, key in enumerate(path[:-1])
+        for name in (f"next_{key}", f"{key}_next")
+    ]
+    return any(other in schema.by_prefix for other in later)
+
+
 def _next_fields(fields: _Fields) -> set[int]:
-    """A part of an observation, such as ("obs", "next_piece"), has a successor of its own."""
-    later = [path for path in fields.places if path and _is_next(path[0])]
-    followed = {path[1:] for path in later}
+    """Below the top, a name such as "next_piece" may be no successor, so it must have its twin."""
+
+    def is_successor(path: Path, depth: int) -> bool:
+        stem = str(path[depth]).removeprefix("next_").removesuffix("_next")
+        known = stem in ("next", *_OBSERVATIONS) or (*path[:depth], stem) in fields.schema.by_prefix
+        return not depth or (known and not _is_observed(path[: depth + 1], fields.schema))
+
     return {
         place
         for path, place in fields.places.items()
-        if any(map(_is_next, path)) and (_is_next(path[0]) or not {path, path[1:]} & followed)
+        if any(_is_next(key) and is_successor(path, depth) for depth, key in enumerate(path))
     }
 
 
 def _rewards(window: NStep, fields: _Fields) -> tuple[int, ...]:
     schema = fields.schema
     if isinstance(window.reward_key, list):
-        places = [fields.named("reward_key", key) for key in window.reward_key or [None]]
+        keys: list[Any] = window.reward_key or [()]
+        places = [fields.named("reward_key", key) for key in keys]
     else:
         places = [reward_place(window, schema)]
         own = schema.paths[places[0]]
@@ -312,6 +334,10 @@ def _is_another_groups(path: Path, reward: Path, schema: Schema) -> bool:
     if path == reward or path[-1:] != reward[-1:] or (path[:1] == ("next",)) != bool(stem):
         return False
     group = path[len(stem) : -1]
+    if any(map(_is_next, group)) or set(group) & set(_OBSERVATIONS):
+        return False
+    if _is_observed((*group, "action"), schema) or (not stem and _is_observed(path, schema)):
+        return False
     return len(path) == len(reward) or (*group, "action") in schema.by_prefix
 
 

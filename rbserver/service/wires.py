@@ -35,7 +35,11 @@ class Wires:
 
     def __init__(self, channel: "zmq.Socket[Any]", most: int) -> None:
         self._channel = channel
-        self.events = channel.get_monitor_socket(zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED)
+        place = f"inproc://wires-{id(self)}"
+        channel.monitor(place, zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED)
+        self.events = channel.context.socket(zmq.PAIR)
+        self.events.rcvhwm = 0  # Or ZeroMQ would stop for good once too many were unread.
+        self.events.connect(place)
         self.open: dict[int, Wire] = {}
         self._most = most
         self._on_trial: dict[Wire, None] = {}  # Oldest first.

@@ -123,7 +123,9 @@ def of_arrays(
     else:
         names = [] if end_key is None else _endings.named(end_key, everything)
     ends = _endings.last_steps(everything, names, rows)
-    jumps_show = is_d4rl and "next_observations" in map(_root, columns)
+    jumps_show = (
+        is_d4rl and "next_observations" in map(_root, columns) and "timeouts" not in columns
+    )
     if end_key is ... and rows > 1 and not (ends.any() or jumps_show):
         warnings.warn(
             "The file marks no episode's end, so its rows are taken for one episode. Name the "

@@ -12,13 +12,13 @@ from rbserver.values import show, suggest
 
 _LAST = {
     *("terminal", "terminals", "terminated", "termination", "terminations", "is_terminal"),
-    *("timeouts", "truncated", "truncation", "truncations"),
+    *("timeouts", "time_outs", "truncated", "truncation", "truncations", "TimeLimit.truncated"),
     *("done", "dones", "is_last", "episode_terminals", "episode_end", "episode_ends"),
 }
 _FIRST = {"is_first", "is_init", "episode_start", "episode_starts"}
 _IDS = {"episode_id", "episode_ids", "episode_idx", "episode_index", "traj_id", "traj_ids"}
 _LENGTHS = {"episode_lengths", "traj_lengths", "ep_len"}
-_GROUPS = ("", "next", "meta", "data", "collector")
+_GROUPS = ("", "next", "meta", "data", "collector", "info", "infos")
 
 
 def _leaf(name: str) -> str:
@@ -29,22 +29,22 @@ def is_per_row(column: Column, rows: int) -> bool:
     return column.shape[:1] == (rows,) and math.prod(column.shape) == rows
 
 
+def _marks_episodes(name: str, column: Column, rows: int) -> bool:
+    if name.rpartition("/")[0] not in _GROUPS or column.dtype.kind not in "biuf":
+        return False
+    leaf = _leaf(name)
+    if is_per_row(column, rows):  # A number called "timeout" may be a setting.
+        return leaf in _LAST | _FIRST | _IDS or (leaf == "timeout" and column.dtype == bool)
+    return leaf in {"episode_ends", "episode_starts", *_LENGTHS} and len(column.shape) == 1
+
+
 def found_in(columns: dict[str, Column], rows: int) -> list[str]:
     """The arrays whose names and shapes say that they mark episodes."""
-    return [
-        name
-        for name, column in columns.items()
-        if name.rpartition("/")[0] in _GROUPS
-        and column.dtype.kind in "biuf"
-        and (
-            (_leaf(name) in _LAST | _FIRST | _IDS and is_per_row(column, rows))
-            or (_leaf(name) in {"episode_ends", *_LENGTHS} and len(column.shape) == 1)
-        )
-    ]
+    return [name for name, column in columns.items() if _marks_episodes(name, column, rows)]
 
 
 def named(end_key: object, columns: dict[str, Column]) -> list[str]:
-    names = end_key if isinstance(end_key, list) else [end_key]
+    names: list[Any] = end_key if isinstance(end_key, list) else [end_key]
     for name in names:
         if not isinstance(name, str) or name not in columns:
             raise ArgumentError(f"end_key={show(name)} names no array. {suggest(name, columns)}")
@@ -67,9 +67,14 @@ def last_steps(columns: dict[str, Column], names: list[str], rows: int) -> NDArr
 def _ends_by(name: str, marks: NDArray[Any], rows: int) -> NDArray[np.bool_]:
     leaf, ends = _leaf(name), np.zeros(rows, bool)
     flags = len(marks) == rows and bool(np.isin(marks, (0, 1)).all())
+    # Two episodes may be numbered 0 and 1, but flags do not stay set.
+    flags &= (
+        leaf in _LAST or marks.dtype == bool or marks.sum() < 2 or (marks[1:] < marks[:-1]).any()
+    )
     if leaf in _LENGTHS or len(marks) != rows or (leaf == "episode_ends" and not flags):
         stops = (np.cumsum(marks) if leaf in _LENGTHS else marks).astype(np.int64)
-        if (np.diff(stops, prepend=0) < 0).any() or stops[-1:].sum() > rows:
+        stops = np.append(stops, rows) if leaf in _FIRST else stops
+        if (np.diff(stops, prepend=0) < 0).any() or stops[-1:].sum() != rows:
             raise FormatError(
                 f"The episodes that {show(name)} gives do not fit the file's {rows:,} rows. Name "
                 "another array with end_key=, or pass end_key=None."

@@ -82,6 +82,8 @@ def refuse_groups(names: Iterable[str]) -> None:
     groups = set()
     for parts in (name.split("/") for name in names):
         depths = [depth for depth, part in enumerate(parts[:-1]) if _EPISODE.fullmatch(part)]
+        top = int(parts[0] == "data")
+        depths += [top] if parts[top:-1] and parts[top].isdigit() else []
         groups |= {"/".join(parts[: depth + 1]) for depth in depths[:1]}
     if len(groups) > 1:
         first, second, *_ = sorted(groups)

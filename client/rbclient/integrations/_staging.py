@@ -63,6 +63,10 @@ def conformed(fields: Any, value: Any, count: int, path: Path) -> Any:
             except (LookupError, TypeError):
                 raise _refusal((*path, key), "is missing") from None
             parts[key] = conformed(fields[key], part, count, (*path, key))
+        if isinstance(value, dict) and len(value) > len(parts):
+            raise _refusal(
+                (*path, next(key for key in value if key not in parts)), "is not in the space"
+            )
         return parts if isinstance(fields, dict) else tuple(parts.values())
     array: Any
     shape: tuple[int, ...]

@@ -30,6 +30,7 @@ class Stepper:
         self._known = np.zeros(envs, bool)  # Whether its next step starts from the staged obs.
         self._ended = np.zeros(envs, bool)  # Whether its last step had a flag.
         self._began = np.full(envs, -1)  # ALE's frame at which its game began.
+        self._was_reset = False  # Until then, no episode's first reward has been seen.
         self._pays_nothing = False  # Whether a real step has had no reward.
 
     def before_reset(self, envs: Any) -> None:
@@ -45,6 +46,12 @@ class Stepper:
         ids = self._ids(info)
         obs = conformed(self.staging.fields["obs"], obs, len(ids), ("obs",))
         chosen = np.broadcast_to(envs, self._known.shape)[ids]
+        for place in np.flatnonzero(~chosen & self._known[ids]).tolist():
+            here = [ids[place]], [self.staging.counts[ids[place]]]
+            if not _equal(take(obs, [place]), take(self.staging.rows["obs"], here)):
+                self.before_reset(self._everyone == ids[place])  # It ignored the choice of envs.
+                chosen[place] = True
+        self._was_reset = True
         self.staging.put("obs", ids[chosen], take(obs, chosen))
         self._known[ids[chosen]] = True
         self._new_games(ids, info)
@@ -168,7 +175,9 @@ class Stepper:
         unpaid = ~step["reward"].reshape(len(ids), -1).any(1)
         if self._mode != "same_step" and after_end.any():
             looks_like_reset = (unpaid & ~ends)[after_end].all()
-            if not looks_like_reset or (self._mode is None and self._pays_nothing):
+            if not looks_like_reset or (
+                self._mode is None and (self._pays_nothing or not self._was_reset)
+            ):
                 raise ArgumentError(
                     "This step was not recorded: it follows an episode's end with no reset(), and "
                     f"the env does not say how it resets itself. {_ASK}"

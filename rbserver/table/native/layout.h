@@ -63,7 +63,7 @@ struct Control {
   atomic<i64> stale_updates;
   atomic<u64> aged_rows;
   atomic<double> age_sum;
-  atomic<i64> update_count;  // Calls that rewrote fields.
+  atomic<i64> update_count;  // Rises whenever fields are rewritten or streams cut.
   atomic<i64> mark_updates;  // Rows rewritten in a field that is short enough to mark episodes.
 
   alignas(128) atomic<double> balance;    // Samples that the learners owe the collectors.

@@ -38,6 +38,8 @@ class Remainder {
       mark(ring.slot_of(id), false);
     }
     cursor_ = cursor;
+    // Mass that moves between an excluded row and another may leave their node as it was.
+    for (int i = 0; i < 4; ++i) touch(turn_++ % blocks_.size());
     for (u64 block = 0; block < blocks_.size(); ++block) {
       const Tree::Node node = tree.node(depth_, block);
       if (!(node == blocks_[block].node)) blocks_[block].node = node, touch(block);
@@ -112,6 +114,7 @@ class Remainder {
   std::vector<u64> for_now_;
   std::vector<Block> blocks_;
   std::vector<double> totals_;  // Running.
+  u64 turn_ = 0;
   bool stale_ = true;
 };
 

@@ -68,17 +68,6 @@ struct Request {
   size_t filled = 0;                 // Out.
 };
 
-template <class Undo>
-struct OnThrow {
-  Undo undo;
-  const int before = std::uncaught_exceptions();
-  ~OnThrow() {
-    if (std::uncaught_exceptions() > before) undo();
-  }
-};
-template <class Undo>
-OnThrow(Undo) -> OnThrow<Undo>;
-
 // Why nothing could be drawn, given that no valid row was found.
 inline Status explain_nothing(const Ring& ring, Status otherwise) {
   for (u64 slot = 0, length = ring.length(); slot < length; ++slot) {
@@ -137,26 +126,27 @@ class Candidates {
 constexpr size_t kDrawsAtOnce = 256;
 
 // Prioritized slices by way of the reader's Remainder, to which each short episode that is met is
-// added. It stops short if draws keep missing for another reason.
-inline void draw_from_remainder(const Ring& ring, const Tree& tree, Reader& reader,
+// added. It stops short if draws keep missing for another reason, and is false if a hasty reader
+// has given up.
+inline bool draw_from_remainder(const Ring& ring, const Tree& tree, Reader& reader,
                                 SliceWindow& window, Request& request, Random& random) {
   const auto lock = reader.lock(request.before_long_work);
-  const auto current = [&]() -> Remainder& {  // A signal handler may have dropped it.
-    if (!reader.remainder || reader.remainder->outdated(ring)) {
-      request.before_long_work();
-      reader.remainder = std::make_unique<Remainder>(ring, tree);
-      reader.has_remainder = true;
-    }
-    return *reader.remainder;
-  };
-  current().catch_up(ring, tree);
+  if (!reader.remainder || reader.remainder->outdated(ring)) {
+    if (reader.hasty) return false;
+    request.before_long_work();
+    reader.remainder = std::make_unique<Remainder>(ring, tree);
+    reader.has_remainder = true;
+  }
+  reader.remainder->catch_up(ring, tree);
   Draw draws[kDrawsAtOnce];
   for (u64 misses = 0, learned = 0; request.filled < request.count && misses < 4096;) {
-    Remainder& remainder = current();
+    if (reader.hasty && misses + learned > kDrawsAtOnce) return false;
+    if (!reader.remainder) break;  // A signal handler has dropped it.
+    Remainder& remainder = *reader.remainder;
     const size_t wanted = request.count - request.filled;
     // The more there is to learn, the more draws share the cost of adding up again.
     const std::span round(draws, std::min(std::max(wanted, learned), kDrawsAtOnce));
-    if (!remainder.draw(tree, random, round)) return;
+    if (!remainder.draw(tree, random, round)) break;
     for (const Draw& draw : round) {
       if (request.filled < request.count &&
           window.read({&draw, 1}, request.filled) > request.filled) {
@@ -172,6 +162,7 @@ inline void draw_from_remainder(const Ring& ring, const Tree& tree, Reader& read
     if (learned > kDrawsAtOnce) request.go_on();
     go_on_if_long(window.batch(), reader.window, request);
   }
+  return true;
 }
 
 // Independent draws: uniform, or by mass if `tree` is set. Draws that miss are made again, until
@@ -192,7 +183,7 @@ Status draw_independently(const Ring& ring, const Tree* tree, Reader& reader, Wi
     if constexpr (std::is_same_v<Window, SliceWindow>) {
       const u64 patience = 4096 + 4 * request.count * reader.window.length;
       if (may_exclude && (reader.has_remainder.load(kRelaxed) || wasted > patience)) {
-        draw_from_remainder(ring, *tree, reader, window, request, random);
+        if (!draw_from_remainder(ring, *tree, reader, window, request, random)) return kContended;
         may_exclude = false;
         continue;
       }
@@ -226,8 +217,7 @@ Status draw_independently(const Ring& ring, const Tree* tree, Reader& reader, Wi
 // The next slots of this rank's share. Slots that fit are dealt to the ranks in turn, and a last
 // round that would not reach every rank is dropped.
 template <class Window>
-size_t deal(Reader& reader, Window& window, Draw* draws, size_t count) {
-  Pass& pass = reader.pass;
+size_t deal(const Reader& reader, Pass& pass, Window& window, Draw* draws, size_t count) {
   const Permutation shuffled(pass.size, Random(reader.seed, pass.number));
   size_t dealt = 0;
   for (u64 turn = 0; dealt < count && pass.position < pass.size;) {
@@ -245,15 +235,13 @@ size_t deal(Reader& reader, Window& window, Draw* draws, size_t count) {
 template <class Window>
 Status draw_passes(const Ring& ring, Reader& reader, Window& window, Request& request) {
   const auto lock = reader.lock(request.before_long_work);
-  Pass& pass = reader.pass;
-  const Pass before = pass;
-  const OnThrow rewind{[&] { pass = before; }};
+  Pass pass = reader.pass;  // A signal handler may save the reader's own meanwhile.
   Draw draws[kDrawsAtOnce];
   bool fruitless = false;  // Whether this call began the pass and has had nothing from it.
   while (request.filled < request.count) {
     if (pass.over(ring, reader.world_size)) {
       if (fruitless) break;
-      if (request.one_pass) return kOk;
+      if (request.one_pass) return reader.pass = pass, kOk;
       pass = {pass.number + 1};
     }
     if (pass.size == 0) {
@@ -263,16 +251,15 @@ Status draw_passes(const Ring& ring, Reader& reader, Window& window, Request& re
     }
     const size_t wanted = std::min(request.count - request.filled, kDrawsAtOnce);
     const size_t filled =
-        fetch(ring, window, {draws, deal(reader, window, draws, wanted)}, request.filled);
+        fetch(ring, window, {draws, deal(reader, pass, window, draws, wanted)}, request.filled);
     fruitless &= filled == request.filled;
     request.filled = filled;
     if (filled < request.count) go_on_if_long(window.batch(), reader.window, request);
     if (window.rows_visited() <= request.count * reader.window.length + 4096) continue;
-    if (reader.hasty && request.filled < request.count) return pass = before, kContended;
+    if (reader.hasty && request.filled < request.count) return kContended;
     request.go_on();
   }
-  if (request.filled == request.count) return kOk;
-  pass = before;
+  if (request.filled == request.count) return reader.pass = pass, kOk;
   if (reader.hasty) return kContended;
   u64 windows = 0;
   scan(ring, window, request, [&](u64) { ++windows; });
@@ -289,10 +276,15 @@ Status draw_with(const Ring& ring, const Tree* tree, Reader& reader, const Batch
     u64 taken = request.number + 1;
     reader.calls.compare_exchange_strong(taken, request.number);
   };
-  const OnThrow rewind{give_number_back};
-  const Status status = reader.kind == Reader::kPasses
-                            ? draw_passes(ring, reader, window, request)
-                            : draw_independently(ring, tree, reader, window, request);
+  Status status;
+  try {
+    status = reader.kind == Reader::kPasses
+                 ? draw_passes(ring, reader, window, request)
+                 : draw_independently(ring, tree, reader, window, request);
+  } catch (const std::exception&) {
+    give_number_back();
+    throw;
+  }
   if (status == kOk) return meter::ages(ring, window.ages), kOk;
   give_number_back();
   if (window.outdated() || (reader.hasty && status == kContended)) return kContended;

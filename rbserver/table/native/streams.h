@@ -45,10 +45,12 @@ class Streams {
     if (found == by_env.end()) return;
     link_forward(ring, found->second.last_row, kCut);
     by_env.erase(found);
+    ring.control->update_count.fetch_add(1);
   }
 
   void cut_all(const Ring& ring) {
     for (const auto& [env, stream] : by_env) link_forward(ring, stream.last_row, kCut);
+    if (!by_env.empty()) ring.control->update_count.fetch_add(1);
     by_env.clear();
     unnamed_envs = 0;
   }

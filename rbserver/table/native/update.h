@@ -29,6 +29,7 @@ inline void update_rows(const Ring& ring, const Update& update) {
       std::ranges::any_of(update.fields, [](auto& field) { return field.bytes <= 8; });
   const size_t count = update.targets.size();
   i64 stale = 0;
+  ring.control->update_count.fetch_add(1);  // At both ends, since it may die between them.
   for (size_t i = 0; i < count; ++i) {
     if (i + kAhead < count) {
       const u64 soon = ring.slot_of(update.targets[i + kAhead]);

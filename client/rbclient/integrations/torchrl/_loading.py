@@ -69,7 +69,8 @@ class Checkpoint:
             ) from None
 
     def _read(self, checkpointer: Any, ndim: int | None, marked: bool | None) -> None:
-        batch_size, writer = _json(self._folder / METADATA)["batch_size"], {"cursor": 0}
+        batch_size = _json(self._folder / METADATA)["batch_size"]
+        writer: Any = {"cursor": 0}
         if (file := self._folder / "writer/metadata.json").exists():  # An immutable one saves none.
             writer = _json(file)
         elif any(file.parent.glob("*")):
