@@ -68,7 +68,7 @@ def _ends_by(name: str, marks: NDArray[Any], rows: int) -> NDArray[np.bool_]:
     leaf, ends = _leaf(name), np.zeros(rows, bool)
     flags = len(marks) == rows and bool(np.isin(marks, (0, 1)).all())
     # Two episodes may be numbered 0 and 1, but flags do not stay set.
-    flags &= (
+    flags &= bool(
         leaf in _LAST or marks.dtype == bool or marks.sum() < 2 or (marks[1:] < marks[:-1]).any()
     )
     if leaf in _LENGTHS or len(marks) != rows or (leaf == "episode_ends" and not flags):
