@@ -14,7 +14,6 @@ from rbclient.recording import Recorder
 from rbclient.updating import Updater
 from rbserver import values
 from rbserver.errors import ArgumentError, NoSuchRow
-from rbserver.shards.table import ShardedTable
 from rbserver.table import meters, reasons, system
 from rbserver.table.interface import Arrays, Counter, Places, Table
 from rbserver.table.schema import BatchShapes, Path, Schema
@@ -33,7 +32,7 @@ class Handle:
         self.table = table
         self.options = options
         self.served = served
-        self.sharded = isinstance(table, ShardedTable)
+        self.sharded = not hasattr(table, "identity")  # Only a whole table has one.
         self.lifts: list[object] = []  # One for each `unthrottled` block that is open.
         self.form: Form | None = None
 
