@@ -11,7 +11,8 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_native NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS rbserver/table/native/module.cpp)
+nanobind_add_module(_native NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS rbserver/table/native/python/module.cpp)
+target_include_directories(_native PRIVATE rbserver/table/native)
 # Fused multiply-adds round differently, and seeded results must not depend on the CPU.
 target_compile_options(_native PRIVATE -Wall -Wextra -ffp-contract=off)
 

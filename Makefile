@@ -1,7 +1,7 @@
 # Each target sets up what it needs in .venv (or .venv-bench), and rebuilds when the C++ changes.
 PYTHON ?= python3
 SEED ?= 0
-NATIVE := $(wildcard rbserver/table/native/*)
+NATIVE := $(wildcard rbserver/table/native/*/*)
 # Many tests wait on other processes, so it takes three workers to keep two cores busy.
 PYTEST := -m pytest -n 3 --dist worksteal
 UV := .venv/bin/uv pip install --quiet

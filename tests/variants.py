@@ -20,10 +20,10 @@ BUILDS = ROOT / "build/variants"
 SANITIZE = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-g1")
 # A missing guard, as (file, old, new), and what the chaos rig must then find.
 BROKEN = {
-    "torn": ("ring.h", "at(seen.slot).stamp.load(kRelaxed) == seen.stamp", "true"),
-    "lost": ("ring.h", "id_plus_one.load(kRelaxed) > static_cast<u64>(id)", "stamp == ~0ul"),
+    "torn": ("core/ring.h", "at(seen.slot).stamp.load(kRelaxed) == seen.stamp", "true"),
+    "lost": ("core/ring.h", "id_plus_one.load(kRelaxed) > static_cast<u64>(id)", "stamp == ~0ul"),
     "wrong_priorities": (
-        "tree.h",
+        "core/tree.h",
         "while (leaf::tag(seen) == tag)",
         "for (tag = leaf::tag(seen);;)",
     ),
@@ -50,7 +50,7 @@ def _compile(output, *arguments):
 
 def build(*flags, edit=None):
     """Returns the environment that makes Python use this build. `edit` is (file, old, new)."""
-    sources = [*sorted(SOURCE.iterdir()), HERE / "steps.h"]
+    sources = [*sorted(SOURCE.glob("*/*")), HERE / "steps.h"]
     identity = repr((flags, edit, nanobind.__version__, [path.read_text() for path in sources]))
     folder = BUILDS / hashlib.sha256(identity.encode()).hexdigest()[:16]
     BUILDS.mkdir(parents=True, exist_ok=True)
@@ -63,7 +63,14 @@ def build(*flags, edit=None):
             (folder / name).write_text(text.replace(old, new))
         combined = Path(nanobind.source_dir()) / "nb_combined.cpp"
         runtime = _compile(BUILDS / f"nanobind-{nanobind.__version__}.o", "-c", combined)
-        module = _compile(folder / "_native.so", "-shared", *flags, folder / "module.cpp", runtime)
+        module = _compile(
+            folder / "_native.so",
+            "-shared",
+            *flags,
+            f"-I{folder}",
+            folder / "python/module.cpp",
+            runtime,
+        )
     return {**os.environ, "PYTHONPATH": str(HERE), "RB_KERNELS": str(module)}
 
 

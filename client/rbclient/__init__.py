@@ -1,9 +1,9 @@
 """A replay buffer that is shared, fast, and traced whole by torch.compile."""
 
-from rbclient import tracing as _tracing
+from rbclient import _compile as _compile
 from rbclient.buffer import ReplayBuffer, connect
 from rbclient.mix import Mix
-from rbclient.samplers import Prioritized, Uniform, WithoutReplacement
+from rbclient.samplers import Prioritized, Sampler, Uniform, WithoutReplacement
 from rbclient.windows import Hindsight, NStep, Slice
 from rbserver.errors import (
     ArgumentError,
@@ -41,6 +41,7 @@ __all__ = [
     "Ragged",
     "ReplayBuffer",
     "ReplayError",
+    "Sampler",
     "SchemaError",
     "Slice",
     "StorageError",
@@ -51,5 +52,3 @@ __all__ = [
     "WithoutReplacement",
     "connect",
 ]
-
-_tracing.join_torch()

@@ -7,12 +7,15 @@ from dataclasses import replace
 from inspect import signature
 from typing import Any, Literal, Self
 
-from rbclient import checkpoints, opening, recomputing, targets, updating
-from rbclient.handle import Handle
-from rbclient.options import DEFAULT, Options, Timeout, branch_seed, is_ranked, refuse_setting
+from rbclient._handle import checkpoints, opening, updating
+from rbclient._handle.handle import Handle
+from rbclient._rows import targets
+from rbclient._torch import recomputing
+from rbclient._torch.detect import is_tracing, untraced
+from rbclient.options import DEFAULT, Options, Timeout, branch_seed, refuse_setting
 from rbclient.samplers import Sampler
-from rbclient.tracing import is_tracing, untraced
-from rbclient.windows import NestedKey, Window
+from rbclient.windows.base import Window
+from rbclient.windows.keys import NestedKey
 from rbserver.errors import ArgumentError
 from rbserver.table.frames import Frames
 from rbserver.table.interface import Counter
@@ -98,7 +101,7 @@ class ReplayBuffer:
     ) -> Any:
         """Write one row, or one step of every env if the layout has envs. Returns as `extend`."""
         handle = self._handle
-        write = _traced().write if is_tracing() else handle.recorder.write
+        write = _traced().write if is_tracing() else handle.writer.write
         results = write(handle, row, False, streams, priority, bool(return_info), timeout)
         return _with_info(results) if return_info else results[0]
 
@@ -117,7 +120,7 @@ class ReplayBuffer:
         refused or times out stores nothing. A handle with `pipeline=True` returns None.
         """
         handle = self._handle
-        write = _traced().write if is_tracing() else handle.recorder.write
+        write = _traced().write if is_tracing() else handle.writer.write
         results = write(handle, rows, True, streams, priority, bool(return_info), timeout)
         return _with_info(results) if return_info else results[0]
 
@@ -149,14 +152,18 @@ class ReplayBuffer:
             if handle.autograd and handle.autograd.is_bw:
                 recomputing.refuse(recomputing.CHECKPOINTS)
             count = handle.batch_size if batch_size is None else batch_size
-            drawer, form = handle.drawer, handle.form
+            reader, form = handle.reader, handle.form
             if keys is not None or form is None or not form.readable:
-                form, timeout = drawer.form_for(handle, count, keys, timeout)
+                form, timeout = reader.form_for(handle, count, keys, timeout)
             raw_out = out if transform is None else None
-            results = drawer.sample(handle, form, count, bool(return_info), timeout, raw_out)
+            fields, info, rows = reader.sample(
+                handle, form, count, bool(return_info), timeout, raw_out
+            )
             if raw_out is not None and not return_info:
                 return out
-            result = form.assemble(results, return_info, count if type(count) is int else None)
+            result = (
+                (form.assemble(fields, rows), info) if return_info else form.assemble(fields, rows)
+            )
             fill = None if transform is None else targets.fill_from
         if transform is None and out is None:
             return result
@@ -187,12 +194,54 @@ class ReplayBuffer:
         `fields` is part of a row, with the batch axes of info["row_id"]. Bare slots may stand in
         place of `info`, and get no such check. Links and priorities stay.
 
+        >>> rb = ReplayBuffer(1000)
+        >>> index = rb.extend({"obs": torch.ones(64, 4), "latent": torch.zeros(64)})
         >>> batch, info = rb.sample(16, return_info=True)
-        >>> rb.update(info, {"latent": encoder(batch["obs"])})
+        >>> rb.update(info, {"latent": batch["obs"].sum(1)})
         """
         handle = self._handle
         update = _traced().update if is_tracing() else handle.updater.update
         update(handle, *updating.rows_of(info), fields)
+
+    def get(self, row_ids: Any, keys: list[NestedKey] | None = None) -> tuple[Any, Any]:
+        """The rows with these ids, and which are valid. A replaced row, or padding, is zeros.
+
+        >>> rb = ReplayBuffer(2)
+        >>> index = rb.extend(torch.tensor([7, 8]))
+        >>> index = rb.add(9)
+        >>> rb.get([2, 0])
+        (tensor([9, 0]), tensor([ True, False]))
+        """
+        if is_tracing():
+            return _traced().get(self._handle, row_ids, keys)  # type: ignore[no-any-return]
+        form, fields, valid = self._handle.get(row_ids, keys)
+        return form.build(fields, valid.ndim), valid
+
+    def get_priority(self, info: Any) -> Any:
+        """The priorities of sampled rows, or of bare slots; NaN for a row that was replaced."""
+        rows, by_slot, _ = updating.anchors_of(info)
+        get = _traced().get_priority if is_tracing() else Handle.get_priority
+        return get(self._handle, rows, by_slot)
+
+    @untraced
+    def view(self, **options: Any) -> "ReplayBuffer":
+        """Another handle on this table, with this one's options but for those given.
+
+        It works while this handle is open, and closing it leaves this one so.
+
+        >>> rb = ReplayBuffer(1000, layout="time")
+        >>> index = rb.extend({"obs": torch.zeros(64, 4)})
+        >>> rb.view(window=Slice(8, end_key=None)).sample(2)["obs"].shape
+        torch.Size([2, 8, 4])
+        """
+        self._copies += 1
+        own, seed = (
+            self._handle.options,
+            branch_seed(self._handle.reader.seed, "view", self._copies),
+        )
+        view = _on_table_of(self, own.changed(options, None if own.seed is None else seed))
+        view._handle.borrowed = True
+        return view
 
     @untraced
     def latest(self, *, newer_than: Any = None, return_info: bool = False) -> Any:
@@ -222,7 +271,7 @@ class ReplayBuffer:
     ) -> Iterator[Any]:
         """Iterate over samples: for one pass with `WithoutReplacement`, and otherwise for ever."""
         handle = self._handle
-        batches = handle.drawer.batches(
+        batches = handle.reader.batches(
             handle, handle.checked_batch_size(batch_size), keys, bool(return_info)
         )
         if (transform := handle.transform) is None:
@@ -288,8 +337,9 @@ class ReplayBuffer:
     def unthrottled(self) -> contextlib.AbstractContextManager[None]:
         """Lift `samples_per_insert` for this handle: its calls are neither held back nor counted.
 
+        >>> rb = ReplayBuffer(1000)
         >>> with rb.unthrottled():
-        ...     rb.extend(demonstrations)
+        ...     index = rb.extend(torch.zeros(64, 4))
         """
         return _Lift(self._handle)
 
@@ -350,10 +400,10 @@ class ReplayBuffer:
                 "start a server with rbserver.start() and use connect(server.address)."
             )
         options = self._handle.options
-        if options.seed is not None and not is_ranked(options.sampler):
+        if options.seed is not None and not self._handle.picker.copies_draw_alike:
             self._copies += 1
             options = replace(
-                options, seed=branch_seed(self._handle.drawer.seed, "copy", self._copies)
+                options, seed=branch_seed(self._handle.reader.seed, "copy", self._copies)
             )
         return _connect, (*self._served_at, replace(options, schema=None))
 
@@ -377,20 +427,22 @@ class _Lift:
 
 
 def _traced() -> Any:
-    from rbclient.traced import CALLS  # It imports torch.
+    from rbclient._compile.calls import CALLS  # It imports torch.
 
     return CALLS
 
 
-def _with_info(results: list[Any]) -> tuple[Any, dict[str, Any]]:
+def _with_info(results: Any) -> tuple[Any, dict[str, Any]]:
     return results[0], {"index": results[0], "row_id": results[1]}
 
 
 def sibling(buffer: ReplayBuffer, **changes: Any) -> ReplayBuffer:
     """Another handle on the same attachment, with other `Options`. Closing either closes both."""
+    return _on_table_of(buffer, replace(buffer._handle.options, schema=None, **changes))
+
+
+def _on_table_of(buffer: ReplayBuffer, options: Options) -> ReplayBuffer:
     handle, other = buffer._handle, ReplayBuffer.__new__(ReplayBuffer)
-    options = replace(handle.options, schema=None, **changes)
-    options.check_capacity(buffer.capacity)
     other._start(Handle(handle.table, options, served=handle.served), buffer._served_at)
     return other
 
@@ -438,7 +490,8 @@ def connect(
 
     A list of addresses is one table in shards, of which `local` reads only this machine's.
 
-    >>> rb = connect("cartpole", table="replay")
+    >>> with rbserver.start(capacity=1000) as server:
+    ...     rb = connect(server.address)
     """
     options = Options.checked(
         sampler=sampler,

@@ -8,19 +8,19 @@ from typing import Any, Literal
 
 import numpy as np
 
-from rbclient import arrays, samplers
-from rbclient import shares as sharing
+from rbclient._handle.handle import Handle
+from rbclient._rows import arrays
+from rbclient._rows import shares as sharing
+from rbclient._rows.forms import FORMS
+from rbclient._rows.joining import check_forms, join
+from rbclient._rows.trees import each
+from rbclient._torch.detect import is_tracing
 from rbclient.buffer import ReplayBuffer, require_buffer
-from rbclient.forms import FORMS, Form
-from rbclient.handle import Handle
 from rbclient.options import DEFAULT, Timeout, refuse_setting
-from rbclient.tracing import is_tracing
-from rbclient.trees import each, is_non_tensor, is_tensordict
-from rbclient.windows import NestedKey
+from rbclient.windows.keys import NestedKey
 from rbserver import values
-from rbserver.errors import ArgumentError, SchemaError
-from rbserver.table.fields import Field
-from rbserver.table.schema import Path, label
+from rbserver.errors import ArgumentError
+from rbserver.table.samplers.prioritized import no_priorities
 
 
 class Mix:
@@ -29,9 +29,11 @@ class Mix:
     A member samples as it would alone, with its own sampler, and so waits for its rows if it is
     served or has a timeout. The others never make up for it.
 
+    >>> offline, online = ReplayBuffer(9), ReplayBuffer(9, sampler=Prioritized())
+    >>> index = offline.add(0.0), online.add(1.0)
     >>> mix = Mix({offline: 0.5, online: 0.5})
     >>> batch, info = mix.sample(256, return_info=True)
-    >>> mix.update_priority(info, td_error)
+    >>> mix.update_priority(info, batch.abs())
     """
 
     def __init__(
@@ -81,7 +83,7 @@ class Mix:
         if is_tracing():
             return self._sample_traced(count, keys, return_info, timeout)
         count = values.whole("batch_size", count, 1)
-        first = self._members[0]._handle.drawer
+        first = self._members[0]._handle.reader
         counts, mixed = sharing.counts(self._ends, count, first.mixed), first.mixed
         first.mixed += sum(sharing.most(self._ends, count)) > count
         with contextlib.ExitStack() as on_error:
@@ -89,7 +91,7 @@ class Mix:
             parts = {}
             for source, member in enumerate(self._members):
                 if counts[source]:
-                    undo = member._handle.drawer.undoing(member._handle)
+                    undo = member._handle.reader.undoing(member._handle)
                     parts[source] = member.sample(
                         counts[source], keys=keys, return_info=True, timeout=timeout
                     )
@@ -101,16 +103,16 @@ class Mix:
     def _sample_traced(self, count: int, keys: Any, return_info: bool, timeout: Timeout) -> Any:
         """A graph's shapes are fixed. So where shares are rounded, each member's rows are padded to
         its largest count, and the padding is then left out."""
-        from rbclient import traced  # It imports torch.
+        from rbclient._compile import calls  # It imports torch.
 
         most, parts = sharing.most(self._ends, count), {}
         rounded = sum(most) > count
         if rounded:
-            counts, places = traced.share_out(self._members[0]._handle, self._ends, count)
+            counts, places = calls.share_out(self._members[0]._handle, self._ends, count)
         for source, member in enumerate(self._members):
             if most[source] > 0 and rounded:
                 handle = member._handle
-                batch, info = traced.sample(
+                batch, info = calls.sample(
                     handle, most[source], keys, True, timeout, counts[source]
                 )
                 parts[source] = handle.transform(batch) if handle.transform else batch, info
@@ -138,7 +140,7 @@ class Mix:
             and (first := self._members[self._drawn.index(True)]._handle) is not handles[0]
         ):
             batches = _no_rows(first, handles, keys) + batches
-        batch = _join(batches, handles[-1].varying)
+        batch = join(batches, handles[-1].varying)
         if not return_info:
             return batch
         infos = [
@@ -149,13 +151,13 @@ class Mix:
             for info in infos:
                 if "priority_weight" not in info:
                     info["priority_weight"] = _filled(info["row_id"], 1, "float32")
-        return batch, _join(infos)
+        return batch, join(infos)
 
     def _check(self, form_keys: tuple[str, ...], keys: Any) -> None:
         if is_tracing():
-            from rbclient import trace_time  # It imports torch.
+            from rbclient._compile import constants  # It imports torch.
 
-            trace_time.check_mixable(form_keys, keys)
+            constants.check_mixable(form_keys, keys)
         elif (form_keys, keys) not in self._checked:
             check_forms([FORMS[key] for key in form_keys], None if keys is None else list(keys))
             self._checked.add((form_keys, keys))
@@ -169,7 +171,7 @@ class Mix:
     ) -> None:
         """Give each member that keeps priorities those of its own rows."""
         if not any(self._prioritized):
-            raise samplers.no_priorities()
+            raise no_priorities()
         for member, share in self._shares(info, self._prioritized):
             member.update_priority(share, priority, reduce=reduce)
 
@@ -189,33 +191,6 @@ class Mix:
         return [(member, _rehearsal(member, share)) for member, share in calls[1:]] + calls
 
 
-def check_forms(forms: list[Form], keys: Any) -> None:
-    """Refuse members whose batches cannot be joined. Floats may differ in width."""
-
-    def kind(entry: object) -> object:
-        is_float = isinstance(entry, Field) and "float" in entry.dtype
-        return entry.shape if is_float else entry  # type: ignore[attr-defined]
-
-    def style(form: Form) -> object:
-        info = [key for key in form.info_keys if key != "priority_weight"]
-        return form.output, form.device, form.window_shape, info
-
-    first, *others = (form if keys is None else form.select(keys) for form in forms)
-    for other in others:
-        if style(other) != style(first):
-            raise ArgumentError(
-                "The members of a Mix must have the same output, device and kind of window, unlike "
-                f"{style(first)} and {style(other)}. Give them the same options."
-            )
-        for path in (*first.schema.entries, *other.schema.entries):
-            one, two = (form.schema.entries.get(path) for form in (first, other))
-            if kind(one) != kind(two):
-                raise SchemaError(
-                    f"One member of the Mix has {label(path)} as {one or 'absent'}, and another as "
-                    f"{two or 'absent'}. Store them alike, or sample the rest with keys=."
-                )
-
-
 def _no_rows(first: Handle, others: list[Handle], keys: Any) -> list[Any]:
     """An empty batch, if one is needed, which gives floats the width of a member that sat out."""
     form = first.find_form()
@@ -231,7 +206,7 @@ def _no_rows(first: Handle, others: list[Handle], keys: Any) -> list[Any]:
         )
         for n, (shape, dtype) in enumerate(form.specs(0))
     ]
-    return [] if any(other.transform for other in others) else [form.assemble(leaves, False)]
+    return [] if any(other.transform for other in others) else [form.assemble(leaves)]
 
 
 def _filled(like: Any, value: int, dtype: str) -> Any:
@@ -239,36 +214,6 @@ def _filled(like: Any, value: int, dtype: str) -> Any:
     if isinstance(like, np.ndarray):
         return np.full(like.shape[:1], value, dtype)
     return like.new_full(like.shape[:1], value, dtype=getattr(sys.modules["torch"], dtype))
-
-
-def _join(parts: list[Any], texts: tuple[Path, ...] = (), path: Path = ()) -> Any:
-    """`texts` says which lists hold strings, one for each row, and are no containers."""
-    first = parts[0]
-    if isinstance(first, np.ndarray) and is_tracing():  # Where an array has no dtype to ask for.
-        return _join([sys.modules["torch"].from_numpy(part) for part in parts]).numpy()
-    if isinstance(first, np.ndarray):
-        return np.concatenate(parts, dtype=first.dtype if first.dtype.kind == "f" else None)
-    if arrays.is_tensor(first):  # A transform may have changed any member's dtype.
-        same = [part.to(first.dtype) for part in parts] if first.is_floating_point() else parts
-        return sys.modules["torch"].cat(same)
-    if is_non_tensor(first):
-        rows = [row for part in parts for row in part.unbind(0)]
-        return sys.modules["tensordict"].NonTensorStack(*rows)
-    if isinstance(first, list) and path in texts:
-        return [row for part in parts for row in part]
-    listed = isinstance(first, (list, tuple))
-    keys, *others = [list(range(len(part)) if listed else part.keys()) for part in parts]
-    if any(set(other) != set(keys) for other in others):
-        raise SchemaError("The members' transforms give different keys. Give them the same one.")
-    joined = {
-        key: _join([part[key] if listed else part.get(key) for part in parts], texts, (*path, key))
-        for key in keys
-    }
-    if is_tensordict(first):
-        return type(first)(joined, (sum([part.shape[0] for part in parts]), *first.shape[1:]))
-    if isinstance(first, tuple) and type(first) is not tuple:
-        return type(first)(*joined.values())
-    return type(first)(joined.values()) if listed else joined
 
 
 def _share_of(info: Any, source: int) -> dict[str, Any]:

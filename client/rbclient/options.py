@@ -1,20 +1,21 @@
 """A handle's own options, checked before any table is made or reached."""
 
 import hashlib
-import re
 from collections.abc import Callable, Container
 from dataclasses import dataclass
 from types import EllipsisType
-from typing import Any, Final, TypeAlias
+from typing import Any, Final, TypeAlias, cast
 
-from rbclient import devices
-from rbclient.forms import OUTPUTS
-from rbclient.samplers import Prioritized, Sampler, Uniform, WithoutReplacement
-from rbclient.windows import Hindsight, NStep, Slice, Window, plan
+from rbclient._rows import devices
+from rbclient._rows.forms import OUTPUTS
+from rbclient.samplers import Sampler, Uniform, own
+from rbclient.windows.base import Window
 from rbserver import values
 from rbserver.errors import ArgumentError
 from rbserver.table.header import Header
-from rbserver.table.reasons import not_for_queues
+from rbserver.table.interface import Table
+from rbserver.table.kernel_errors import not_for_queues
+from rbserver.table.samplers.base import Picker
 from rbserver.table.schema import Schema
 from rbserver.values import as_path
 
@@ -27,9 +28,6 @@ CONNECT_S = 60.0
 
 # For each layout, whether a single step has an env axis, and whether `extend` has a step axis.
 _AXES = {None: (False, True), "time": (False, True), "env": (True, False), "env_time": (True, True)}
-_HOOKS = re.compile(
-    r"_*(sample|pick|draw|choose|select|read|gather|(get_)?ind(ex|ices))\w*|__(call|iter|next)__"
-)
 
 
 @dataclass(frozen=True)
@@ -81,26 +79,26 @@ class Options:
         devices.resolved(device)
         names_sampler = sampler is not None
         sampler = Uniform() if sampler is None else sampler
-        if not isinstance(sampler, Sampler):
+        if not isinstance(sampler, Picker) and not (
+            isinstance(sampler, Sampler) and own.has_pick(sampler)
+        ):
             raise ArgumentError(
-                "sampler must be Uniform(), Prioritized() or WithoutReplacement(), "
-                f"not {values.show(sampler)}."
+                "sampler must be one such as Uniform() or Prioritized(), or a Sampler with a "
+                f"pick() of its own, not {values.show(sampler)}."
             )
         if not isinstance(window, Window | None):
             raise ArgumentError(
                 f"window must be a Slice, an NStep or a Hindsight, not {values.show(window)}."
             )
-        _refuse_methods(sampler)
-        _refuse_methods(window)
+        if not own.has_pick(sampler):
+            own.refuse_hooks(sampler, "Name it pick(self, table, count, rng).")
+        own.refuse_hooks(window, "Windows cannot be extended; use transform=, or rb.get().")
         values.choice("layout", layout, tuple(_AXES))
         values.choice("output", output, OUTPUTS)
-        shuffled = isinstance(sampler, WithoutReplacement) and sampler.shuffle
-        if is_ranked(sampler) and shuffled and seed is None:
-            raise ArgumentError("Ranks must shuffle alike. Give each of them the same seed=.")
         declared = None if schema is None else Schema.declared(schema)
         if declared and window:
-            plan(window, declared)
-        return cls(
+            window.plan_for(declared)
+        checked = cls(
             sampler=sampler,
             window=window,
             batch_size=None if batch_size is None else values.whole("batch_size", batch_size, 1),
@@ -117,6 +115,30 @@ class Options:
             transform=transform,
             local=values.flag("local", local),
         )
+        checked.picker().check_seed(checked.seed)
+        return checked
+
+    def changed(self, changes: dict[str, Any], seed: int | None) -> "Options":
+        """For another handle on the same connection, with that seed unless it is given one."""
+        fixed = {"key": self.key, "pipeline": self.pipeline, "local": self.local}
+        options = {k: v for k, v in vars(self).items() if k not in (*fixed, "names_sampler")}
+        for name in changes.keys() - options.keys():
+            raise ArgumentError(f"A view takes no {name}=. {values.suggest(name, options)}")
+        options |= {"schema": None, "sampler": self.sampler if self.names_sampler else None}
+        keeps_seed = getattr(changes.get("sampler", self.sampler), "copies_draw_alike", False)
+        return Options.checked(
+            **{**options, "seed": self.seed if keeps_seed else seed, **changes}, **fixed
+        )
+
+    def picker(self, table: Table | None = None) -> Picker:
+        """The sampler, as the kernels of that table run it."""
+        sampler = self.sampler
+        is_built_in = isinstance(sampler, Picker) and not own.has_pick(sampler)
+        return cast(Picker, sampler) if is_built_in else own.OwnPicker(sampler, table)
+
+    @property
+    def around(self) -> Window:
+        return self.window or Window()
 
     def check_kind(self, header: Header) -> None:
         if header.on_full and (self.names_sampler or self.window):
@@ -127,46 +149,10 @@ class Options:
                 "out prefetch."
             )
 
-    def check_capacity(self, capacity: int) -> None:
-        window = self.window
-        if isinstance(window, Slice) and window.length > capacity and window.pad is None:
-            raise ArgumentError(
-                f"A slice of {window.length:,} steps cannot fit in a capacity of {capacity:,}. "
-                "Shorten it, or give it a `pad`."
-            )
-
     def axes(self, batched: bool) -> tuple[bool, bool]:
         """Whether the leaves of `extend` (if `batched`) or `add` have an env and a step axis."""
         env, step = _AXES[self.layout]
         return env, step and batched
-
-    @property
-    def window_shape(self) -> tuple[int, ...]:
-        return (self.window.length,) if isinstance(self.window, Slice) else ()
-
-    @property
-    def info_keys(self) -> tuple[str, ...]:
-        keys = ["index", "row_id"]
-        if isinstance(self.sampler, Prioritized):
-            keys.append("priority_weight")
-        if isinstance(self.window, Slice):
-            keys += ["mask", "anchor_id"]
-        if isinstance(self.window, NStep):
-            keys.append("discount")
-        if isinstance(self.window, Hindsight):
-            keys.append("hindsight")
-        return tuple(keys)
-
-
-def _refuse_methods(given: object) -> None:
-    """The kernels do the sampling, so a subclass may add presets and helpers and no more."""
-    for kind in type(given).__mro__:
-        own = [n for n, v in vars(kind).items() if callable(v) and _HOOKS.fullmatch(n)]
-        if own and not kind.__module__.startswith("rbclient."):
-            raise ArgumentError(
-                f"{kind.__name__}.{own[0]}() would never be called: samplers and windows cannot be "
-                "extended. Use a built-in one, or pick slots yourself and read rb[slots]."
-            )
 
 
 class FixedOption(ArgumentError, AttributeError):
@@ -179,10 +165,6 @@ def refuse_setting(owner: str, name: str, fixed: Container[str]) -> None:
             f"{name} is fixed when a {owner} is made, so setting it would do nothing. Make another "
             f"with {name}=" + (", or pass it to sample()." if name == "batch_size" else ".")
         )
-
-
-def is_ranked(sampler: Sampler) -> bool:
-    return isinstance(sampler, WithoutReplacement) and sampler.world_size > 1
 
 
 def branch_seed(seed: int, *branch: object) -> int:

@@ -19,7 +19,7 @@ IDLE_S = 10.0
 
 
 @dataclass(eq=False)
-class Wire:
+class Connection:
     """One connection."""
 
     fd: int
@@ -30,7 +30,7 @@ class Wire:
     routes: list[bytes] = field(default_factory=list)
 
 
-class Wires:
+class Connections:
     """Until a connection is kept, it is cut when it idles, or to make room for a newer one."""
 
     def __init__(self, channel: "zmq.Socket[Any]", most: int) -> None:
@@ -40,11 +40,11 @@ class Wires:
         self.events = channel.context.socket(zmq.PAIR)
         self.events.rcvhwm = 0  # Or ZeroMQ would stop for good once too many were unread.
         self.events.connect(place)
-        self.open: dict[int, Wire] = {}
+        self.open: dict[int, Connection] = {}
         self._most = most
-        self._on_trial: dict[Wire, None] = {}  # Oldest first.
-        self._kept: set[Wire] = set()
-        self._closed: list[Wire] = []
+        self._on_trial: dict[Connection, None] = {}  # Oldest first.
+        self._kept: set[Connection] = set()
+        self._closed: list[Connection] = []
         # Cutting takes a descriptor, and is most needed when none is free.
         self._spare = os.open(os.devnull, os.O_RDONLY)
 
@@ -53,7 +53,7 @@ class Wires:
         self._channel.disable_monitor()  # Or ZeroMQ would wait to deliver its next event.
         self.events.close(0)
 
-    def keep(self, wire: Wire) -> None:
+    def keep(self, wire: Connection) -> None:
         if wire in self._on_trial:
             del self._on_trial[wire]
             self._kept.add(wire)
@@ -66,10 +66,10 @@ class Wires:
                 self._on_trial.pop(ended, None)
                 self._kept.discard(ended)
             if event == zmq.EVENT_ACCEPTED:
-                self.open[fd] = wire = Wire(fd, time.monotonic())
+                self.open[fd] = wire = Connection(fd, time.monotonic())
                 self._on_trial[wire] = None
 
-    def closed(self) -> list[Wire]:
+    def closed(self) -> list[Connection]:
         """The connections that have ended since the last call. This also keeps to the limit."""
         self.catch_up()
         while self._on_trial and len(self._on_trial) + len(self._kept) > self._most:
@@ -82,13 +82,13 @@ class Wires:
         for wire in [wire for wire in self._on_trial if now - wire.heard > IDLE_S]:
             self.cut(wire)
 
-    def cut(self, wire: Wire) -> None:
+    def cut(self, wire: Connection) -> None:
         self._on_trial.pop(wire, None)
         with contextlib.suppress(OSError), self.borrowed(wire) as connection:
             connection.shutdown(socket.SHUT_RDWR)
 
     @contextlib.contextmanager
-    def borrowed(self, wire: Wire) -> Iterator[socket.socket]:
+    def borrowed(self, wire: Connection) -> Iterator[socket.socket]:
         """ZeroMQ reports a connection's end before it closes the descriptor. So if there is no
         news after it is duplicated, the duplicate is of that connection."""
         os.dup2(wire.fd, self._spare, inheritable=False)

@@ -21,10 +21,10 @@ import zmq
 from rbserver import values
 from rbserver.errors import Closed, FormatError, NotAllowed, ReplayError
 from rbserver.service.config import Config
-from rbserver.service.door import Door
 from rbserver.service.hosting import Hosted
-from rbserver.service.seats import Peer, Seat, Seats
+from rbserver.service.listener import Listener
 from rbserver.service.session import Answer, Call, Later
+from rbserver.service.sessions import Peer, Seat, Seats
 from rbserver.table import _native, system
 from rbserver.table.attachment import GONE
 from rbserver.wire import messages, payloads
@@ -49,8 +49,8 @@ class Gateway:
         # A client takes two descriptors: its connection and its lock.
         clients = (system.raise_file_limit() - _OTHER_FILES) // 2
         most = min(_native.MAX_CLIENTS * (len(hosted.stores) + 1), max(clients, 16))
-        self._door = Door(context, config.tcp, most)
-        self.endpoint = self._door.endpoint
+        self._listener = Listener(context, config.tcp, most)
+        self.endpoint = self._listener.endpoint
         self._peers: dict[bytes, Peer] = {}
         self._seats = Seats(hosted.stores, self._max_message)
         self._threads = ThreadPoolExecutor(_native.MAX_CLIENTS * len(hosted.stores) + 1)
@@ -63,19 +63,19 @@ class Gateway:
         os.eventfd_write(self._bell, 1)
 
     def run(self) -> None:
-        door, poller = self._door, zmq.Poller()
-        for source in (door.channel, door.requests, door.wires.events, self._bell):
+        listener, poller = self._listener, zmq.Poller()
+        for source in (listener.channel, listener.requests, listener.wires.events, self._bell):
             poller.register(source, zmq.POLLIN)
         next_tick = 0.0
         try:
             while not self._stopping:
-                timeout_ms = int(_TICK_S * 1000) if door.wires.open or self._seats else None
+                timeout_ms = int(_TICK_S * 1000) if listener.wires.open or self._seats else None
                 for source, _ in poller.poll(timeout_ms):
-                    if source is door.channel:
+                    if source is listener.channel:
                         self._receive()
-                    elif source is door.requests:
-                        door.admit()
-                    elif source is door.wires.events:
+                    elif source is listener.requests:
+                        listener.admit()
+                    elif source is listener.wires.events:
                         self._forget_closed()
                     else:
                         self._collect()
@@ -101,7 +101,7 @@ class Gateway:
             time.sleep(_FAREWELL_S)  # A client drops what it has not read when its connection ends.
 
     def _receive(self) -> None:
-        receive = self._door.channel.recv
+        receive = self._listener.channel.recv
         for _ in range(_BURST):
             try:
                 route = receive(NOW)
@@ -118,9 +118,9 @@ class Gateway:
                 self._handle(peer, header, frames)
 
     def _meet(self, route: bytes, frame: zmq.Frame) -> Peer | None:
-        wire = self._door.wire_of(frame)
+        wire = self._listener.wire_of(frame)
         self._forget_closed()
-        if wire is None or wire is not self._door.wires.open.get(wire.fd):
+        if wire is None or wire is not self._listener.wires.open.get(wire.fd):
             return None
         wire.routes.append(route)
         return self._peers.setdefault(route, Peer(route, wire))
@@ -151,7 +151,7 @@ class Gateway:
         if earlier := seat.peer:
             self._drop(earlier)
         self._seats.take(seat, peer)
-        self._door.wires.keep(peer.wire)
+        self._listener.wires.keep(peer.wire)
         seat.backlog.append(call)
         self._advance(seat)
 
@@ -201,7 +201,7 @@ class Gateway:
     def _perform(self, seat: Seat, peer: Peer, call: Call) -> Answer:
         began = time.monotonic()
         try:
-            client = self._door.client(peer.wire)
+            client = self._listener.client(peer.wire)
             if client is None:
                 raise NotAllowed("The server no longer lists this client's key. Ask for a new one.")
             if call.message.get("op") == "open":
@@ -240,7 +240,7 @@ class Gateway:
         self._send(peer, Answer(message, answer.frames))
 
     def _send(self, peer: Peer, answer: Answer) -> None:
-        send, frames, last = self._door.channel.send, answer.frames, len(answer.frames) - 1
+        send, frames, last = self._listener.channel.send, answer.frames, len(answer.frames) - 1
         header = messages.encode(**answer.message)
         try:
             send(peer.route, NOW | MORE)
@@ -258,15 +258,15 @@ class Gateway:
 
     def _drop(self, peer: Peer) -> None:
         self._leave(peer, for_good=False)
-        self._door.wires.cut(peer.wire)
+        self._listener.wires.cut(peer.wire)
 
     def _forget_closed(self) -> None:
-        for wire in self._door.wires.closed():
+        for wire in self._listener.wires.closed():
             for route in wire.routes:
                 self._leave(self._peers.pop(route), for_good=False)
 
     def _tick(self, now: float) -> None:
-        self._door.patrol()
+        self._listener.patrol()
         for seat in self._seats:
             if seat.busy and seat.peer:
                 self._send(seat.peer, Answer({"working": True}))

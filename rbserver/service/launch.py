@@ -10,8 +10,8 @@ from dataclasses import replace
 from typing import Any, BinaryIO, Self
 
 from rbserver import errors, values
+from rbserver.service import autosave, handover, spawning
 from rbserver.service import config as configs
-from rbserver.service import handover, keeper, spawning
 from rbserver.service.hosting import Hosted, own_address
 from rbserver.table import system
 from rbserver.table.owner import Owner
@@ -128,8 +128,8 @@ def clear_up(config: configs.Config) -> None:
     tables = config.address.tables
     with own_address(config.address):  # It refuses if another server has come.
         if config.snapshots and all((tables / name / "header").exists() for name in config.tables):
-            with keeper.own_folder(config):
-                keeper.save_last(config, Hosted(tables, config.tables))
+            with autosave.own_folder(config):
+                autosave.save_last(config, Hosted(tables, config.tables))
         for name, settings in config.tables.items():
             Owner(tables / name, replace(settings, schema=None), "replace").remove()
         (config.address.folder / SOCKET).unlink(missing_ok=True)

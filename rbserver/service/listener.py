@@ -12,8 +12,8 @@ from zmq.utils import z85
 
 from rbserver.errors import ReplayError, StorageError
 from rbserver.service.config import Tcp
+from rbserver.service.connections import Connection, Connections
 from rbserver.service.hosting import log
-from rbserver.service.wires import Wire, Wires
 from rbserver.table import system
 from rbserver.wire import keys, messages
 from rbserver.wire.address import Endpoint
@@ -24,7 +24,7 @@ _FIRST_MESSAGE_BYTES = 40 << 20  # An `open` with the most streams.
 _FRAMING_BYTES = 2 * messages.MAX_BYTES
 
 
-class Door:
+class Listener:
     def __init__(self, context: "zmq.Context[Any]", tcp: Tcp, most: int) -> None:
         self._tcp = tcp
         self._listed: dict[str, keys.Listed] = {"": keys.Listed("", frozenset(tcp.rights))}
@@ -39,7 +39,7 @@ class Door:
         channel.rcvhwm, channel.sndhwm = 4, 4 * messages.WINDOW_WRITES
         channel.router_mandatory, channel.handshake_ivl, channel.backlog = 1, _HANDSHAKE_MS, 1024
         notice_dead_peers(channel)
-        self.wires = Wires(channel, most)
+        self.wires = Connections(channel, most)
         wanted = Endpoint.parse(tcp.listen, listening=True)
         try:
             host = wanted.resolve()[0][4][0]
@@ -71,7 +71,7 @@ class Door:
         except ReplayError as error:
             log(f"{error} The last good list stays in force.")
 
-    def client(self, wire: Wire) -> keys.Listed | None:
+    def client(self, wire: Connection) -> keys.Listed | None:
         return None if wire.user is None else self._listed.get(wire.user)
 
     def admit(self) -> None:
@@ -82,7 +82,7 @@ class Door:
         status = b"200" if user.decode() in self._listed else b"400"
         self.requests.send_multipart([version, number, status, b"", user, b""])
 
-    def wire_of(self, frame: zmq.Frame) -> Wire | None:
+    def wire_of(self, frame: zmq.Frame) -> Connection | None:
         """The connection that a frame came by, unless it has ended."""
         self.wires.catch_up()
         wire = self.wires.open.get(int(frame.get(zmq.SRCFD)))

@@ -14,8 +14,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from rbserver.errors import StorageError
+from rbserver.service.connections import IDLE_S
 from rbserver.service.hosting import Hosted
-from rbserver.service.wires import IDLE_S
 from rbserver.wire.address import Endpoint
 
 _MOST_CONNECTIONS = 32

@@ -12,10 +12,10 @@ from typing import NamedTuple
 import zmq
 
 from rbserver.errors import ArgumentError, ReplayError, StorageError
-from rbserver.service import keeper
+from rbserver.service import autosave
 from rbserver.service.config import Config
+from rbserver.service.connections import Connections
 from rbserver.service.hosting import Hosted, log, own_address
-from rbserver.service.wires import Wires
 from rbserver.table import system
 from rbserver.table.owner import Owner
 from rbserver.wire import messages
@@ -44,7 +44,7 @@ def serve(config: Config, on_ready: Callable[[Ports], None], lifeline: int | Non
     with (
         _signals() as signals,
         own_address(config.address) as folder,
-        keeper.own_folder(config),
+        autosave.own_folder(config),
         _own_tables(config) as started,
         _listen(config.address, folder, descriptors // 8) as (channel, wires),
         contextlib.ExitStack() as network,
@@ -59,7 +59,7 @@ def serve(config: Config, on_ready: Callable[[Ports], None], lifeline: int | Non
         for source in (channel, wires.events, signals, lifeline):
             if source is not None:
                 poller.register(source, zmq.POLLIN)
-        with keeper.saving(config, hosted) as save, network:  # Remote clients go before the last.
+        with autosave.saving(config, hosted) as save, network:  # Remote clients go before the last.
             while not (config.exit_when_finished and hosted.run_is_over()):
                 ticking = config.exit_when_finished or wires.open
                 ready = dict(poller.poll(_TICK_MS if ticking else None))
@@ -147,7 +147,7 @@ def _own_tables(config: Config) -> Iterator[Callable[[], None]]:
         fills = []
         for name, settings in config.tables.items():
             owners.append(Owner(folder / name, settings, recover=config.recover, same_run=same_run))
-            fills.append(keeper.restorer(config, name, owners[-1].found))
+            fills.append(autosave.restorer(config, name, owners[-1].found))
         for owner, fill in zip(owners, fills, strict=True):
             owner.open(fill)
         yield started
@@ -161,14 +161,14 @@ def _own_tables(config: Config) -> Iterator[Callable[[], None]]:
 @contextlib.contextmanager
 def _listen(
     address: Address, folder: system.Lock, most: int
-) -> Iterator[tuple["zmq.Socket[bytes]", Wires]]:
+) -> Iterator[tuple["zmq.Socket[bytes]", Connections]]:
     path = address.folder / SOCKET
     if os.path.lexists(path) and not path.is_socket():  # Binding would delete it.
         raise StorageError(f"{str(path)!r} is in the control socket's place. Move it away.")
     with (
         zmq.Context() as context,
         context.socket(zmq.ROUTER) as channel,
-        contextlib.closing(Wires(channel, most)) as wires,
+        contextlib.closing(Connections(channel, most)) as wires,
     ):
         channel.linger = 0
         channel.maxmsgsize = messages.MAX_BYTES

@@ -11,13 +11,13 @@ import numpy as np
 from rbserver import values
 from rbserver.errors import ArgumentError, NotAllowed, ReplayError, StorageError, WaitTimeout
 from rbserver.snapshots.format import masses_are_valid
-from rbserver.table import _native, reasons
+from rbserver.table import _native, kernel_errors
 from rbserver.table.attachment import AT_ONCE
 from rbserver.table.fields import Field, field_bytes
-from rbserver.table.interface import Counter, Places
+from rbserver.table.interface import Counter
 from rbserver.table.loading import Load
 from rbserver.table.mapped import MappedTable, Writer
-from rbserver.table.reading import HindsightPlan, Reading
+from rbserver.table.plans import Places, WritePlan
 from rbserver.table.records import record_bytes
 from rbserver.table.schema import Schema
 from rbserver.table.stores import FileStore
@@ -38,6 +38,8 @@ _QUICK = (
     "update_priority",
     "update",
     "latest",
+    "get",
+    "masses",
     "counter",
     "weigh",
 )
@@ -50,7 +52,6 @@ class Answer(NamedTuple):
 
 class _Reader(NamedTuple):
     native: _native.Reader
-    reading: Reading
     draw_bytes: Callable[[Places | None, bool], int]  # Of those fields, without or with the info.
 
 
@@ -88,6 +89,10 @@ def _array(frame: memoryview, dtype: str, shape: Sequence[int] | None = None) ->
     if len(frame) % 8 or (shape is not None and len(frame) != 8 * math.prod(shape)):
         raise malformed("array")
     return np.frombuffer(frame, dtype).reshape(-1 if shape is None else shape).copy()
+
+
+def _unthrottled(call: Call) -> tuple[bool, ...]:
+    return () if call.flag("paced") else (True,)
 
 
 class Session:
@@ -193,21 +198,11 @@ class Session:
         if not self._receipt.begin(message["seq"]):  # An earlier server stored it.
             self._writer.streams = _native.Streams()
             return Answer({"repeat": True})
-        labels = table.write(
-            leaves,
-            axes,
-            True,
-            linked,
-            env_ids,
-            priority,
-            flag("paced"),
-            flag("info"),
-            False,
-            call.timeout,
-        )
+        plan = WritePlan(axes, linked, True, False, _unthrottled(call))
+        labels = table.write(plan, leaves, env_ids, priority, flag("info"), call.timeout)
         if labels is None:
             raise malformed("priority")
-        results = [] if flag("pipelined") else [b"".join(labels)]
+        results = [] if flag("pipelined") else [b"".join(labels[: 1 + flag("info")])]
         news: Message = {"shortage": table.shortage()} if table.header.frames else {}
         if linked:
             news["envs"] = streams.unnamed_envs
@@ -224,31 +219,27 @@ class Session:
             raise malformed("sampler")
         if packed not in self._readers:
             schema = self._schema_of(table)
-            reading = payloads.reading_of(packed, schema)
-            if reading.prioritized and (reading.passes or not table.header.priorities):
-                raise malformed("sampler")
-            if table.header.on_full and (reading.passes or reading.window):
-                raise reasons.not_for_queues("sampler or window")
+            plan = payloads.reading_of(packed, schema)
+            plan.sampler.check_priorities(table.header.priorities)
+            if table.header.on_full and (plan.sampler.wire_item or plan.window.wire_item):
+                raise kernel_errors.not_for_queues("sampler or window")
             if len(self._readers) >= _READERS_KEPT:
                 self._readers.clear()
 
             @functools.lru_cache(_READERS_KEPT)
             def draw_bytes(places: Places | None, info: bool) -> int:
-                wanted = payloads.fields_at(places, schema)
-                return sum(map(field_bytes, payloads.sample_fields(reading, wanted, info)))
+                return sum(map(field_bytes, plan.results(places, info)))
 
-            self._readers[packed] = _Reader(table.reader(reading, schema), reading, draw_bytes)
+            self._readers[packed] = _Reader(table.reader(plan), draw_bytes)
         return self._readers[packed]
 
     def _sample(self, table: MappedTable, call: Call) -> Answer:
-        reader, reading, draw_bytes = self._reader(table, call.message.get("reading"))
+        reader, draw_bytes = self._reader(table, call.message.get("reading"))
         wanted = call.message.get("fields")
         places = None if wanted is None else payloads.places_of(wanted, self._schema_of(table))
-        count, one_pass, info = call.number("count", 1), call.flag("one_pass"), call.flag("info")
-        size = self._check_size(
-            call, count * payloads.steps_of(reading), count * draw_bytes(places, info)
-        )
-        if call.at_once and isinstance(reading.window, HindsightPlan):  # An episode may be long.
+        plan, count, info = reader.plan, call.number("count", 1), call.flag("info")
+        size = self._check_size(call, count * plan.window.steps, count * draw_bytes(places, info))
+        if call.at_once and plan.window.walks_far:
             raise Later
         try:
             reader.state = tuple(call.message["state"])
@@ -256,24 +247,38 @@ class Session:
             raise malformed("sampler state") from None
         reader.hasty = call.at_once
         beta = values.real("beta", call.message.get("beta"))
-        one_pass &= not table.header.on_full
-        arrays = table.sample(
-            reader,
-            places,
-            count,
-            beta,
-            one_pass,
-            call.flag("paced"),
-            info,
-            False,
-            None,
-            call.timeout,
-        )
-        filled = arrays.pop() if one_pass and arrays else None
+        if plan.sampler.added_info:
+            plan.sampler._beta = beta
+        plan.one_pass = call.flag("one_pass") and not table.header.on_full
+        plan.unthrottled = _unthrottled(call)
+        sampled = table.sample(reader, places, count, info, None, call.timeout)
+        arrays = [*sampled.fields, *sampled.info.values()]
+        filled = sampled.rows if plan.one_pass and arrays else None
         if filled is not None:  # The rest is memory that was never written.
             arrays = [array[:filled] for array in arrays]
         news = {"weight": table.weigh(reader)} if call.flag("weigh") else {}
         return Answer({"state": reader.state, "filled": filled, **news}, frames_of(arrays, size))
+
+    def _get(self, table: MappedTable, call: Call) -> Answer:
+        (frame,), schema, wanted = call.parts(1), self._schema_of(table), call.message.get("fields")
+        if table.header.on_full:
+            raise kernel_errors.not_for_queues("get()")
+        places, count = (
+            None if wanted is None else payloads.places_of(wanted, schema),
+            len(frame) // 8,
+        )
+        size = self._check_size(
+            call, count, count * sum(map(field_bytes, schema.fields_at(places)))
+        )
+        found = table.get(_array(frame, "int64"), places, False)
+        return Answer({}, frames_of([*found.fields, found.info["valid"]], size))
+
+    def _masses(self, table: MappedTable, call: Call) -> Answer:
+        (frame,) = call.parts(1)
+        self._check_size(call, len(frame) // 8, len(frame))
+        if not (self._schema_of(table) and table.header.priorities):
+            raise malformed("operation")
+        return Answer({}, [table.masses(_array(frame, "int64"), call.flag("by_slot"))])
 
     def _read(self, table: MappedTable, call: Call) -> Answer:
         (frame,) = call.parts(1)
@@ -290,8 +295,8 @@ class Session:
         if table.counter("cursor") - 1 <= newer_than:
             return Answer({})
         self._check_size(call, 1, size)
-        arrays = table.latest(newer_than, False)
-        return Answer({}, frames_of(arrays, size) if arrays else [])
+        row = table.latest(newer_than, False)
+        return Answer({}, frames_of([*row.fields, *row.info.values()], size) if row else [])
 
     def _update_priority(self, table: MappedTable, call: Call) -> Answer:
         targets, priority = call.parts(2)
@@ -308,8 +313,8 @@ class Session:
     def _update(self, table: MappedTable, call: Call) -> Answer:
         schema = self._schema_of(table)
         places = payloads.places_of(call.message.get("fields"), schema)
-        reasons.check_update(table.header, [schema.paths[place] for place in places])
-        framing = Framing([Field((), "int64"), *payloads.fields_at(places, schema)])
+        kernel_errors.check_update(table.header, [schema.paths[place] for place in places])
+        framing = Framing([Field((), "int64"), *schema.fields_at(places)])
         count = call.number("count")
         self._check_size(call, count, count * framing.row_bytes)
         targets, *leaves = framing.views(call.frames, (count,))
@@ -381,6 +386,8 @@ _HANDLERS: dict[str, Callable[[Session, MappedTable, Call], Answer]] = {
     "sample": Session._sample,
     "sample_fields": Session._sample,
     "read": Session._read,
+    "get": Session._get,
+    "masses": Session._masses,
     "latest": Session._latest,
     "update_priority": Session._update_priority,
     "update": Session._update,

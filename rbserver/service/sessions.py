@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from rbserver.errors import Closed, Unreachable
+from rbserver.service.connections import Connection
 from rbserver.service.session import Call, Session
-from rbserver.service.wires import Wire
 from rbserver.table.attachment import GONE
 from rbserver.table.receipts import NAME_BYTES, Receipts
 from rbserver.table.stores import FileStore
@@ -22,7 +22,7 @@ class Peer:
     """A connection that has spoken."""
 
     route: bytes
-    wire: Wire
+    wire: Connection
     seat: "Seat | None" = None
     ticket: int = 0  # From the last answer. Asking for it proves that answers are being read.
 

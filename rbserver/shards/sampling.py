@@ -4,6 +4,7 @@ import itertools
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -11,12 +12,10 @@ import numpy as np
 
 from rbserver.errors import Empty, WaitTimeout
 from rbserver.shards.members import Members, Shard
-from rbserver.table import _native, reasons
+from rbserver.table import _native, kernel_errors
 from rbserver.table.fields import native_columns
-from rbserver.table.interface import Arrays, Places, Weight
-from rbserver.table.reading import Reading, SlicePlan, turn
-from rbserver.table.schema import Schema
-from rbserver.wire import payloads
+from rbserver.table.plans import Places, ReadPlan, Sampled, named, turn
+from rbserver.table.samplers.base import Weight
 
 _LONGEST_PAUSE_S = 0.05
 _WORD = 2**64 - 1
@@ -26,34 +25,28 @@ _NOT_BEGUN = (0, 0, 0, 0, 0)
 class Request(NamedTuple):
     places: Places | None
     size: int
-    beta: float
-    one_pass: bool
-    paced: bool
     want_info: bool
     timeout: float
 
 
 class _Part(NamedTuple):
     places: Any
-    rows: Arrays
+    rows: _native.Sampled
     least_mass: float  # That its importance weights are relative to.
 
 
 class ShardReader:
     """A sampler for each shard. A pass is one pass of each, whose states this keeps."""
 
-    def __init__(self, reading: Reading, schema: Schema) -> None:
-        self.reading, self.schema = reading, schema
+    def __init__(self, plan: ReadPlan, shards: int) -> None:
+        self.plan, self.shards, self.rule = plan, shards, plan.sampler.passes
+        self.info = plan.info()
         self.threads = 1
         self.calls = self.number = 0  # Of the samples, and of the pass.
         self.passes: dict[int, tuple[int, ...]] = {}  # By shard.
         self.weights: dict[int, Weight] = {}  # As of the last call.
         self.codec = lru_cache(32)(
-            lambda places, info: _native.Codec(
-                native_columns(
-                    payloads.sample_fields(reading, payloads.fields_at(places, schema), info)
-                )
-            )
+            lambda places, info: _native.Codec(native_columns(plan.results(places, info)))
         )
         self._readers: dict[int, tuple[int, Any]] = {}
         self.after_fork()
@@ -79,18 +72,23 @@ class ShardReader:
         attachment, reader = self._readers.get(shard.number, (0, None))
         if attachment != shard.attachment:
             # Ranks must shuffle alike; other samplers must not start their sequence again.
-            salt = [shard.number, 0 if self.reading.passes else shard.attachment]
-            seed = np.random.SeedSequence([self.reading.seed, *salt]).generate_state(1, np.uint64)
-            reader = shard.table.reader(self.reading._replace(seed=int(seed[0])), self.schema)
+            salt = [shard.number, 0 if self.rule else shard.attachment]
+            seed = np.random.SeedSequence([self.plan.seed, *salt]).generate_state(1, np.uint64)
+            sampler, one_pass = self.plan.sampler.for_one_of(self.shards), bool(self.rule)
+            reader = shard.table.reader(
+                replace(
+                    self.plan, sampler=sampler, seed=int(seed[0]), one_pass=one_pass, as_torch=False
+                )
+            )
             shard.table.weigh(reader)  # From now on, a remote sample brings the weight along.
             self._readers[shard.number] = shard.attachment, reader
         reader.threads = self.threads
         return reader
 
     def left_in_pass(self, number: int) -> int:
-        assert self.reading.passes
+        assert self.rule
         _, _, size, position, _ = self.passes.get(number, _NOT_BEGUN)
-        return max(size - position, 0) // self.reading.passes.world_size
+        return max(size - position, 0) // self.rule.world_size
 
 
 class Draw:
@@ -111,10 +109,10 @@ class Draw:
         self._deals, self._began = 0, time.monotonic()
         self._fruitless = False  # Whether this call began the pass and has had nothing from it.
 
-    def run(self, as_torch: bool) -> Arrays:
+    def run(self) -> _native.Sampled:
         reader = self._reader
         with turn(reader.lock, self._request.timeout):
-            before = reader.state if reader.reading.passes else None
+            before = reader.state if reader.rule else None
             self._call, reader.calls = reader.calls, reader.calls + 1
             if before:
                 try:
@@ -124,7 +122,7 @@ class Draw:
                     raise
         if not before:
             self._fill(self._fill_independently)
-        return self._joined(as_torch)
+        return self._joined()
 
     def _fill(self, attempt: Callable[[dict[int, Shard]], bool]) -> None:
         """`attempt` leaves out any shard that refuses, and is false if the batch has to wait."""
@@ -143,36 +141,20 @@ class Draw:
             return {numbers[0]: places}
         self._deals += 1
         stream = (self._call << 20) + self._deals & _WORD
-        hands = _native.deal(
-            places, [shares[n] for n in numbers], self._reader.reading.seed, stream
-        )
+        hands = _native.deal(places, [shares[n] for n in numbers], self._reader.plan.seed, stream)
         return {number: hand for number, hand in zip(numbers, hands, strict=True) if len(hand)}
 
-    def _sample(self, shard: Shard, count: int) -> Arrays | None:
+    def _sample(self, shard: Shard, count: int) -> _native.Sampled | None:
         request, own = self._request, self._reader.of(shard)
-        one_pass = self._reader.reading.passes is not None
         try:
-            return shard.table.sample(
-                own,
-                request.places,
-                count,
-                request.beta,
-                one_pass,
-                request.paced,
-                request.want_info,
-                False,
-                None,
-                0.0,
-            )
+            return shard.table.sample(own, request.places, count, request.want_info, None, 0.0)
         except WaitTimeout as refusal:
             self._refusal = refusal
             return None
 
     def _shares(self, weights: dict[int, Weight]) -> dict[int, float]:
-        by_mass = self._reader.reading.prioritized
-        sizes = {
-            n: weight.total_mass if by_mass else weight.length for n, weight in weights.items()
-        }
+        sampler, count = self._reader.plan.sampler, self._members.count
+        sizes = {n: sampler.shard_share(weight, count) for n, weight in weights.items()}
         total = sum(sizes.values())  # With none, each is asked all the same, and says why not.
         return {number: size / total if total else 1 / len(sizes) for number, size in sizes.items()}
 
@@ -211,11 +193,10 @@ class Draw:
             grown = {n: now[n] - shares[n] for n in willing if first_round and now[n] > shares[n]}
             shares, first_round = grown or now, False
         weights = reader.weights.values()
-        starved = (
-            len(self._unfilled) and isinstance(self._refusal, Empty) and reader.reading.prioritized
-        )
-        if starved and any(w.length for w in weights) and not any(w.total_mass for w in weights):
-            raise reasons.no_mass()
+        starved = len(self._unfilled) and isinstance(self._refusal, Empty)
+        has_share = (reader.plan.sampler.shard_share(weight, reader.shards) for weight in weights)
+        if starved and any(weight.length for weight in weights) and not any(has_share):
+            raise kernel_errors.no_mass()
         return not len(self._unfilled)
 
     def _sample_and_weigh(self, hands: dict[int, Any], shard: Shard) -> tuple[Any, Weight]:
@@ -225,13 +206,11 @@ class Draw:
 
     def _fill_from_pass(self, shards: dict[int, Shard]) -> bool:
         reader, willing = self._reader, dict(shards)
-        assert reader.reading.passes
+        assert reader.rule
         while willing and len(self._unfilled):
             if shares := {n: float(left) for n in willing if (left := reader.left_in_pass(n))}:
                 first = min(shares)
-                hands = self._deal(
-                    self._unfilled, shares if reader.reading.passes.shuffle else {first: 1}
-                )
+                hands = self._deal(self._unfilled, shares if reader.rule.shuffle else {first: 1})
                 answers = self._members.call(
                     [shards[n] for n in hands], partial(self._sample_pass, hands)
                 )
@@ -239,7 +218,7 @@ class Draw:
                 for number, hand in hands.items():
                     if (rows := answers.get(number)) is None:
                         del willing[number]
-                    filled = rows.pop() if rows else 0
+                    filled = rows.rows if rows else 0
                     self._keep(shards[number], hand[:filled], rows, 0.0)
                     left_over.append(hand[filled:])
                 self._unfilled = np.sort(np.concatenate(left_over))
@@ -249,7 +228,7 @@ class Draw:
                 reader.passes, self._fruitless = {}, False
                 self._refusal = Empty("It has no row or window for this pass. Write more.")
                 return False
-            elif reader.passes and self._request.one_pass:
+            elif reader.passes and reader.plan.one_pass:
                 return True
             else:
                 weights = self._members.call(willing.values(), lambda shard: shard.table.weigh())
@@ -260,12 +239,12 @@ class Draw:
                 self._fruitless = True
         return not len(self._unfilled)
 
-    def _sample_pass(self, hands: dict[int, Any], shard: Shard) -> Arrays | None:
+    def _sample_pass(self, hands: dict[int, Any], shard: Shard) -> _native.Sampled | None:
         own, passes, count = self._reader.of(shard), self._reader.passes, len(hands[shard.number])
         own.state = passes[shard.number]
         if (rows := self._sample(shard, count)) is not None:
             calls, number, size, position, floor = own.state
-            is_over = not rows or rows[-1] < count
+            is_over = rows.rows < count
             passes[shard.number] = calls, number, size, size if is_over else position, floor
         elif not shard.table.weigh().length:  # It was cleared, or came back empty.
             passes[shard.number] = _NOT_BEGUN
@@ -275,42 +254,41 @@ class Draw:
         """The first of `rows` go to `places`."""
         if not len(places):
             return
-        if self._request.want_info:
-            first = len(self._request.places or self._reader.schema.fields)
-            rows[first] = rows[first] * self._members.count + shard.number
-            rows[first + 1] = self._members.row_ids(shard, rows[first + 1])
-            if isinstance(self._reader.reading.window, SlicePlan):
-                padding = ~rows[-2]
-                rows[first][padding] = rows[first + 1][padding] = -1
-                rows[-1] = self._members.row_ids(shard, rows[-1])
+        for name, _, _, holds in self._reader.info if rows.info else ():
+            own, members = rows.info[name], self._members
+            if holds:
+                ours = (
+                    own * members.count + shard.number
+                    if holds == "slots"
+                    else members.row_ids(shard, own)
+                )
+                rows.info[name] = np.where(own < 0, -1, ours) if own.ndim > 1 else ours
         self._parts.append(_Part(places, rows, least_mass))
         self._fruitless = False
 
-    def _joined(self, as_torch: bool) -> Arrays:
+    def _joined(self) -> _native.Sampled:
         request, reader, parts = self._request, self._reader, self._parts
         if not parts:
-            return []
-        if request.want_info and reader.reading.prioritized:
-            masses = [weight.least_mass for weight in reader.weights.values()]
-            masses += [part.least_mass for part in parts]
-            least, place = (
-                min(filter(None, masses)),
-                len(request.places or reader.schema.fields) + 2,
-            )
-            for part in parts:
-                if part.least_mass > least:
-                    part.rows[place] *= (least / part.least_mass) ** request.beta
+            return Sampled(([], {}, 0))
+        masses = [own.least_mass for own in reader.weights.values()] + [p.least_mass for p in parts]
+        least = min(filter(None, masses), default=0.0)
+        for part in parts if request.want_info else ():
+            if part.least_mass > least:
+                reader.plan.sampler.rebase(part.rows.info, least / part.least_mass)
         gaps = self._unfilled  # Those of a short batch are closed up.
         pairs = [
-            (part.places - gaps.searchsorted(part.places) if len(gaps) else part.places, part.rows)
-            for part in parts
+            (
+                own - gaps.searchsorted(own) if len(gaps) else own,
+                [*rows.fields, *rows.info.values()],
+            )
+            for own, rows, _ in parts
         ]
-        filled = request.size - len(gaps)
-        joined = reader.codec(request.places, request.want_info).interleave(pairs, filled, as_torch)
-        return [*joined, filled] if request.one_pass else joined
+        filled, codec = request.size - len(gaps), reader.codec(request.places, request.want_info)
+        joined = codec.interleave(pairs, filled, reader.plan.as_torch)
+        return named(joined, list(parts[0].rows.info), filled)
 
 
 def _timed_out(refusal: WaitTimeout | None, timeout: float) -> Exception:
     if refusal is None:
-        return reasons.no_shard(timeout)
+        return kernel_errors.no_shard(timeout)
     return type(refusal)(f"No shard has rows to give after {timeout:g} s. One says: {refusal}")

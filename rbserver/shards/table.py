@@ -12,13 +12,14 @@ import numpy as np
 from rbserver.errors import ArgumentError, NoSuchRow, Unreachable, WaitTimeout
 from rbserver.shards.members import LOSSES, PATIENCE_S, Locator, Members, Shard
 from rbserver.shards.sampling import Draw, Request, ShardReader
-from rbserver.table import masses, meters, reasons, system
+from rbserver.table import _native, kernel_errors, masses, meters, system
 from rbserver.table.dtypes import DTYPES, as_tensor
+from rbserver.table.fields import Field
 from rbserver.table.header import Header
-from rbserver.table.interface import Arrays, Counter, Places, WholeTable
-from rbserver.table.reading import Reading
+from rbserver.table.interface import Counter, WholeTable
+from rbserver.table.plans import Arrays, Places, ReadPlan, WritePlan, Written, named
 from rbserver.table.schema import Schema
-from rbserver.wire.seats import interruption
+from rbserver.wire.threads import interruption
 
 T = TypeVar("T")
 
@@ -124,20 +125,11 @@ class ShardedTable:
         return min(shards, key=lambda s: (not s.near, self._homes.index(s.number)), default=None)
 
     def write(
-        self,
-        leaves: Arrays,
-        axes: tuple[bool, bool],
-        carriers: bool,
-        linked: bool,
-        env_ids: Any,
-        priority: Any,
-        paced: bool,
-        want_ids: bool,
-        as_torch: bool,
-        timeout: float,
-    ) -> Arrays | None:
-        deadline = time.monotonic() + timeout
-        request = leaves, axes, carriers, linked, env_ids, priority, paced, want_ids, False
+        self, plan: WritePlan, leaves: Arrays, env_ids: Any, priority: Any, ids: bool, wait: float
+    ) -> _native.Written | None:
+        timeout, deadline = wait, time.monotonic() + wait
+        own = WritePlan(plan.axes, plan.linked, plan.raw_bits, False, plan.unthrottled)
+        request = own, leaves, env_ids, priority, ids
         while True:
             if (home := self._home()) is None:
                 _pause(deadline, timeout)
@@ -158,12 +150,12 @@ class ShardedTable:
         if self._pipeline:
             if not home.near:
                 self._unflushed[home.number, home.attachment] = home
-            return []
-        labels[0] *= self._members.count
-        labels[0] += home.number
-        if want_ids:
-            labels[1] = np.asarray(self._members.row_ids(home, labels[1]))
-        return _delivered(labels, (), as_torch)
+            return Written((None, None))
+        slots = np.asarray(labels.index * self._members.count + home.number)
+        if not ids:
+            return Written((*_delivered([slots], (), plan.as_torch), None))
+        row_ids = np.asarray(self._members.row_ids(home, labels.row_id))
+        return Written(_delivered([slots, row_ids], (), plan.as_torch))
 
     def _move_to(self, home: Shard) -> None:
         """Streams end where their writer leaves, or they would jump the steps written elsewhere."""
@@ -207,24 +199,50 @@ class ShardedTable:
                     "which may or may not be stored. Later writes went to another."
                 )
 
-    def reader(self, reading: Reading, schema: Schema) -> ShardReader:
-        return ShardReader(reading, schema)
+    def reader(self, plan: ReadPlan) -> ShardReader:
+        return ShardReader(plan, self._members.count)
 
     def sample(
         self,
         reader: ShardReader,
         places: Places | None,
         count: int,
-        beta: float,
-        one_pass: bool,
-        paced: bool,
-        want_info: bool,
-        as_torch: bool,
-        out: Arrays | None,
-        timeout: float,
-    ) -> Arrays:
-        request = Request(places, count, beta, one_pass, paced, want_info, timeout)
-        return Draw(self._members, self._readable, reader, request).run(as_torch)
+        info: bool,
+        out: Any,
+        wait: float,
+    ) -> _native.Sampled:
+        return Draw(self._members, self._readable, reader, Request(places, count, info, wait)).run()
+
+    def _look_up(
+        self, targets: Any, by_slot: bool, call: Callable[[Shard, Any], Arrays], into: Arrays
+    ) -> None:
+        """Fills the places of the rows whose shards answer."""
+        self._drain(self._timeout)
+        shards, shares = self._shares_of(targets.reshape(-1), by_slot)
+        parts = self._members.call(shards, lambda shard: call(shard, shares[shard.number][1]))
+        for number, part in parts.items():
+            for column, own in zip(into, part, strict=True):
+                column.reshape(targets.size, *own.shape[1:])[shares[number][0]] = own
+
+    def get(self, row_ids: Any, places: Places | None, as_torch: bool) -> _native.Sampled:
+        def get(shard: Shard, ids: Any) -> Arrays:
+            found = shard.table.get(ids, places, False)
+            return [*found.fields, found.info["valid"]]
+
+        assert self._members.schema
+        fields = [*self._members.schema.fields_at(places), Field((), "bool")]
+        columns = [np.zeros(row_ids.shape + f.shape, DTYPES[f.dtype].carrier) for f in fields]
+        self._look_up(row_ids, False, get, columns)
+        return named(
+            _delivered(columns, [f.dtype for f in fields], as_torch), ["valid"], row_ids.size
+        )
+
+    def masses(self, targets: Any, by_slot: bool) -> Any:
+        found = np.full(targets.shape, np.nan, np.float32)
+        self._look_up(
+            targets, by_slot, lambda shard, own: [shard.table.masses(own, by_slot)], [found]
+        )
+        return found
 
     def read(self, slots: Any, as_torch: bool) -> Arrays:
         schema, (own, numbers) = (
@@ -237,7 +255,7 @@ class ShardedTable:
             asked, lambda shard: shard.table.read(own[numbers == shard.number], False)
         )
         for number in set(numbers.tolist()) - set(parts):
-            raise reasons.lost_shard(number)
+            raise kernel_errors.lost_shard(number)
         columns = []
         for place, field in enumerate(schema.fields):
             column = np.empty((len(own), *field.shape), DTYPES[field.dtype].carrier)
@@ -246,7 +264,7 @@ class ShardedTable:
             columns.append(column.reshape(slots.shape + field.shape))
         return _delivered(columns, [field.dtype for field in schema.fields], as_torch)
 
-    def latest(self, newer_than: int, as_torch: bool) -> Arrays | None:
+    def latest(self, newer_than: int, as_torch: bool) -> _native.Sampled | None:
         if self._members.count == 1:
             return self._latest_of_one(newer_than, as_torch)
         raise ArgumentError(
@@ -254,20 +272,38 @@ class ShardedTable:
             "one server's table, and connect to that."
         )
 
-    def _latest_of_one(self, newer_than: int, as_torch: bool) -> Arrays | None:
+    def _latest_of_one(self, newer_than: int, as_torch: bool) -> _native.Sampled | None:
         """An id from a table that is gone is older than any. While it is lost, nothing is newer."""
 
         def latest(shard: Shard) -> Arrays | None:
             _, seen = self._members.own_ids(shard, np.array([newer_than]))
             row = shard.table.latest(int(seen.max(initial=-1)), False)
-            return row and [*row[:-1], np.asarray(self._members.row_ids(shard, row[-1]))]
+            if row is None:
+                return None
+            return [
+                *row.fields,
+                row.info["index"],
+                np.asarray(self._members.row_ids(shard, row.info["row_id"])),
+            ]
 
         row, schema = (
             self._members.call(self._members.reachable(), latest).get(0),
             self._members.schema,
         )
         assert schema
-        return row and _delivered(row, [field.dtype for field in schema.fields], as_torch)
+        dtypes = [field.dtype for field in schema.fields]
+        return named(_delivered(row, dtypes, as_torch), ["index", "row_id"], 1) if row else None
+
+    def _shares_of(self, targets: Any, by_slot: bool) -> tuple[list[Shard], dict[int, Any]]:
+        """The shards to ask; and for each, which targets are its own and what it calls them."""
+        shares = {}
+        for shard in (shards := self._members.reachable()):
+            if by_slot:
+                own = targets % self._members.count == shard.number
+                shares[shard.number] = own, targets[own] // self._members.count
+            else:
+                shares[shard.number] = self._members.own_ids(shard, targets)
+        return [shard for shard in shards if len(shares[shard.number][1])], shares
 
     def _route(self, targets: Any, by_slot: bool, call: Callable[[Shard, Any, Any], bool]) -> bool:
         """Calls with each shard, which of `targets` are its own, and what it calls them."""
@@ -276,14 +312,7 @@ class ShardedTable:
                 "An update is for a negative slot or row id. Pass the info that sample() returned."
             )
         self._drain(self._timeout)
-        shares = {}
-        for shard in (shards := self._members.reachable()):
-            if by_slot:
-                own = targets % self._members.count == shard.number
-                shares[shard.number] = own, targets[own] // self._members.count
-            else:
-                shares[shard.number] = self._members.own_ids(shard, targets)
-        asked = [shard for shard in shards if len(shares[shard.number][1])]
+        asked, shares = self._shares_of(targets, by_slot)
         taken = self._members.call(asked, lambda shard: call(shard, *shares[shard.number]))
         self._strays += int((targets >= 0).sum()) - sum(len(shares[number][1]) for number in taken)
         return all(taken.values())
@@ -300,13 +329,13 @@ class ShardedTable:
         )
 
     def update(
-        self, targets: Any, by_slot: bool, places: Places, leaves: Arrays, carriers: bool
+        self, targets: Any, by_slot: bool, places: Places, leaves: Arrays, raw_bits: bool
     ) -> bool:
         def update(shard: Shard, own: Any, ids: Any) -> bool:
             rows = [leaf.reshape(targets.size, *leaf.shape[targets.ndim :])[own] for leaf in leaves]
             return shard.table.update(ids, by_slot, places, rows, True)
 
-        return carriers and self._route(targets.reshape(-1), by_slot, update)
+        return raw_bits and self._route(targets.reshape(-1), by_slot, update)
 
     def counter(self, name: Counter) -> int:
         shards = self._readable if name in ("length", "extent") else None
@@ -350,7 +379,7 @@ class ShardedTable:
 
 def _pause(deadline: float, timeout: float) -> None:
     if (left := deadline - time.monotonic()) <= 0:
-        raise reasons.no_shard(timeout)
+        raise kernel_errors.no_shard(timeout)
     time.sleep(min(left, _PAUSE_S))
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from rbserver.errors import Closed, ReplayError
-from rbserver.table import _native, meters, reasons, system
+from rbserver.table import _native, kernel_errors, meters, system
 from rbserver.table.header import STOPPING, Header
 from rbserver.table.owner import Owner
 from rbserver.table.schema import Schema
@@ -117,9 +117,9 @@ class Attachment:
                 continue
             if self._kernel.finished == STOPPING:
                 raise Closed("The table's server is stopping. Connect again once it is back.")
-            error = reasons.refusal(status, self.header)
+            error = kernel_errors.refusal(status, self.header)
             if error is None and self._kernel.finished and status != _native.CONTENDED:
-                error = reasons.refusal(_native.FINISHED, self.header)
+                error = kernel_errors.refusal(_native.FINISHED, self.header)
             if error:
                 raise error
             now = time.monotonic()
@@ -128,7 +128,9 @@ class Attachment:
                 deadline += max(READ_PATIENCE_S - timeout, 0)
                 timeout = max(timeout, READ_PATIENCE_S)
             if now >= deadline:
-                raise reasons.timeout(status, writing, self.header, self._kernel, reader, timeout)
+                raise kernel_errors.timeout(
+                    status, writing, self.header, self._kernel, reader, timeout
+                )
             if status in (_native.STARVED, _native.CONTENDED):
                 # The attempt scanned the table; leave most of the CPU to the writers.
                 time.sleep(min(max(4 * (now - began), 0.001), _RECHECK_S, deadline - now))

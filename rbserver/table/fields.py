@@ -40,6 +40,17 @@ class Field:
     def __repr__(self) -> str:
         return f"Field({self.shape}, {self.dtype!r})"
 
+    def described(self) -> dict[str, object]:
+        return {"kind": "array", "dtype": self.dtype, "shape": self.shape}
+
+    @classmethod
+    def from_description(cls, node: Any) -> "Field":
+        return cls(node["shape"], node["dtype"])
+
+    def parts(self) -> dict[str, "Field"]:
+        """The arrays that hold it, unless it is one."""
+        return {}
+
 
 @dataclass(frozen=True, init=False, repr=False)
 class Text:
@@ -58,6 +69,20 @@ class Text:
 
     def __repr__(self) -> str:
         return f"Text({self.max_bytes})"
+
+    def described(self) -> dict[str, object]:
+        return {"kind": "text", "max_bytes": self.max_bytes}
+
+    @classmethod
+    def from_description(cls, node: Any) -> "Text":
+        return cls(node["max_bytes"])
+
+    def parts(self) -> dict[str, Field]:
+        return {"bytes": Field(self.max_bytes, "uint8"), "length": Field((), "int64")}
+
+    def fillers(self) -> dict[str, bytes]:
+        """The parts that are not padded with zeros, each with one element of its padding."""
+        return {}
 
     def encode(self, strings: Any) -> dict[str, Any]:
         """A string, or nested lists of them, as the NumPy arrays that compiled code can write."""
@@ -106,8 +131,27 @@ class Ragged:
         pad = self.pad if math.isfinite(self.pad) else f"float('{self.pad}')"
         return f"Ragged({self.max_len}, {self.dtype!r}, {self.shape}, pad={pad})"
 
+    def described(self) -> dict[str, object]:
+        item = Field(self.shape, self.dtype).described()
+        return {**item, "kind": "ragged", "max_len": self.max_len, "pad": self._pad_bits.hex()}
+
+    @classmethod
+    def from_description(cls, node: Any) -> "Ragged":
+        item, bits = Field.from_description(node), bytes.fromhex(node["pad"])
+        if len(bits) != DTYPES[item.dtype].itemsize:
+            raise ValueError("a pad has the wrong size")
+        return cls(node["max_len"], item.dtype, item.shape, number_of(bits, item.dtype))
+
+    def parts(self) -> dict[str, Field]:
+        values = Field((self.max_len, *self.shape), self.dtype)
+        return {"values": values, "length": Field((), "int64")}
+
+    def fillers(self) -> dict[str, bytes]:
+        return {"values": self._pad_bits} if any(self._pad_bits) else {}
+
 
 Entry: TypeAlias = Field | Text | Ragged
+KINDS: dict[str, type[Entry]] = {"array": Field, "text": Text, "ragged": Ragged}
 
 
 def _bits_of(pad: Any, dtype: str) -> bytes:
@@ -134,16 +178,6 @@ def number_of(bits: bytes, dtype: str) -> float:
 
 def pad_bits(ragged: Ragged) -> bytes:
     return ragged._pad_bits
-
-
-def parts_of(entry: Text | Ragged) -> dict[str, Field]:
-    """The arrays that hold it."""
-    if isinstance(entry, Text):
-        return {"bytes": Field(entry.max_bytes, "uint8"), "length": Field((), "int64")}
-    return {
-        "values": Field((entry.max_len, *entry.shape), entry.dtype),
-        "length": Field((), "int64"),
-    }
 
 
 def field_bytes(field: Field) -> int:

@@ -145,14 +145,8 @@ def timeout(
 
 
 def _shortfall(reader: _native.Reader) -> str:
-    if reader.longest_run and reader.longest_run < reader.slice_length:
-        return (
-            f": a slice takes {reader.slice_length:,} steps of one episode, and the longest run is "
-            f"{reader.longest_run:,}. Shorten the Slice, or give it a `pad`."
-        )
-    if reader.world_size > 1:
-        return f": there are too few to give each of {reader.world_size:,} ranks one. Write more."
-    return ". Write more rows."
+    why = reader.plan.window.why_empty(reader.longest_run) or reader.plan.sampler.why_empty()
+    return f": {why}" if why else ". Write more rows."
 
 
 def no_shard(timeout: float) -> Unreachable:

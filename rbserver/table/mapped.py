@@ -2,17 +2,18 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from rbserver.errors import ArgumentError, NoSuchRow, StorageError, WaitTimeout
-from rbserver.table import _native, meters, reasons
+from rbserver.errors import NoSuchRow, StorageError, WaitTimeout
+from rbserver.table import _native, kernel_errors, meters
 from rbserver.table.attachment import AT_ONCE, READ_PATIENCE_S, Attachment
-from rbserver.table.interface import Arrays, Counter, Places, Weight
+from rbserver.table.interface import Counter
 from rbserver.table.loading import Load
 from rbserver.table.owner import Owner
-from rbserver.table.reading import NStepPlan, Reading, native_reader
+from rbserver.table.plans import Arrays, Places, ReadPlan, Sampled, WritePlan, Written
 from rbserver.table.records import Counters, Saved
+from rbserver.table.samplers.base import Weight
 from rbserver.table.schema import Schema
 from rbserver.table.stores import Store, read_meters
 
@@ -55,7 +56,7 @@ class MappedTable(Attachment):
         super().after_fork()
 
     def check_write(self, schema: Schema, rows: int) -> None:
-        reasons.check_batch(self.header, rows)
+        kernel_errors.check_batch(self.header, rows)
 
     def wait_for_schema(self, timeout: float) -> Schema:
         schema = self._persist(lambda: self.schema() or _native.TOO_FEW, timeout)
@@ -63,44 +64,34 @@ class MappedTable(Attachment):
         return schema
 
     def write(
-        self,
-        leaves: Arrays,
-        axes: tuple[bool, bool],
-        carriers: bool,
-        linked: bool,
-        env_ids: Any,
-        priority: Any,
-        paced: bool,
-        want_ids: bool,
-        as_torch: bool,
-        timeout: float,
-    ) -> Arrays | None:
+        self, plan: WritePlan, leaves: Arrays, env_ids: Any, priority: Any, ids: bool, wait: float
+    ) -> _native.Written | None:
         writer = self._writer
-        streams, receipt = writer.streams if linked else None, writer.receipt
+        streams, receipt = writer.streams if plan.linked else None, writer.receipt
         if self._is_queue:
             streams, receipt = None, receipt or _native.Receipt()
         request = (
             leaves,
-            *axes,
-            carriers,
+            *plan.axes,
+            plan.raw_bits,
             streams,
             receipt,
             env_ids,
             priority,
-            paced,
-            want_ids,
-            as_torch,
+            not plan.unthrottled,
+            ids,
+            plan.as_torch,
         )
         result = self._kernel.write(*request)
-        if type(result) is list:
+        if type(result) is Written:
             return result
         if result == _native.MISMATCH:
             return None
-        return self._write_again(request, receipt, timeout)
+        return self._write_again(request, receipt, wait)
 
     def _write_again(
         self, request: Any, receipt: _native.Receipt | None, timeout: float
-    ) -> Arrays | None:
+    ) -> _native.Written | None:
         try:
             return self._persist(lambda: self._kernel.write(*request), timeout, writing=True)
         except WaitTimeout:
@@ -115,43 +106,71 @@ class MappedTable(Attachment):
         if self.schema():
             self._persist(lambda: self._kernel.cut(self._writer.streams, env_ids), 0)
 
-    def reader(self, reading: Reading, schema: Schema) -> _native.Reader:
-        stored = self.header.storage(schema).schema
-        window = reading.window
-        if isinstance(window, NStepPlan) and any(
-            stored.fields[reward] != schema.fields[reward] for reward in window.rewards
-        ):
-            raise ArgumentError("NStep cannot sum a reward that frames= names. Leave it out there.")
-        return native_reader(reading, schema, stored, self.header.capacity)
+    def reader(self, plan: ReadPlan) -> _native.Reader:
+        schema, sampler, window = plan.schema, plan.sampler, plan.window
+        stored, kept = self.header.storage(schema).schema, sampler.kernel_args()
+        reader = _native.Reader(
+            plan.seed,
+            (sampler.kernel_name, kept),
+            (window.kernel_name, window.kernel_args(schema, stored, self.header.capacity)),
+        )
+        reader.plan, reader.kept = plan, kept
+        return reader
 
     def sample(
         self,
         reader: _native.Reader,
         places: Places | None,
         count: int,
-        beta: float,
-        one_pass: bool,
-        paced: bool,
-        want_info: bool,
-        as_torch: bool,
-        out: Sequence[Any] | None,
-        timeout: float,
-    ) -> Arrays:
-        """Here `out` may be a tuple that nobody has checked. Unless all of it fits, returns []."""
-        request = (reader, places, count, beta, one_pass, paced, want_info, as_torch, out)
+        info: bool,
+        out: Any,
+        wait: float,
+    ) -> _native.Sampled:
+        """`out` may be a tuple that nobody has checked. Unless all of it fits, no row is read."""
+        plan = reader.plan
+        request = (
+            reader,
+            places,
+            count,
+            plan.sampler._beta,
+            plan.one_pass,
+            not plan.unthrottled,
+            info,
+            plan.as_torch,
+            out,
+        )
         result = self._kernel.sample(*request)
-        return result if type(result) is list else self._sample_again(request, timeout)
+        return result if type(result) is Sampled else self._sample_again(request, wait)
 
-    def _sample_again(self, request: Any, timeout: float) -> Arrays:
+    def _sample_again(self, request: Any, timeout: float) -> _native.Sampled:
         result = self._persist(lambda: self._kernel.sample(*request), timeout, reader=request[0])
         if result is None and type(request[-1]) is tuple:
-            return []
+            return Sampled(([], {}, 0))
         assert result is not None, "the kernel declined a request that Python had checked"
         return result
 
+    def get(self, row_ids: Any, places: Places | None, as_torch: bool) -> _native.Sampled:
+        result = self._persist(lambda: self._kernel.get(row_ids, places, as_torch), 0)
+        assert result is not None, "the kernel declined ids that Python had checked"
+        return result
+
+    def masses(self, targets: Any, by_slot: bool) -> Any:
+        return self._persist(lambda: self._kernel.masses_of(targets, by_slot), 0)
+
+    def slot_memory(self) -> tuple[memoryview, Schema, Schema]:
+        """Read-only, with the schema and that of the rows as they are stored."""
+        schema = self.schema()
+        assert schema
+        memory = self.header.sections["slots"].of(self._store.map_data(schema))
+        return memory.toreadonly(), schema, self.header.storage(schema).schema
+
+    def oldest(self) -> int:
+        """Rows with lower ids are dead."""
+        return max(self._kernel.floor, self._kernel.head - self._kernel.length())
+
     def read(self, slots: Any, as_torch: bool) -> Arrays:
         if self._is_queue:
-            raise reasons.not_for_queues("index")
+            raise kernel_errors.not_for_queues("index")
         deadline = time.monotonic() + READ_PATIENCE_S
         while True:
             result = self._persist(lambda: self._kernel.read(slots, as_torch), 0)
@@ -168,9 +187,9 @@ class MappedTable(Attachment):
                 raise NoSuchRow(f"Slot {slot:,} is being written. Read it again later.")
             time.sleep(0.001)
 
-    def latest(self, newer_than: int, as_torch: bool) -> Arrays | None:
+    def latest(self, newer_than: int, as_torch: bool) -> _native.Sampled | None:
         if self._is_queue:
-            raise reasons.not_for_queues("latest()")
+            raise kernel_errors.not_for_queues("latest()")
         result = self._kernel.latest(newer_than, as_torch)
         if isinstance(result, int):
             return self._persist(lambda: self._kernel.latest(newer_than, as_torch), 0)
@@ -183,15 +202,15 @@ class MappedTable(Attachment):
         return True
 
     def update(
-        self, targets: Any, by_slot: bool, places: Places, leaves: Arrays, carriers: bool
+        self, targets: Any, by_slot: bool, places: Places, leaves: Arrays, raw_bits: bool
     ) -> bool:
-        while status := self._kernel.update(targets, by_slot, places, leaves, carriers):
+        while status := self._kernel.update(targets, by_slot, places, leaves, raw_bits):
             if not self._may_retry(status):
                 return False
         return True
 
     def _may_retry(self, status: int) -> bool:
-        if error := reasons.refusal(status, self.header):
+        if error := kernel_errors.refusal(status, self.header):
             raise error
         self._check()
         return status != _native.MISMATCH

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rbserver.table.reasons import bad_priority
+from rbserver.table.kernel_errors import bad_priority
 from rbserver.table.settings import Priorities
 
 _LARGEST_MASS = float(np.finfo(np.float32).max)

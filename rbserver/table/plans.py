@@ -1,62 +1,68 @@
-"""How a handle reads a table, as plain data that any kind of table can act on."""
+"""How a handle writes and reads a table, as plain data that any kind of table can act on."""
 
 import contextlib
 import threading
 import time
-from collections.abc import Iterator
-from typing import NamedTuple, TypeAlias
+from collections.abc import Iterator, Sequence, Sized
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 from rbserver.errors import WaitTimeout
 from rbserver.table import _native
-from rbserver.table.dtypes import DTYPES
-from rbserver.table.fields import Ragged, pad_bits
+from rbserver.table.fields import Field
+from rbserver.table.info import LABELS, Info
+from rbserver.table.samplers.base import Picker
 from rbserver.table.schema import Schema
+from rbserver.table.windows.base import WindowPlan
+
+Arrays: TypeAlias = list[Any]
+Places: TypeAlias = tuple[int, ...]  # Of fields, in the schema.
+Sampled, Written = _native.Sampled, _native.Written
 
 
-class Passes(NamedTuple):
-    shuffle: bool
-    rank: int
-    world_size: int
+@dataclass(slots=True)
+class WritePlan:
+    axes: tuple[bool, bool]  # Whether the leaves lead with an env axis, and then a step axis.
+    linked: bool  # Whether the rows continue the calling thread's streams.
+    raw_bits: (
+        bool  # Whether all is checked, and unsigned integers stand for types that NumPy lacks.
+    )
+    as_torch: bool = False  # Of the results, which are otherwise NumPy's.
+    unthrottled: Sized = ()  # While it has an item, flow control does not apply.
 
 
-class Episodes(NamedTuple):
-    """Fields, by their place in the schema, that mark where episodes end."""
-
-    ends: tuple[int, ...]
-    trajectory: int | None = None
-
-
-class SlicePlan(NamedTuple):
-    length: int
-    pad: str | None
-    episodes: Episodes
-
-
-class NStepPlan(NamedTuple):
-    steps: int
-    gamma: float
-    episodes: Episodes
-    rewards: tuple[int, ...]
-    terminated: int | None
-    truncated: int | None
-    from_last_step: frozenset[int]
-
-
-class HindsightPlan(NamedTuple):
-    ratio: float
-    final: bool
-    episodes: Episodes
-    goals: tuple[tuple[int, int], ...]  # A goal's place, and that of the field that replaces it.
-
-
-Plan: TypeAlias = SlicePlan | NStepPlan | HindsightPlan
-
-
-class Reading(NamedTuple):
+@dataclass(slots=True)
+class ReadPlan:
+    schema: Schema
+    sampler: Picker
+    window: WindowPlan
     seed: int
-    prioritized: bool = False
-    passes: Passes | None = None
-    window: Plan | None = None
+    one_pass: bool = False  # Whether a batch stops short when its pass ends.
+    as_torch: bool = False
+    unthrottled: Sized = ()
+
+    def info(self) -> tuple[Info, ...]:
+        return info_of(self.sampler, type(self.window))
+
+    def fields(self, places: Places | None) -> Sequence[Field]:
+        """What each draw has of the fields at `places`, or of all."""
+        wanted = self.schema.fields_at(places)
+        return [Field((*self.window.shape, *field.shape), field.dtype) for field in wanted]
+
+    def results(self, places: Places | None, want_info: bool) -> list[Field]:
+        """The fields and then any info, as a message has them."""
+        shape, info = self.window.shape, self.info() if want_info else ()
+        return [*self.fields(places), *(Field(shape * own.each_step, own.dtype) for own in info)]
+
+
+def info_of(sampler: Picker, window: type[WindowPlan]) -> tuple[Info, ...]:
+    return (*LABELS, *sampler.added_info, *window.added_info)
+
+
+def named(arrays: Arrays, names: Sequence[str], rows: int) -> _native.Sampled:
+    """From fields and then info."""
+    first = len(arrays) - len(names)
+    return Sampled((arrays[:first], dict(zip(names, arrays[first:], strict=True)), rows))
 
 
 @contextlib.contextmanager
@@ -69,47 +75,3 @@ def turn(lock: "threading.Lock", timeout: float) -> Iterator[float]:
         yield max(timeout - (time.monotonic() - began), 0.0)
     finally:
         lock.release()
-
-
-def native_reader(
-    reading: Reading, schema: Schema, stored: Schema, capacity: int
-) -> _native.Reader:
-    """`stored` is the schema as the slots hold it."""
-
-    def scalar(place: int | None, flag: bool = True) -> tuple[int, int, int]:
-        if place is None:
-            return 0, 0, 0
-        dtype = stored.fields[place].dtype
-        size = DTYPES[dtype].itemsize
-        signed_zero = flag and "float" in dtype
-        return stored.offsets[place], size, (1 << (8 * size - signed_zero)) - 1
-
-    reader = _native.Reader()
-    reader.seed = reading.seed
-    if reading.prioritized:
-        reader.prioritize()
-    if reading.passes:
-        reader.make_passes(*reading.passes)
-    window = reading.window
-    if window:
-        ends, trajectory = window.episodes
-        reader.set_episodes([scalar(place) for place in ends], scalar(trajectory, flag=False))
-    if isinstance(window, SlicePlan):
-        reader.set_slice(window.length, window.pad or "")
-        for path, entry in schema.varying.items():
-            if isinstance(entry, Ragged) and any(pad_bits(entry)):
-                reader.pad_with(schema.paths.index((*path, "values")), pad_bits(entry))
-    elif isinstance(window, HindsightPlan):
-        goals = dict(window.goals)
-        achieved = [goals.get(place, -1) for place in range(len(schema.fields))]
-        reader.set_hindsight(window.ratio, window.final, achieved, capacity)
-    elif window:
-        reader.set_n_step(
-            window.steps,
-            window.gamma,
-            [(place, schema.fields[place].dtype == "float64") for place in window.rewards],
-            scalar(window.terminated),
-            scalar(window.truncated),
-            [place in window.from_last_step for place in range(len(schema.fields))],
-        )
-    return reader

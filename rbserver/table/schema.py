@@ -1,7 +1,7 @@
 """What a table's rows look like: their containers, and each field's shape and dtype."""
 
 import json
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import accumulate
 from typing import Any, TypeAlias
@@ -9,14 +9,10 @@ from typing import Any, TypeAlias
 from rbserver.errors import ArgumentError, FormatError, NewerFormat, SchemaError
 from rbserver.table import _native
 from rbserver.table.fields import (
+    KINDS,
     Entry,
     Field,
-    Ragged,
-    Text,
     field_bytes,
-    number_of,
-    pad_bits,
-    parts_of,
 )
 from rbserver.values import show
 
@@ -55,27 +51,6 @@ def too_deep() -> SchemaError:
     return SchemaError(f"Rows may nest {MAX_DEPTH} containers deep at most. Flatten them.")
 
 
-def _describe(entry: Entry) -> dict[str, object]:
-    if isinstance(entry, Text):
-        return {"kind": "text", "max_bytes": entry.max_bytes}
-    array: dict[str, object] = {"kind": "array", "dtype": entry.dtype, "shape": entry.shape}
-    if isinstance(entry, Field):
-        return array
-    return {**array, "kind": "ragged", "max_len": entry.max_len, "pad": pad_bits(entry).hex()}
-
-
-def _entry_of(node: Any) -> Entry:
-    if node["kind"] == "text":
-        return Text(node["max_bytes"])
-    field = Field(node["shape"], node["dtype"])
-    if node["kind"] == "array":
-        return field
-    bits = bytes.fromhex(node["pad"])
-    if len(bits) != field_bytes(Field((), field.dtype)):
-        raise ValueError("a pad has the wrong size")
-    return Ragged(node["max_len"], field.dtype, field.shape, number_of(bits, field.dtype))
-
-
 class Schema:
     """A row's containers and entries. `tensordict` says that the first write was a TensorDict.
 
@@ -102,7 +77,7 @@ class Schema:
         self.fields = tuple(
             field
             for entry in self.entries.values()
-            for field in ([entry] if isinstance(entry, Field) else parts_of(entry).values())
+            for field in ([entry] if isinstance(entry, Field) else entry.parts().values())
         )
         if not 0 < len(self.fields) <= MAX_FIELDS:
             raise SchemaError(
@@ -116,7 +91,7 @@ class Schema:
 
         def walk(outline: Outline, path: Path) -> Outline:
             if outline is None:
-                parts = tuple(parts_of(self.varying[path])) if path in opened else ()
+                parts = tuple(self.varying[path].parts()) if path in opened else ()
                 return ("dict", parts, (None,) * len(parts)) if parts else None
             kind, keys, children = outline
             return (
@@ -153,6 +128,9 @@ class Schema:
             assert outline
             outline = outline[2][outline[1].index(key)]
         return Schema(outline, [self.entries[path] for path in paths_of(outline, prefix)])
+
+    def fields_at(self, places: Iterable[int] | None) -> Sequence[Field]:
+        return self.fields if places is None else [self.fields[place] for place in places]
 
     def places_of(self, paths: Iterable[Path]) -> tuple[int, ...]:
         return tuple(self._places[path] for path in paths)
@@ -218,7 +196,7 @@ class Schema:
 
         def describe(outline: Outline) -> dict[str, object]:
             if outline is None:
-                return _describe(next(entries))
+                return next(entries).described()
             kind, keys, children = outline
             return {"kind": kind, "keys": keys, "items": [describe(child) for child in children]}
 
@@ -240,8 +218,8 @@ class Schema:
 
         def walk(node: Any, depth: int) -> Outline:
             kind = node["kind"]
-            if kind in ("array", "text", "ragged"):
-                fields.append(_entry_of(node))
+            if kind in tuple(KINDS):
+                fields.append(KINDS[kind].from_description(node))
                 return None
             if kind not in ("dict", "list", "tuple"):
                 raise newer(f"a field of kind {show(kind)}")

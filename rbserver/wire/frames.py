@@ -11,7 +11,7 @@ from rbserver.errors import FormatError
 from rbserver.table import _native
 from rbserver.table.dtypes import DTYPES, as_tensor
 from rbserver.table.fields import Field, field_bytes, native_columns
-from rbserver.table.interface import Arrays
+from rbserver.table.plans import Arrays
 from rbserver.wire import messages
 from rbserver.wire.payloads import malformed
 
@@ -50,10 +50,10 @@ class Framing:
         self.row_bytes = sum(size for _, _, size in self._columns)
 
     def pack(
-        self, leaves: Arrays, axes: int, carriers: bool, lend: bool
+        self, leaves: Arrays, axes: int, raw_bits: bool, lend: bool
     ) -> tuple[list[int], list[Any]] | None:
         """The batch axes' sizes and the frames, or None. Frames that are not bytes are lent."""
-        packed = self._codec.pack(leaves, axes, carriers, _MOST_LENT * lend)
+        packed = self._codec.pack(leaves, axes, raw_bits, _MOST_LENT * lend)
         if packed is None:
             return None
         return packed[0], [part if type(part) is bytes else _bytes_of(part) for part in packed[1]]

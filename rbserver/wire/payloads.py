@@ -9,27 +9,17 @@ import msgpack
 
 from rbserver import values
 from rbserver.errors import FormatError
-from rbserver.table.dtypes import DTYPES
-from rbserver.table.fields import Field, field_bytes
+from rbserver.table import samplers, windows
 from rbserver.table.frames import checked_frames, describe_frames
 from rbserver.table.header import Header
-from rbserver.table.interface import Places
-from rbserver.table.reading import (
-    Episodes,
-    HindsightPlan,
-    NStepPlan,
-    Passes,
-    Plan,
-    Reading,
-    SlicePlan,
-)
+from rbserver.table.plans import Places, ReadPlan
 from rbserver.table.records import Counters, Saved
 from rbserver.table.schema import Schema
 from rbserver.table.settings import Priorities
 from rbserver.wire import messages
 from rbserver.wire.messages import Message
 
-_MAX_ENDS = 64
+_FIRST_ITEMS, _NAMED_ITEM = 5, 6
 
 
 def malformed(what: str) -> FormatError:
@@ -63,82 +53,49 @@ def header_of(message: Message) -> Header:
     )
 
 
-def pack_reading(reading: Reading) -> bytes:
-    window = reading.window
-    plans: list[Any] = [
-        window if isinstance(window, kind) else None for kind in (SlicePlan, NStepPlan)
-    ]
-    if isinstance(window, NStepPlan) and len(window.rewards) == 1:  # As any server takes it.
-        plans[1] = [*window[:3], window.rewards[0], *window[4:]]
-    if isinstance(window, HindsightPlan):
-        plans.append(window)
-    items = [reading.seed, reading.prioritized, reading.passes, *plans]
-    packed: bytes = msgpack.packb(items, default=sorted)
+def pack_reading(plan: ReadPlan) -> bytes:
+    """No longer than it needs to be, so that an older server takes what it knows."""
+    items: dict[int, Any] = {0: plan.seed, 1: False}
+    for kind in (plan.sampler, plan.window):
+        if kind.wire_item is not None:
+            data = kind.to_wire()
+            items[kind.wire_item] = (
+                [kind.kernel_name, data] if kind.wire_item == _NAMED_ITEM else data
+            )
+    listed = [items.get(number) for number in range(max(_FIRST_ITEMS, max(items) + 1))]
+    packed: bytes = msgpack.packb(listed, default=sorted)
     return packed
 
 
-def reading_of(packed: bytes, schema: Schema) -> Reading:
-    def place(given: object) -> int:
-        return values.whole("A field's place", given, 0, len(schema.fields) - 1)
+def reading_of(packed: bytes, schema: Schema) -> ReadPlan:
+    """What a later release adds is refused, not ignored."""
 
-    def flag(given: object) -> int | None:
-        if given is None:
-            return None
-        field = schema.fields[place(given)]
-        if not field_bytes(field) == DTYPES[field.dtype].itemsize <= 8:
-            raise malformed("episode field")
-        return place(given)
-
-    def episodes(ends: Any, trajectory: object) -> Episodes:
-        if len(ends) > _MAX_ENDS:
-            raise malformed("list of episode fields")
-        return Episodes(tuple(place(flag(end)) for end in ends), flag(trajectory))
+    def take(kind: Any) -> Any:
+        data = items.get(kind.wire_item)
+        if kind.wire_item == _NAMED_ITEM and data is not None:
+            name, data = data
+            if name != kind.kernel_name:
+                return None
+        items.pop(kind.wire_item, None)
+        return data
 
     try:
-        seed, prioritized, passes, slices, steps, *rest = messages.unpack(packed)
-        (hindsight,) = rest or [None]  # What a later release appends is refused, not ignored.
-        if [slices, steps, hindsight].count(None) < 2:
-            raise malformed("sampler")
-        window: Plan | None = None
-        if passes is not None:
-            shuffle, rank, world_size = passes
-            world_size = values.whole("world_size", world_size, 1, 2**31)
-            passes = Passes(
-                bool(shuffle), values.whole("rank", rank, 0, world_size - 1), world_size
-            )
-        if slices is not None:
-            length, pad, marks = slices
-            values.choice("pad", pad, (None, "short", "tail"))
-            window = SlicePlan(values.whole("length", length, 1, 2**31), pad, episodes(*marks))
-        elif steps is not None:
-            count, gamma, marks, reward, terminated, truncated, from_last_step = steps
-            window = NStepPlan(
-                values.whole("n", count, 1, 2**31),
-                values.real("gamma", gamma, 1.0),
-                episodes(*marks),
-                tuple(set(map(place, reward if isinstance(reward, list) else [reward]))),
-                flag(terminated),
-                flag(truncated),
-                frozenset(map(place, from_last_step)),
-            )
-        elif hindsight is not None:
-            ratio, final, marks, pairs = hindsight
-            goals = tuple((place(goal), place(achieved)) for goal, achieved in pairs)
-            if any(schema.fields[goal] != schema.fields[achieved] for goal, achieved in goals):
-                raise malformed("sampler")
-            window = HindsightPlan(
-                values.real("ratio", ratio, 1.0), bool(final), episodes(*marks), goals
-            )
-        return Reading(values.whole("seed", seed, 0, 2**64 - 1), bool(prioritized), passes, window)
+        listed = messages.unpack(packed)
+        items = {n: item for n, item in enumerate(listed) if n == 0 or item not in (None, False)}
+        seed = values.whole("seed", items.pop(0, None), 0, 2**64 - 1)
+        (sampler,) = [
+            kind.from_wire(data) for kind in samplers.KINDS if (data := take(kind)) is not None
+        ] or [samplers.Uniform()]
+        (window,) = [
+            kind.from_wire(data, schema)
+            for kind in windows.KINDS
+            if (data := take(kind)) is not None
+        ] or [windows.WindowPlan()]
+        if not items and _FIRST_ITEMS <= len(listed) <= _NAMED_ITEM + 1:
+            return ReadPlan(schema, sampler, window, seed)
     except (TypeError, ValueError):
-        raise malformed("sampler") from None
-
-
-def steps_of(reading: Reading) -> int:
-    """The most rows that one draw copies from."""
-    if isinstance(reading.window, SlicePlan):
-        return reading.window.length
-    return reading.window.steps if isinstance(reading.window, NStepPlan) else 1
+        pass
+    raise malformed("sampler")
 
 
 def places_of(given: object, schema: Schema) -> Places:
@@ -148,23 +105,6 @@ def places_of(given: object, schema: Schema) -> Places:
     if not 0 < len(set(given)) == len(given):
         raise malformed("list of fields")
     return tuple(given)
-
-
-def fields_at(places: Places | None, schema: Schema) -> Sequence[Field]:
-    return schema.fields if places is None else [schema.fields[place] for place in places]
-
-
-def sample_fields(reading: Reading, wanted: Sequence[Field], want_info: bool) -> list[Field]:
-    """What `Table.sample` returns for each draw."""
-    steps = (reading.window.length,) if isinstance(reading.window, SlicePlan) else ()
-    fields = [Field((*steps, *field.shape), field.dtype) for field in wanted]
-    if want_info:
-        fields += [Field(steps, "int64")] * 2 + [Field()] * reading.prioritized
-        if steps:
-            fields += [Field(steps, "bool"), Field((), "int64")]
-        elif reading.window:
-            fields.append(Field((), "float32" if isinstance(reading.window, NStepPlan) else "bool"))
-    return fields
 
 
 def describe_saved(saved: Saved) -> tuple[Message, list[bytes]]:

@@ -13,19 +13,20 @@ from pathlib import Path
 from typing import Any
 
 from rbserver.errors import ReplayError, Unreachable, WaitTimeout
-from rbserver.table import _native, masses, reasons, system
+from rbserver.table import _native, kernel_errors, masses, system
 from rbserver.table.fields import Field
-from rbserver.table.interface import Arrays, Counter, Places, Weight
+from rbserver.table.interface import Counter
 from rbserver.table.meters import Figures
-from rbserver.table.reading import Reading, turn
+from rbserver.table.plans import Arrays, Places, ReadPlan, Sampled, WritePlan, Written, named, turn
 from rbserver.table.records import Counters, Saved
+from rbserver.table.samplers.base import Weight
 from rbserver.table.schema import Schema
 from rbserver.wire import keys, messages, payloads
 from rbserver.wire.address import Endpoint
 from rbserver.wire.channel import Reply, Target
 from rbserver.wire.frames import Framing
 from rbserver.wire.messages import Message
-from rbserver.wire.seats import Seats
+from rbserver.wire.threads import Seats
 
 _ID = Field((), "int64")
 _FRAMINGS_KEPT = 32
@@ -50,17 +51,16 @@ def _flush_as_a_child_ends(pid: int) -> None:
 class RemoteReader:
     """A sampler's state. It travels with each call, so a server that restarts loses none of it."""
 
-    def __init__(self, reading: Reading, schema: Schema) -> None:
+    def __init__(self, plan: ReadPlan) -> None:
+        self.plan = plan
         self.state: tuple[int, ...] = (0,) * 5
         self.threads = 1  # The server gathers, on one.
         self.weight: Weight | None = None  # Once it has been asked for, each sample brings it.
-        self.packed = payloads.pack_reading(reading)
-        self.steps = payloads.steps_of(reading)
-        self.in_passes = reading.passes is not None
+        self.packed = payloads.pack_reading(plan)
+        self.steps, self.in_passes = plan.window.steps, plan.sampler.passes is not None
+        self.names = (), [own.name for own in plan.info()]  # Without the info, and with it.
         self.results = functools.lru_cache(_FRAMINGS_KEPT)(
-            lambda places, info: Framing(
-                payloads.sample_fields(reading, payloads.fields_at(places, schema), info)
-            )
+            lambda places, info: Framing(plan.results(places, info))
         )
         self.after_fork()
 
@@ -129,7 +129,7 @@ class RemoteTable:
             self._rows = Framing(schema.fields)
             self._latest = Framing([*schema.fields, _ID, _ID])
             self._some = functools.lru_cache(_FRAMINGS_KEPT)(
-                lambda places: Framing([_ID, *payloads.fields_at(places, schema)])
+                lambda places: Framing([_ID, *schema.fields_at(places)])
             )
             self._schema = schema
         return self._schema
@@ -146,7 +146,7 @@ class RemoteTable:
         return self._adopt(self._call({"op": "schema"}, [encoded])) or schema
 
     def check_write(self, schema: Schema, rows: int) -> None:
-        reasons.check_batch(self.header, rows)
+        kernel_errors.check_batch(self.header, rows)
         self._check_size(rows, rows * schema.row_bytes)
 
     def wait_for_schema(self, timeout: float) -> Schema:
@@ -155,22 +155,13 @@ class RemoteTable:
         return schema
 
     def write(
-        self,
-        leaves: Arrays,
-        axes: tuple[bool, bool],
-        carriers: bool,
-        linked: bool,
-        env_ids: Any,
-        priority: Any,
-        paced: bool,
-        want_ids: bool,
-        as_torch: bool,
-        timeout: float,
-    ) -> Arrays | None:
+        self, plan: WritePlan, leaves: Arrays, env_ids: Any, priority: Any, ids: bool, wait: float
+    ) -> _native.Written | None:
+        axes, raw_bits = plan.axes, plan.raw_bits
         extras = [extra for extra in (env_ids, priority) if extra is not None]
-        if extras and not carriers:  # Have the caller check and convert them.
+        if extras and not raw_bits:  # Have the caller check and convert them.
             return None
-        if (packed := self._rows.pack(leaves, sum(axes), carriers, not self._pipeline)) is None:
+        if (packed := self._rows.pack(leaves, sum(axes), raw_bits, not self._pipeline)) is None:
             return None
         lead, frames = packed
         frames += [extra.tobytes() for extra in extras]
@@ -179,22 +170,22 @@ class RemoteTable:
             "op": "write",
             "envs": lead[0] if axes[0] else None,
             "steps": lead[-1] if axes[1] else None,
-            "linked": linked,
+            "linked": plan.linked,
             "named": env_ids is not None,
             "prioritized": priority is not None,
-            "paced": paced,
-            "info": want_ids,
+            "paced": not plan.unthrottled,
+            "info": ids,
         }
         if not self._pipeline:
-            return self._labels[want_ids](
-                self._call(fields, frames, size, timeout)[1], lead, as_torch
-            )
+            answer = self._call(fields, frames, size, wait)[1]
+            labels = self._labels[ids](answer, lead, plan.as_torch)
+            return Written((labels[0], labels[1] if ids else None))
         fields["pipelined"] = True
         _flush_as_a_child_ends(os.getpid())
         seat = self._seats.own()
         with seat.lock:
-            seat.channel.post(fields, frames, size, timeout)
-        return []
+            seat.channel.post(fields, frames, size, wait)
+        return Written((None, None))
 
     def flush(self, timeout: float) -> None:
         self._seats.own()
@@ -223,38 +214,34 @@ class RemoteTable:
             seat.channel.close()
             seat.channel.renew(streams)
 
-    def reader(self, reading: Reading, schema: Schema) -> RemoteReader:
-        return RemoteReader(reading, schema)
+    def reader(self, plan: ReadPlan) -> RemoteReader:
+        return RemoteReader(plan)
 
     def sample(
         self,
         reader: RemoteReader,
         places: Places | None,
         count: int,
-        beta: float,
-        one_pass: bool,
-        paced: bool,
-        want_info: bool,
-        as_torch: bool,
-        out: Arrays | None,
-        timeout: float,
-    ) -> Arrays:
-        results = reader.results(places, want_info)
+        info: bool,
+        out: Any,
+        wait: float,
+    ) -> _native.Sampled:
+        plan, results = reader.plan, reader.results(places, info)
         size = self._check_size(count * reader.steps, count * results.row_bytes)
         fields = {
             "op": "sample" if places is None else "sample_fields",
             "reading": reader.packed,
             "count": count,
-            "beta": beta,
-            "one_pass": one_pass,
-            "paced": paced,
-            "info": want_info,
+            "beta": plan.sampler._beta,
+            "one_pass": plan.one_pass,
+            "paced": not plan.unthrottled,
+            "info": info,
             "fields": places,
         }
         if reader.weight:
             fields["weigh"] = True
         if reader.in_passes:
-            with turn(reader.lock, timeout) as left:
+            with turn(reader.lock, wait) as left:
                 reply, frames = self._call({**fields, "state": reader.state}, (), size, left)
                 reader.state = tuple(reply["state"])
         else:
@@ -262,17 +249,28 @@ class RemoteTable:
                 fields["state"] = before = reader.state
                 reader.state = after = (before[0] + 1, *before[1:])
             try:
-                reply, frames = self._call(fields, (), size, timeout)
+                reply, frames = self._call(fields, (), size, wait)
             except BaseException:
                 with reader.lock:  # So that waiting changes no later draw.
                     reader.state = before if reader.state is after else reader.state
                 raise
         if reader.weight:
             reader.weight = Weight(*reply["weight"])
-        if not one_pass:
-            return results(frames, (count,), as_torch)
-        filled = reply["filled"]
-        return [] if filled is None else [*results(frames, (filled,), as_torch), filled]
+        if (rows := reply["filled"] if plan.one_pass else count) is None:
+            return Sampled(([], {}, 0))
+        return named(results(frames, (rows,), plan.as_torch), reader.names[info], rows)
+
+    def get(self, row_ids: Any, places: Places | None, as_torch: bool) -> _native.Sampled:
+        assert self._schema
+        results = Framing([*self._schema.fields_at(places), Field((), "bool")])
+        size = self._check_size(row_ids.size, row_ids.size * max(results.row_bytes, 8))
+        frames = self._call({"op": "get", "fields": places}, [row_ids.tobytes()], size)[1]
+        return named(results(frames, row_ids.shape, as_torch), ["valid"], row_ids.size)
+
+    def masses(self, targets: Any, by_slot: bool) -> Any:
+        size = self._check_size(targets.size, 8 * targets.size)
+        frames = self._call({"op": "masses", "by_slot": by_slot}, [targets.tobytes()], size)[1]
+        return Framing([Field()])(frames, targets.shape, False)[0]
 
     def read(self, slots: Any, as_torch: bool) -> Arrays:
         size = self._check_size(slots.size, slots.size * max(self._rows.row_bytes, 8))
@@ -280,10 +278,10 @@ class RemoteTable:
             self._call({"op": "read"}, [slots.tobytes()], size)[1], slots.shape, as_torch
         )
 
-    def latest(self, newer_than: int, as_torch: bool) -> Arrays | None:
+    def latest(self, newer_than: int, as_torch: bool) -> _native.Sampled | None:
         fields = {"op": "latest", "newer_than": newer_than}
         frames = self._call(fields, (), self._rows.row_bytes)[1]
-        return self._latest(frames, (), as_torch) if frames else None
+        return named(self._latest(frames, (), as_torch), ["index", "row_id"], 1) if frames else None
 
     def update_priority(self, targets: Any, by_slot: bool, priority: Any) -> bool:
         if not masses.are_converted(targets, priority):
@@ -293,9 +291,9 @@ class RemoteTable:
         return bool(self._call(fields, [targets.tobytes(), priority.tobytes()], size)[0]["taken"])
 
     def update(
-        self, targets: Any, by_slot: bool, places: Places, leaves: Arrays, carriers: bool
+        self, targets: Any, by_slot: bool, places: Places, leaves: Arrays, raw_bits: bool
     ) -> bool:
-        if not carriers:  # Have the caller check and convert them.
+        if not raw_bits:  # Have the caller check and convert them.
             return False
         if (
             packed := self._some(places).pack([targets, *leaves], targets.ndim, True, True)

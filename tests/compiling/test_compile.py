@@ -24,8 +24,8 @@ from rbclient import (
     ReplayBuffer,
     SchemaError,
     connect,
-    ops,
 )
+from rbclient._compile import ops
 
 BACKENDS = ["eager", "aot_eager", "inductor"]
 KINDS = {

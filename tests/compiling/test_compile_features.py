@@ -113,7 +113,7 @@ def test_other_threads_stay_eager_during_an_export():
 
 
 def test_a_token_never_names_a_later_handle():
-    from rbclient import ops
+    from rbclient._compile import ops
 
     token = counting()._handle.token
     gc.collect()
@@ -293,7 +293,7 @@ def test_eager_code_stays_eager_where_dynamo_gives_up_on_its_caller():
 
     @torch.compiler.disable(recursive=False)
     def eager(x):
-        return rb._handle.recorder.write(rb._handle, x.numpy(), True, None, None, False, ...)
+        return rb._handle.writer.write(rb._handle, x.numpy(), True, None, None, False, ...)
 
     torch.compiler.reset()
     outer = torch.compile(
@@ -317,10 +317,10 @@ def test_the_calls_compile_with_the_private_shortcuts_off():
     )
     code = """
         import sys, pytest
-        from rbclient import shortcuts
+        from rbclient._torch import shortcuts
         assert not shortcuts.ENABLED
         sys.exit(pytest.main(sys.argv[1:]))
     """
-    files = ["tests/test_compile.py", "tests/test_compile_features.py"]
+    files = ["tests/compiling/test_compile.py", "tests/compiling/test_compile_features.py"]
     env = {**os.environ, "RBSERVER_TORCH_SHORTCUTS": "0"}
     assert " passed" in python(code, "-q", "-k", chosen, *files, env=env, cwd=ROOT)

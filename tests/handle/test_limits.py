@@ -8,15 +8,8 @@ import pytest
 import torch
 
 from helpers import OPEN_PORT, python, script
-from rbclient import (
-    ArgumentError,
-    ReplayBuffer,
-    Slice,
-    StorageError,
-    WithoutReplacement,
-    connect,
-    devices,
-)
+from rbclient import ArgumentError, ReplayBuffer, Slice, StorageError, WithoutReplacement, connect
+from rbclient._rows import devices
 from rbserver.table import _native, system
 
 

@@ -18,8 +18,8 @@ from rbclient import (
     Slice,
     WithoutReplacement,
     connect,
-    shares,
 )
+from rbclient._rows import shares
 
 
 def filled(make, first, dtype=torch.float32, **options):

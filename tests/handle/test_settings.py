@@ -84,8 +84,8 @@ def test_an_option_cannot_be_set_afterwards():
     [("sampler", Uniform, ()), ("sampler", Prioritized, ()), ("window", Slice, (2,))],
 )
 def test_a_subclass_whose_methods_would_never_be_called_is_refused(option, base, args):
-    with pytest.raises(ArgumentError, match=r"Mine.pick\(\) would never be called"):
-        ReplayBuffer(4, **{option: type("Mine", (base,), {"pick": lambda self: 0})(*args)})
+    with pytest.raises(ArgumentError, match=r"Mine.sample\(\) would never be called"):
+        ReplayBuffer(4, **{option: type("Mine", (base,), {"sample": lambda self: 0})(*args)})
     preset = type(
         "Preset",
         (base,),

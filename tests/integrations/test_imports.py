@@ -11,11 +11,11 @@ import minari
 import numpy as np
 import pytest
 import torch
+from test_datasets import chunk_bytes, once, pairs, table, write  # noqa: F401
 
 from helpers import cli
 from rbclient import ArgumentError, FormatError, ReplayBuffer, connect
 from rbclient.integrations.files import export_rows, import_rows
-from test_datasets import chunk_bytes, once, pairs, table, write  # noqa: F401
 
 OBS = np.array([0, 1, 2, 10, 11, 12])
 LAST, FIRST = OBS % 10 == 2, OBS % 10 == 0

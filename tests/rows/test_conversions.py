@@ -7,7 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from helpers import assert_distribution
-from rbclient import ArgumentError, Field, Prioritized, ReplayBuffer, SchemaError, casts, recording
+from rbclient import ArgumentError, Field, Prioritized, ReplayBuffer, SchemaError
+from rbclient._rows import casts
 
 REALS = ["bool", "float16", "bfloat16", "float32", "float64"]
 REALS += [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
@@ -18,7 +19,7 @@ EDGES += [1 + 2**-11 + 2**-40, 3.39e38, 3.4e38, 1e39, 2.0**63, 2.0**64, np.inf, 
 
 @pytest.fixture
 def no_python_casts(monkeypatch):
-    return lambda: monkeypatch.setattr(recording, "describe", None)
+    return lambda: monkeypatch.setattr("rbclient._handle.writing.describe", None)
 
 
 @pytest.mark.parametrize("dtype", REALS)

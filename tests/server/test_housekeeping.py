@@ -16,7 +16,7 @@ import rbserver
 from helpers import OPEN_PORT, ROOT, cli, eventually, python, server_command
 from rbclient import Closed, Prioritized, ReplayBuffer, StorageError, connect
 from rbserver.service import config as configs
-from rbserver.service import launch, wires
+from rbserver.service import connections, launch
 from rbserver.wire.address import Address, Endpoint
 
 
@@ -203,8 +203,8 @@ def test_connections_that_idle_are_cut_unless_they_have_a_session(name, cleanup)
             ends.append(silent[-1].get_monitor_socket(zmq.EVENT_DISCONNECTED))
             silent[-1].connect(place)
         try:
-            assert not any(end.poll(wires.IDLE_S * 200) for end in ends)
-            assert all(end.poll(wires.IDLE_S * 3000) for end in ends)
+            assert not any(end.poll(connections.IDLE_S * 200) for end in ends)
+            assert all(end.poll(connections.IDLE_S * 3000) for end in ends)
             eventually(lambda: is_cut(cleanup.enter_context(scraper)))
             assert len(connect(name).stats()["clients"]) == 2 and len(rb) == 0
         finally:
@@ -256,16 +256,16 @@ def test_the_end_of_a_stream_is_a_change_that_gets_saved(config, name, serve, tm
 def test_any_number_of_connections_may_come_while_nobody_counts_them(tmp_path):
     code = """
         import socket, sys, zmq
-        from rbserver.service.wires import Wires
+        from rbserver.service.connections import Connections
         with zmq.Context() as context, context.socket(zmq.ROUTER) as channel:
-            wires = Wires(channel, 10)
+            wires = Connections(channel, 10)
             channel.bind(f"ipc://{sys.argv[1]}")
             for _ in range(1500):
                 with socket.socket(socket.AF_UNIX) as client:
                     client.settimeout(20)
                     client.connect(sys.argv[1])
                     client.recv(1)
-            wires.close()
+            connections.close()
         print("closed")
     """
     assert python(code, "control", cwd=tmp_path) == "closed"

@@ -22,15 +22,12 @@ def test_the_kernels_are_clean_under_asan_and_ubsan():
     env = variants.sanitized()
     loaded = python("import rbserver.table._native as n; print(n.__file__)", env=env)
     assert loaded == env["RB_KERNELS"]
-    files = [f"tests/test_{name}.py" for name in ("rows", "buffer", "priorities", "passes")]
-    files += [
-        f"tests/test_{name}.py" for name in ("windows", "snapshots", "sharing", "queues", "frames")
-    ]
-    files += [f"tests/test_{name}.py" for name in ("updates", "varying", "selection", "hindsight")]
-    files += ["tests/test_conversions.py", "tests/test_short_episodes.py"]
-    files.append("tests/test_feeding.py::test_threads_change_no_result")
+    files = ["tests/rows", "tests/samplers", "tests/windows"]
+    files += [f"tests/handle/test_{name}.py" for name in ("buffer", "sharing", "updates", "lookup")]
+    files += [f"tests/table/test_{name}.py" for name in ("snapshots", "queues", "frames")]
+    files.append("tests/handle/test_feeding.py::test_threads_change_no_result")
     files.append(
-        "tests/test_recovery.py::test_a_table_that_was_open_is_not_trusted_until_it_is_recovered"
+        "tests/table/test_recovery.py::test_a_table_that_was_open_is_not_trusted_until_it_is_recovered"
     )
     skipped = "not served and not tcp and not compile and not racing and not a_kill and not ranks"
     skipped += " and not stopped_writer_holds and not stopped_reader and not dead_writers"

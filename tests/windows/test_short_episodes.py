@@ -67,7 +67,7 @@ def test_it_knows_when_nothing_is_left_and_after_a_clear():
     episodes(rb, [3] * 9000, 1.0)
     with pytest.raises(Empty):
         rb.sample(4)
-    assert rb._handle.drawer.reader.knows_episodes
+    assert rb._handle.reader.cursor.remembers
     rb.clear()
     ids = episodes(rb, [20], 1.0)
     assert_distribution(anchors(rb), dict.fromkeys(ids.tolist(), 1))
@@ -77,7 +77,7 @@ def test_a_resumed_run_draws_alike():
     rb, resumed = made(), made()
     episodes(rb, [3] * 4000 + [50] + [3] * 4000, np.repeat([1e3, 1, 1e3], [12_000, 50, 12_000]))
     rb.sample(4)
-    assert rb._handle.drawer.reader.knows_episodes
+    assert rb._handle.reader.cursor.remembers
     resumed.load_state_dict(rb.state_dict())
     assert anchors(rb, 300).tolist() == anchors(resumed, 300).tolist()
 

@@ -13,23 +13,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rbclient import shipping, trace_time, tracing
-from rbclient.handle import Handle
-from rbclient.ops import SAMPLE, TURN, WRITE
+from rbclient._compile import constants, packing
+from rbclient._compile.constants import name_dense_tree, plan_sample, prepare_sample
+from rbclient._compile.ops import SAMPLE, TURN, WRITE
+from rbclient._compile.packing import as_tensor
+from rbclient._handle import tokens
+from rbclient._handle.handle import Handle
+from rbclient._rows.trees import build, take_apart
 from rbclient.options import Timeout
-from rbclient.shipping import as_tensor
-from rbclient.trace_time import plan_sample, prepare_sample, ship_dense
-from rbclient.trees import build, take_apart
 from rbserver.table.schema import Outline
 
-tracing.register_waiting()
-
-
-@torch.compiler.disable(  # type: ignore[untyped-decorator,no-untyped-call]
-    reason="this ReplayBuffer call runs eagerly; move it out of the compiled function"
-)
-def run_eagerly(method: Any, *args: Any, **kwargs: Any) -> Any:
-    return method(*args, **kwargs)
+tokens.register_waiting()
 
 
 def _call(op: Any, handle: Handle, *args: Any) -> list[Any]:
@@ -75,19 +69,19 @@ def write(
         leaf.ndim >= axes and [*leaf.shape[:axes]] == lead for leaf in leaves
     ]:
         rest = [(leaf.dtype, *[index(size) for size in leaf.shape[axes:]]) for leaf in leaves]
-        shipment = ship_dense(handle.token, outline, (*rest,), batched)
+        spec = name_dense_tree(handle.token, outline, (*rest,), batched)
     else:
         if return_info and handle.pipelined:
-            trace_time.refuse_info()
+            constants.refuse_info()
         if batched and isinstance(rows, list) and len(rows) == 0:
             shape = (0,) * sum(handle.axes[1])
             nothing = torch.zeros(shape, dtype=torch.int64, device="cpu")
             return [None] if handle.pipelined else _outputs(handle, [nothing, nothing.clone()])
-        shipment, leaves, lead = shipping.for_write(handle, rows, batched)
+        spec, leaves, lead = packing.for_write(handle, rows, batched)
     results = _call(
         WRITE,
         handle,
-        shipment,
+        spec,
         leaves,
         lead,
         batched,
@@ -121,7 +115,7 @@ def sample(
     """With `real`, only that many rows are drawn, and the rest are padding."""
     count: Any = handle.batch_size if batch_size is None else batch_size
     if not isinstance(count, int) or count is True or count < 1:
-        count = trace_time.checked_batch_size(handle.token, count)
+        count = constants.checked_batch_size(handle.token, count)
     seconds = None if timeout is ... else _seconds(timeout)
     prepare_sample(handle.token, seconds)
     listed = keys is not None and isinstance(keys, list)
@@ -138,6 +132,25 @@ def sample(
         leaves = [leaf.numpy() for leaf in leaves]
     batch = build(outline, leaves, (count, *window_shape) if output == "tensordict" else None)
     return (batch, {name: leaves.pop(0) for name in info_keys}) if return_info else batch
+
+
+def get(handle: Handle, row_ids: Any, keys: Any) -> tuple[Any, Any]:
+    ids, listed = as_tensor(row_ids), keys is not None and isinstance(keys, list)
+    prepare_sample(handle.token, 0.0)
+    key, outline, output, _, _, unloaded = plan_sample(
+        handle.key, tuple(keys) if listed else keys, listed, False
+    )
+    leaves = _call(torch.ops.rbserver.get, handle, key, ids)
+    if unloaded:
+        unload = torch.ops.rbserver.unload_rows
+        leaves = [unload(leaves[0], key, list(ids.shape), n) for n in range(unloaded + 1)]
+    leaves = _outputs(handle, leaves)
+    return build(outline, leaves, ids.shape if output == "tensordict" else None), leaves.pop()
+
+
+def get_priority(handle: Handle, targets: Any, by_slot: bool) -> Any:
+    found = _call(torch.ops.rbserver.get_priority, handle, as_tensor(targets), by_slot)
+    return found[0].to(handle.device) if handle.device else _outputs(handle, found)[0]
 
 
 def _by_path(outline: Outline, leaves: list[Any], prefix: tuple[Any, ...] = ()) -> dict[Any, Any]:
@@ -161,7 +174,7 @@ def fill(out: Any, batch: Any) -> None:
             or target.shape != source.shape
             or target.dtype != source.dtype
         ):
-            trace_time.refuse_out(path)
+            constants.refuse_out(path)
     for path, source in sources.items():
         target = targets[path]
         target = target.detach() if isinstance(target, Tensor) else as_tensor(target)
@@ -177,7 +190,7 @@ def update_priority(
 
 def update(handle: Handle, targets: Any, by_slot: bool, fields: Any) -> None:
     op = torch.ops.rbserver.update
-    _call(op, handle, as_tensor(targets), by_slot, *shipping.for_update(fields))
+    _call(op, handle, as_tensor(targets), by_slot, *packing.for_update(fields))
 
 
 def counter(handle: Handle, name: str) -> Any:
@@ -194,6 +207,8 @@ CALLS = SimpleNamespace(
     flush=flush,
     sample=sample,
     fill=fill,
+    get=get,
+    get_priority=get_priority,
     update_priority=update_priority,
     update=update,
     counter=counter,

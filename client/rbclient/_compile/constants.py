@@ -13,10 +13,13 @@ from typing import Any, ParamSpec, TypeAlias, TypeVar
 import numpy as np
 import torch
 
-from rbclient import mix, ops, recording, tracing
-from rbclient.forms import FORMS
+from rbclient._compile import ops
+from rbclient._handle import tokens, writing
+from rbclient._rows import joining
+from rbclient._rows.forms import FORMS
+from rbclient._rows.trees import build
+from rbclient._torch import detect
 from rbclient.options import DEFAULT
-from rbclient.trees import build
 from rbserver.errors import ArgumentError, ReplayError, SchemaError
 from rbserver.table import _native
 from rbserver.table.fields import Text
@@ -38,7 +41,7 @@ def _passing_through(kind: type[ReplayError]) -> type[ReplayError]:
 def at_trace_time(function: Callable[P, T]) -> Callable[P, T]:
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
         try:
-            if tracing.is_tracing():  # Without dynamo, export makes this thread's tensors fake.
+            if detect.is_tracing():  # Without dynamo, export makes this thread's tensors fake.
                 return ThreadPoolExecutor(1).submit(function, *args, **kwargs).result()
             return function(*args, **kwargs)
         except ReplayError as error:
@@ -51,7 +54,7 @@ def at_trace_time(function: Callable[P, T]) -> Callable[P, T]:
 @at_trace_time
 def lengths_vary(token: torch.Tensor, has_strings: bool) -> bool:
     """Strings do not count, or the answer would change when they fix the schema."""
-    form = tracing.handle_of(token).find_form()
+    form = tokens.handle_of(token).find_form()
     entries = form.schema.varying.values() if form else ()
     return any(not (has_strings and isinstance(entry, Text)) for entry in entries)
 
@@ -62,14 +65,14 @@ def prepare_write(
 ) -> bool:
     """Check a write from its leaves' kinds and shapes, and fix the schema."""
     tree = build(outline, [_stand_in(*leaf) for leaf in leaves], None)
-    ops.fix_schema(tracing.handle_of(token), tree, batched, origin)
+    ops.fix_schema(tokens.handle_of(token), tree, batched, origin)
     return True
 
 
 @at_trace_time
-def ship_dense(token: torch.Tensor, outline: Outline, rows: Any, batched: bool) -> str:
-    """Both `prepare_write` and `ship`, for tensors whose rows each have a (dtype, *shape)."""
-    handle, origin = tracing.handle_of(token), (False, ())
+def name_dense_tree(token: torch.Tensor, outline: Outline, rows: Any, batched: bool) -> str:
+    """Both `prepare_write` and `name_tree`, for tensors whose rows each have a (dtype, *shape)."""
+    handle, origin = tokens.handle_of(token), (False, ())
     if handle.find_form() is None:
         lead = (1,) * sum(handle.axes[batched])
         leaves = [_stand_in(dtype, (*lead, *shape)) for dtype, *shape in rows]
@@ -78,7 +81,7 @@ def ship_dense(token: torch.Tensor, outline: Outline, rows: Any, batched: bool) 
 
 
 @at_trace_time
-def ship(outline: Outline, leaves: Kinds, origin: ops.Origin) -> str:
+def name_tree(outline: Outline, leaves: Kinds, origin: ops.Origin) -> str:
     """Name the way in which an op puts a tree together again."""
     for path, (kind, _) in zip(paths_of(outline), leaves, strict=True):
         if isinstance(kind, str) and kind not in (*_NUMBERS, "str"):
@@ -90,7 +93,7 @@ def ship(outline: Outline, leaves: Kinds, origin: ops.Origin) -> str:
 
 def _name(outline: Outline, *details: Any) -> str:
     name = hashlib.blake2b(repr((outline, details)).encode(), digest_size=10).hexdigest()
-    ops.SHIPMENTS[name] = ops.Shipment(_native.Structure(outline), *details)
+    ops.TREE_SPECS[name] = ops.TreeSpec(_native.Structure(outline), *details)
     return name
 
 
@@ -106,7 +109,7 @@ def _stand_in(kind: torch.dtype | str, detail: Any) -> object:
 @at_trace_time
 def prepare_sample(token: torch.Tensor, timeout: float | None) -> bool:
     """Wait for the schema, so that the handle's key is set before dynamo reads and guards it."""
-    tracing.handle_of(token).wait_for_form(DEFAULT if timeout is None else timeout)
+    tokens.handle_of(token).wait_for_form(DEFAULT if timeout is None else timeout)
     return True
 
 
@@ -130,13 +133,13 @@ def refuse_jagged() -> bool:
 
 @at_trace_time
 def check_mixable(form_keys: tuple[str, ...], keys: Any) -> bool:
-    mix.check_forms([FORMS[key] for key in form_keys], None if keys is None else list(keys))
+    joining.check_forms([FORMS[key] for key in form_keys], None if keys is None else list(keys))
     return True
 
 
 @at_trace_time
 def refuse_info() -> bool:
-    raise recording.no_info_in_pipeline()
+    raise writing.no_info_in_pipeline()
 
 
 @at_trace_time
@@ -146,4 +149,4 @@ def refuse_out(path: Path) -> bool:
 
 @at_trace_time
 def checked_batch_size(token: torch.Tensor, count: object) -> int:
-    return tracing.handle_of(token).checked_batch_size(count)
+    return int(tokens.handle_of(token).checked_batch_size(count))

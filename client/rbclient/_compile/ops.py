@@ -8,23 +8,25 @@ write or sample goes straight to the table.
 """
 
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
-from rbclient import arrays, recomputing, recording, shares, shortcuts, tracing
-from rbclient.forms import FORMS
-from rbclient.handle import Handle
+from rbclient._handle import tokens, writing
+from rbclient._handle.handle import Handle
+from rbclient._rows import arrays, shares
+from rbclient._rows.forms import FORMS, Form
+from rbclient._torch import detect, recomputing, shortcuts
 from rbclient.options import DEFAULT
 from rbserver.errors import ArgumentError, SchemaError
 from rbserver.table import _native
 from rbserver.table.schema import BatchShapes, Outline, Schema
 
-if torch.__version__ < tracing.OLDEST_TORCH:
+if torch.__version__ < detect.OLDEST_TORCH:
     raise ArgumentError(
-        f"Compiling a ReplayBuffer needs torch {tracing.OLDEST_TORCH} or newer, not "
+        f"Compiling a ReplayBuffer needs torch {detect.OLDEST_TORCH} or newer, not "
         f"{torch.__version__}. Upgrade torch, or call the buffer outside torch.compile."
     )
 
@@ -33,10 +35,10 @@ Tensors: TypeAlias = list[Tensor]
 Origin: TypeAlias = tuple[bool, BatchShapes]
 
 #: One for the process, because two handles may name one table. Its value means nothing.
-TURN: Tensor = tracing.plain_scalar(0)
+TURN: Tensor = tokens.plain_scalar(0)
 
 
-class Shipment(NamedTuple):
+class TreeSpec(NamedTuple):
     """How the tensors of a traced write go back together as the caller's tree."""
 
     structure: _native.Structure
@@ -54,15 +56,8 @@ class Shipment(NamedTuple):
         return self.structure.build(leaves, None, None)
 
 
-SHIPMENTS: dict[str, Shipment] = {}
+TREE_SPECS: dict[str, TreeSpec] = {}
 
-_INFO_DTYPES = {
-    "priority_weight": torch.float32,
-    "discount": torch.float32,
-    "mask": torch.bool,
-    "hindsight": torch.bool,
-}
-_ONE_FOR_EACH_DRAW = ("priority_weight", "discount", "anchor_id")
 _library: Any = torch.library.Library("rbserver", "DEF")  # type: ignore[no-untyped-call]
 # The first shares its code with the making of a batch, which saves a tenth of a small step.
 _new_turn = _native.zero_tensor if arrays.kernels_use_torch() else TURN.clone
@@ -106,12 +101,12 @@ def _refuse_regions() -> None:
 def _enter(token: Tensor) -> Handle:
     if _autograd.is_bw:
         recomputing.refuse(recomputing.CHECKPOINTS_AND_GRAPHS)
-    known = tracing.HANDLES.get(id(token))
-    return (known and known()) or tracing.handle_of(token)
+    known = tokens.HANDLES.get(id(token))
+    return (known and known()) or tokens.handle_of(token)  # type: ignore[no-any-return]
 
 
 def fix_schema(handle: Handle, rows: Any, batched: bool, origin: Origin) -> None:
-    schema = recording.describe(handle, rows, batched).schema
+    schema = writing.describe(handle, rows, batched).schema
     if handle.find_form() is None:
         handle.fix_form(Schema(schema.row_outline, schema.entries.values(), *origin))
 
@@ -123,7 +118,7 @@ def _tensors(results: list[Any]) -> Tensors:
 def _write(
     turn: Tensor,
     token: Tensor,
-    shipment: str,
+    spec: str,
     leaves: list[Any],
     lead: list[int],
     batched: bool,
@@ -132,42 +127,36 @@ def _write(
     return_info: bool,
     timeout: float | None,
 ) -> Tensors:
-    handle, shipped = _enter(token), SHIPMENTS[shipment]
-    if shipped.dense == handle.recorder.direct and streams is None and timeout is None:
+    handle, known = _enter(token), TREE_SPECS[spec]
+    if known.dense == handle.writer.direct and streams is None and timeout is None:
         if handle.guard:
             handle.guard()
-        if direct := handle.table.write(
+        plan, listed = (
+            handle.writer.plans[batched],
             leaves if type(leaves) is list else list(leaves),
-            handle.axes[batched],
-            False,
-            handle.linked,
-            None,
-            priority,
-            not handle.lifts,
-            return_info,
-            True,
-            handle.write_timeout,
+        )
+        if direct := handle.table.write(
+            plan, listed, None, priority, return_info, handle.write_timeout
         ):
-            direct.append(_new_turn())
-            return direct
+            return [*direct, _new_turn()] if return_info else [direct.index, _new_turn()]
     wait = DEFAULT if timeout is None else timeout
-    rows = shipped.unpack(leaves)
-    if handle.form is None and shipped.origin[0]:  # The graph was traced for another buffer.
-        fix_schema(handle, rows, batched, shipped.origin)
-    results = handle.recorder.write(handle, rows, batched, streams, priority, return_info, wait)
+    rows = known.unpack(leaves)
+    if handle.form is None and known.origin[0]:  # The graph was traced for another buffer.
+        fix_schema(handle, rows, batched, known.origin)
+    results = handle.writer.write(handle, rows, batched, streams, priority, return_info, wait)
     if handle.pipelined:
         return [turn.new_empty(0), _new_turn()]
-    if list(results[0].shape) != lead:  # The graph would misread the memory.
+    if list(results.index.shape) != lead:  # The graph would misread the memory.
         raise SchemaError(
             "The rows were stored, but their number is unclear to compiled code. Give each field "
             "as tensors."
         )
-    return [*_tensors(results), _new_turn()]
+    return [*_tensors([*results[: 1 + return_info]]), _new_turn()]
 
 
 def _fake_write(
     token: Tensor,
-    shipment: str,
+    spec: str,
     leaves: Tensors,
     lead: list[int],
     batched: bool,
@@ -182,37 +171,55 @@ def _fake_write(
 def _sample(
     turn: Tensor, token: Tensor, key: str, count: int, return_info: bool, timeout: float | None
 ) -> Tensors:
-    handle = _enter(token)
-    form = FORMS[key]
-    if handle.key != form.whole_key:  # The graph would misread the memory.
-        raise SchemaError("This graph was compiled for a table of another schema. Compile again.")
-    drawer = handle.drawer
-    reader = drawer.direct and handle.as_torch and drawer.reader
-    if reader and 0 < count < form.smallest_shared and timeout is None:
+    handle, form = _enter(token), FORMS[key]
+    if handle.key != form.whole_key:
+        raise _other_schema()
+    reader = handle.reader
+    cursor = reader.direct and handle.as_torch and reader.cursor
+    if cursor and 0 < count < form.smallest_shared and timeout is None:
         if handle.guard:
             handle.guard()
-        beta = drawer.prioritized._beta if drawer.prioritized else 0.0
-        paced, wait = not handle.lifts, handle.read_timeout
-        results = handle.table.sample(
-            reader, form.places, count, beta, False, paced, return_info, True, None, wait
+        fields, info, _ = handle.table.sample(
+            cursor, form.places, count, return_info, None, handle.read_timeout
         )
-        results.append(_new_turn())
-        return results
-    results = drawer.sample(
+        return [*fields, *info.values(), _new_turn()]
+    fields, info, _ = reader.sample(
         handle, form, count, return_info, DEFAULT if timeout is None else timeout
     )
+    return _delivered(handle, [*fields, *info.values()])
+
+
+def _other_schema() -> SchemaError:
+    """The graph would misread the memory."""
+    return SchemaError("This graph was compiled for a table of another schema. Compile again.")
+
+
+def _delivered(handle: Handle, results: list[Any]) -> Tensors:
     if handle.device:
-        results = [_ticket(results)]
-    elif not (drawer.direct and handle.as_torch):
-        # Inductor assumes this much of an op's results, and one that came over TCP may lack it.
-        results = [own.clone() if own.data_ptr() % 16 else own for own in _tensors(results)]
-    return [*results, _new_turn()]
+        return [_ticket(results), _new_turn()]
+    # Inductor assumes this much of an op's results, and one that came over TCP may lack it.
+    return [
+        *(own.clone() if own.data_ptr() % 16 else own for own in _tensors(results)),
+        _new_turn(),
+    ]
+
+
+def _get(turn: Tensor, token: Tensor, key: str, ids: Tensor) -> Tensors:
+    handle = _enter(token)
+    if handle.key != FORMS[key].whole_key:
+        raise _other_schema()
+    _, fields, valid = handle.get(ids, FORMS[key].keys)
+    return _delivered(handle, [*fields, valid])
+
+
+def _get_priority(turn: Tensor, token: Tensor, targets: Tensor | None, by_slot: bool) -> Tensors:
+    return [_tensors([_enter(token).get_priority(targets, by_slot)])[0].cpu(), _new_turn()]
 
 
 def _share_out(turn: Tensor, token: Tensor, ends: list[int], count: int) -> Tensors:
-    drawer = _enter(token).drawer
-    counts, start, places = shares.counts(ends, count, drawer.mixed), 0, list[int]()
-    drawer.mixed += 1
+    reader = _enter(token).reader
+    counts, start, places = shares.counts(ends, count, reader.mixed), 0, list[int]()
+    reader.mixed += 1
     for real, padded in zip(counts, shares.most(ends, count), strict=True):
         places += range(start, start + real)
         start += padded
@@ -244,23 +251,28 @@ def _fake_sample(token: Tensor, key: str, count: int, return_info: bool, _: obje
     return _fake_batch(token, key, count, return_info) if on_host else [token.new_empty(1)]
 
 
+def _fakes(token: Tensor, form: Form, lead: Sequence[int], info: list[tuple[Any, str]]) -> Tensors:
+    """The fields, and then arrays of these shapes and dtypes."""
+    specs = [((*lead, *field.shape), field.dtype) for field in form.schema.fields] + info
+    return [
+        token.new_empty(
+            shape,
+            dtype=getattr(torch, dtype),
+            device="cpu" if place in form.on_host else form.device or "cpu",
+        )
+        for place, (shape, dtype) in enumerate(specs)
+    ]
+
+
 def _fake_batch(token: Tensor, key: str, count: int, return_info: bool) -> Tensors:
     form = FORMS[key]
-    lead, device = (count, *form.window_shape), form.device or "cpu"
-    results = [
-        token.new_empty(
-            (*lead, *field.shape),
-            dtype=getattr(torch, field.dtype),
-            device="cpu" if place in form.on_host else device,
-        )
-        for place, field in enumerate(form.schema.fields)
-    ]
-    for name in form.info_keys if return_info else ():
-        shape = (count,) if name in _ONE_FOR_EACH_DRAW else lead
-        results.append(
-            token.new_empty(shape, dtype=_INFO_DTYPES.get(name, torch.int64), device=device)
-        )
-    return results
+    lead = (count, *form.window_shape)
+    info = [(lead if own.each_step else (count,), own.dtype) for own in form.info]
+    return _fakes(token, form, lead, info if return_info else [])
+
+
+def _fake_rows(token: Tensor, key: str, lead: Sequence[int]) -> Tensors:
+    return _fakes(token, FORMS[key], lead, [(lead, "bool")])
 
 
 def _update_priority(turn: Tensor, token: Tensor, *args: Any) -> Tensors:
@@ -270,10 +282,10 @@ def _update_priority(turn: Tensor, token: Tensor, *args: Any) -> Tensors:
 
 
 def _update(
-    turn: Tensor, token: Tensor, targets: Any, by_slot: bool, shipment: str, leaves: list[Any]
+    turn: Tensor, token: Tensor, targets: Any, by_slot: bool, spec: str, leaves: list[Any]
 ) -> Tensors:
     handle = _enter(token)
-    handle.updater.update(handle, targets, by_slot, SHIPMENTS[shipment].unpack(leaves))
+    handle.updater.update(handle, targets, by_slot, TREE_SPECS[spec].unpack(leaves))
     return [_new_turn()]
 
 
@@ -286,7 +298,7 @@ def _counter(turn: Tensor, token: Tensor, name: Any) -> Tensors:
     return [*_tensors([_enter(token).counter(name)]), _new_turn()]
 
 
-def _unload(ticket: Any, key: str, count: int, place: int) -> Any:
+def _unload(ticket: Any, key: str, count: object, place: int) -> Any:
     if _autograd.is_bw:
         recomputing.refuse(recomputing.CHECKPOINTS_AND_GRAPHS)
     return ticket.results.pop(place)
@@ -294,7 +306,7 @@ def _unload(ticket: Any, key: str, count: int, place: int) -> Any:
 
 WRITE = _define_call(
     "write",
-    "str shipment, Tensor[] leaves, SymInt[] lead, bool batched, Tensor? streams, "
+    "str spec, Tensor[] leaves, SymInt[] lead, bool batched, Tensor? streams, "
     "Tensor? priority, bool return_info, float? timeout",
     _write,
     _fake_write,
@@ -321,7 +333,23 @@ _define_call(
     lambda *_: [],
 )
 _define_call(
-    "update", "Tensor? targets, bool by_slot, str shipment, Tensor[] leaves", _update, lambda *_: []
+    "update", "Tensor? targets, bool by_slot, str spec, Tensor[] leaves", _update, lambda *_: []
+)
+_define_call(
+    "get",
+    "str key, Tensor ids",
+    _get,
+    lambda token, key, ids: (
+        [token.new_empty(1)] if FORMS[key].device else _fake_rows(token, key, ids.shape)
+    ),
+)
+_define_call(
+    "get_priority",
+    "Tensor? targets, bool by_slot",
+    _get_priority,
+    lambda token, targets, _: [
+        token.new_empty(() if targets is None else targets.shape, dtype=torch.float32)
+    ],
 )
 _define_call("flush", "float? timeout", _flush, lambda *_: [])
 _define_call("counter", "str name", _counter, lambda token, _: [token.new_empty(())])
@@ -331,4 +359,9 @@ _define(
     "unload(Tensor ticket, str key, SymInt count, int place) -> Tensor",
     _unload,
     lambda ticket, key, count, place: _fake_batch(ticket, key, count, True)[place],
+)
+_define(
+    "unload_rows(Tensor ticket, str key, SymInt[] lead, int place) -> Tensor",
+    _unload,
+    lambda ticket, key, lead, place: _fake_rows(ticket, key, lead)[place],
 )

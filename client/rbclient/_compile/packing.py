@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from rbclient import trace_time
-from rbclient.handle import Handle
-from rbclient.ops import Origin
-from rbclient.trees import batch_shapes, build, is_non_tensor, is_tensordict, take_apart
-from rbclient.varying import JAGGED
+from rbclient._compile import constants
+from rbclient._compile.ops import Origin
+from rbclient._handle.handle import Handle
+from rbclient._rows.trees import batch_shapes, build, is_non_tensor, is_tensordict, take_apart
+from rbclient._rows.varying import JAGGED
 from rbserver.table.schema import Outline, Path
 
 
@@ -61,7 +61,7 @@ def _plain(leaf: Any) -> Any:
         return leaf
     nested: Any = leaf
     if nested.layout != torch.jagged or nested.shape[2:] != nested.values().shape[1:]:
-        trace_time.refuse_jagged()
+        constants.refuse_jagged()
     lengths = nested.offsets().diff() if nested.lengths() is None else nested.lengths()
     return {JAGGED[0]: nested.values(), JAGGED[1]: nested.offsets()[:-1], JAGGED[2]: lengths}
 
@@ -76,11 +76,11 @@ def _take_apart(tree: Any) -> tuple[Outline, list[Any], list[Any]]:
     return outline, leaves, [as_tensor(leaf) for leaf in leaves]
 
 
-def _ship(
+def _pack(
     outline: Outline, leaves: list[Any], tensors: list[Any], origin: Origin
 ) -> tuple[str, list[Any]]:
     kinds = tuple([_kind(leaves[i], tensors[i], None) for i in range(len(leaves))])
-    return trace_time.ship(outline, kinds, origin), [
+    return constants.name_tree(outline, kinds, origin), [
         t for t in tensors if isinstance(t, torch.Tensor)
     ]
 
@@ -105,7 +105,7 @@ def _lead(node: Any, axes: int, varying: tuple[Path, ...], path: Path = ()) -> l
 
 
 def for_write(handle: Handle, rows: Any, batched: bool) -> tuple[str, list[Any], list[Any]]:
-    """The shipment, its tensors, and the shape of the slots that the write will return."""
+    """The spec, its tensors, and the shape of the slots that the write will return."""
     env_axis, step_axis = handle.axes[1 if batched else 0]
     listed = batched and isinstance(rows, list)
     axes = int(env_axis) + int(step_axis) - int(listed)
@@ -113,17 +113,17 @@ def for_write(handle: Handle, rows: Any, batched: bool) -> tuple[str, list[Any],
     first = rows[0] if listed else rows
     origin = is_tensordict(first), batch_shapes(first, axes)
     has_strings = any(isinstance(leaf, str) for leaf in leaves)
-    if not trace_time.lengths_vary(handle.token, has_strings):  # Or else the op checks all.
+    if not constants.lengths_vary(handle.token, has_strings):  # Or else the op checks all.
         leads = [tuple(t.shape[:axes]) for t in tensors if isinstance(t, torch.Tensor)]
         # A refusal needs the sizes, and so do lists of strings.
         even = len(leads) == len(leaves) and all(lead == leads[0] for lead in leads)
         kinds = [_kind(leaves[i], tensors[i], axes if even else 0) for i in range(len(leaves))]
-        trace_time.prepare_write(handle.token, outline, tuple(kinds), batched, origin)
+        constants.prepare_write(handle.token, outline, tuple(kinds), batched, origin)
     varying = handle.varying
     tree = build(outline, list(tensors), None)
     lead = [len(rows), *_lead(tree[0], axes, varying)] if listed else _lead(tree, axes, varying)
-    return *_ship(outline, leaves, tensors, origin), [0] if handle.pipelined else lead
+    return *_pack(outline, leaves, tensors, origin), [0] if handle.pipelined else lead
 
 
 def for_update(fields: Any) -> tuple[str, list[Any]]:
-    return _ship(*_take_apart(fields), (False, ()))
+    return _pack(*_take_apart(fields), (False, ()))

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from rbclient import arrays, windows
-from rbclient.handle import Handle
+from rbclient._handle.handle import Handle
+from rbclient._rows import arrays
 from rbclient.samplers import Prioritized
 from rbserver import values
 from rbserver.errors import FormatError
@@ -42,11 +42,11 @@ def _loading(handle: Handle) -> Iterator[Callable[[Reader], None]]:
 
     def approve(reader: Reader) -> None:
         if reader.schema and handle.options.window:
-            windows.plan(handle.options.window, reader.schema)
+            handle.options.window.plan_for(reader.schema)
 
-    handle.drawer.pause()
+    handle.reader.pause()
     yield approve
-    handle.drawer.drop_prefetched()
+    handle.reader.drop_prefetched()
     handle.find_form()
 
 
@@ -71,17 +71,17 @@ class _InPlace(io.RawIOBase):
 def state_dict(handle: Handle) -> dict[str, Any]:
     """Only one array and plain values, so that `torch.load(weights_only=True)` takes it."""
     whole = sharded.whole(handle.table, "state_dict()")
-    position, stream = handle.drawer.position(), io.BytesIO()
+    position, stream = handle.reader.position(), io.BytesIO()
     transfer.write(whole, stream, None)
     table = np.frombuffer(stream.getbuffer(), np.uint8)
     sampler, streams = handle.options.sampler, whole.streams()
     return {
         "version": VERSION,
         "table": table if handle.numpy else arrays.to_tensor(table),
-        "seed": handle.drawer.seed,
+        "seed": handle.reader.seed,
         "position": list(position),
-        "loops": handle.drawer.loops,
-        "mixed": handle.drawer.mixed,
+        "loops": handle.reader.loops,
+        "mixed": handle.reader.mixed,
         "beta": sampler.beta if isinstance(sampler, Prioritized) else None,
         "streams": sorted(tail for tail in streams.tails if tail[1] >= 0),
         "envs": streams.unnamed_envs,
@@ -120,8 +120,8 @@ def load_state_dict(handle: Handle, state: Mapping[str, Any]) -> None:
     # A pass is tied to the floor that it began at, and loading may have moved that.
     same_rows = pass_floor == reader.counters.floor and size <= handle.table.counter("extent")
     floor = whole.counters().floor if same_rows else -1
-    handle.drawer.restart(seed, (calls, number, size, position, floor))
-    handle.drawer.loops, handle.drawer.mixed = loops, mixed
+    handle.reader.restart(seed, (calls, number, size, position, floor))
+    handle.reader.loops, handle.reader.mixed = loops, mixed
     if beta is not None and isinstance(handle.options.sampler, Prioritized):
         handle.options.sampler.beta = beta
     streams = _native.Streams()

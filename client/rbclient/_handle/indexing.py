@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from rbclient import arrays
+from rbclient._rows import arrays
 from rbserver.errors import ArgumentError, NoSuchRow
-from rbserver.table import reasons
-from rbserver.table.interface import Table
+from rbserver.table import kernel_errors
+from rbserver.table.interface import Indexable
 
 
-def slots_of(table: Table, index: object) -> Any:
+def slots_of(table: Indexable, index: object) -> Any:
     """Of shards, a slice goes through the slots in use, one shard after another."""
     if isinstance(index, tuple):
         raise ArgumentError("A buffer has one axis. Index it with one slot, or a list of them.")
@@ -30,12 +30,10 @@ def slots_of(table: Table, index: object) -> Any:
                 age = (shard.counter("cursor") - 1 - own) % shard.header.capacity
                 kept &= (numbers != number) | (age < shard.counter("length"))
         return (own * len(shards) + numbers)[kept]
-    slots = arrays.integers("The index", index)
-    if slots.ndim > 2:
-        raise ArgumentError(f"The index has {slots.ndim} axes, and 2 is the most. Flatten it.")
+    slots = ids_of("The index", index)
     for number, shard in enumerate(shards):
         if shard is None and (slots % len(shards) == number).any():
-            raise reasons.lost_shard(number)
+            raise kernel_errors.lost_shard(number)
     first = -extents[0] if len(shards) == 1 else 0
     outside = (slots < first) | (slots // len(shards) >= extents[slots % len(shards)])
     if outside.any():
@@ -45,3 +43,10 @@ def slots_of(table: Table, index: object) -> Any:
         )
     slots[slots < 0] += extents[0]
     return slots
+
+
+def ids_of(name: str, given: object) -> Any:
+    ids = arrays.integers(name, given)
+    if ids.ndim > 2:
+        raise ArgumentError(f"{name} has {ids.ndim} axes, and 2 is the most. Flatten it.")
+    return ids

@@ -3,8 +3,7 @@
 import dataclasses
 from typing import Any
 
-from rbclient import samplers
-from rbclient.handle import Handle
+from rbclient._handle.handle import Handle
 from rbclient.options import CONNECT_S, DEFAULT, WAIT_S, Options
 from rbserver import values
 from rbserver.errors import ArgumentError
@@ -24,10 +23,10 @@ def open_own(
     values.choice("if_exists", if_exists, ("resume", "error", "replace"))
     settings = dataclasses.replace(
         Settings.checked({key: value for key, value in given.items() if value is not None}),
-        priorities=samplers.priorities_for(options.sampler),
+        priorities=options.picker().priorities_to_keep(),
         schema=options.schema,
     )
-    options.check_capacity(settings.capacity)
+    options.around.check_capacity(settings.capacity)
     options.check_kind(Header.of(settings))
     if path is None:
         store = MemoryStore(Header.of(settings))
@@ -55,7 +54,6 @@ def open_served(
         where, table, options, timeouts
     )
     try:
-        options.check_capacity(found.header.capacity)
         return Handle(found, options, served=True), place
     except BaseException:
         found.close()

@@ -8,23 +8,18 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from rbclient import devices, targets, windows
-from rbclient.forms import Form
-from rbclient.options import DEFAULT, Timeout, branch_seed, is_ranked
-from rbclient.prefetch import Prefetcher
-from rbclient.rewards import Rewarder
-from rbclient.samplers import Prioritized, WithoutReplacement
+from rbclient._handle.base import HandleBase
+from rbclient._handle.prefetch import Prefetcher
+from rbclient._rows import arrays, devices, targets
+from rbclient._rows.forms import Form
+from rbclient.options import DEFAULT, Timeout, branch_seed
 from rbserver.errors import ArgumentError, Closed, Finished, Unreachable, WaitTimeout
 from rbserver.table import _native, system
-from rbserver.table.interface import Arrays
 from rbserver.table.mapped import MappedTable
-from rbserver.table.reading import Passes, Reading
+from rbserver.table.plans import Arrays, ReadPlan, Sampled
 from rbserver.table.schema import Schema
-
-if TYPE_CHECKING:
-    from rbclient.handle import Handle
 
 _LOOP_PASSES = 2**61  # Loops number their passes from here, and `sample` from 0.
 #: What a draw that may not wait meets, and the caller's own draw will meet again if it lasts.
@@ -32,52 +27,47 @@ _NOT_NOW = (WaitTimeout, Unreachable, Finished, Closed)
 
 
 class _Drawn(NamedTuple):
-    arrays: Arrays  # With the info.
+    sampled: _native.Sampled  # With the info.
     state_before: tuple[int, ...]
     copied: Any = None  # The CUDA event that marks their arrival.
     failure: BaseException | None = None
 
 
-class Drawer:
-    def __init__(self, handle: "Handle") -> None:
+class BatchReader:
+    def __init__(self, handle: HandleBase) -> None:
         options = handle.options
         self.seed = secrets.randbits(64) if options.seed is None else options.seed % 2**64
         self.loops = 0  # Passes begun by iteration.
         self.mixed = 0  # Batches with rounded shares, of the mixtures that begin with this handle.
-        self.reader: Any = None  # Made by the first sample, from `seed` and `_first_state`.
+        self.cursor: Any = None  # Made by the first sample, from `seed` and `_first_state`.
         self._first_state: tuple[int, ...] | None = None
-        self.prioritized = options.sampler if isinstance(options.sampler, Prioritized) else None
-        self._conveyor = devices.Conveyor(handle.device) if handle.device else None
-        self._plain = not (options.prefetch or self._conveyor)
+        self._copier = devices.DeviceCopier(handle.device) if handle.device else None
+        self._plain = not (options.prefetch or self._copier)
         self._ahead: Prefetcher[_Drawn] | None = None
         self._before_taken: tuple[int, ...] = ()  # The state before the last batch that it gave.
         self._ahead_of = "", 0  # Its form and batch size.
         self._switching = threading.Lock()
         self._loops_ahead: list[Prefetcher[_Drawn]] = []
-        self._rewarder: Rewarder | None = None
+        self._finisher: Any = None
         self._forks = system.forks
-        #: Whether a small batch is just what the table gives for `reader`.
-        self.direct = (
-            self._plain
-            and isinstance(handle.table, MappedTable)
-            and not isinstance(options.window, windows.Hindsight)
-        )
+        #: Whether a small batch is just what the table gives for `cursor`, once there is one.
+        self.direct = self._plain and isinstance(handle.table, MappedTable)
 
-    def after_fork(self, handle: "Handle") -> None:
+    def after_fork(self, handle: HandleBase) -> None:
         self._switching = threading.Lock()
         for ahead in filter(None, (self._ahead, *self._loops_ahead)):
             ahead.after_fork()
-        if not is_ranked(handle.options.sampler):
-            self._ahead = self.reader = self._first_state = None
+        if not handle.picker.copies_draw_alike:
+            self._ahead = self.cursor = self._first_state = None
             self.seed = branch_seed(self.seed, "fork", system.forks - self._forks)
-        elif self.reader:
-            self.reader.after_fork()
+        elif self.cursor:
+            self.cursor.after_fork()
             self._give_back()
         self._forks = system.forks
 
     def restart(self, seed: int, state: tuple[int, ...] | None) -> None:
         self.drop_prefetched()
-        self.seed, self._first_state, self.reader = seed, state, None
+        self.seed, self._first_state, self.cursor = seed, state, None
 
     def drop_prefetched(self) -> None:
         ahead, self._ahead = self._ahead, None
@@ -88,7 +78,7 @@ class Drawer:
         """Stop prefetching, and take the sampler back to before the batches that are ready."""
         ahead, self._ahead = self._ahead, None
         if ahead and (left := ahead.stop()):
-            self.reader.state = left[0].state_before
+            self.cursor.state = left[0].state_before
 
     def pause(self) -> None:
         for prefetcher in filter(None, (self._ahead, *self._loops_ahead)):
@@ -97,49 +87,53 @@ class Drawer:
     def position(self) -> tuple[int, ...]:
         """The sampler's state before the next batch that the caller will get."""
         self.pause()
-        if isinstance(self.reader, _native.Reader) and self.reader.knows_episodes:
+        if isinstance(self.cursor, _native.Reader) and self.cursor.remembers:
             self._give_back()
-            self.reader.forget_episodes()  # As a handle that resumes from here will not know them.
+            self.cursor.forget()  # As a handle that resumes from here will not know it.
         if self._ahead and (ready := self._ahead.pause()):
             return ready[0].state_before
-        return self.reader.state if self.reader else self._first_state or (0,) * 5
+        return self.cursor.state if self.cursor else self._first_state or (0,) * 5
 
-    def undoing(self, handle: "Handle") -> Callable[[], None]:
+    def undoing(self, handle: HandleBase) -> Callable[[], None]:
         """What takes back the next sample, once that has been made."""
-        before = self.reader.state if self.reader else self._first_state or (0,) * 5
+        before = self.cursor.state if self.cursor else self._first_state or (0,) * 5
 
         def undo() -> None:
             self._give_back()
-            self.reader.state = self._before_taken if handle.options.prefetch else before
+            self.cursor.state = self._before_taken if handle.options.prefetch else before
 
         return undo
 
-    def _new_reader(self, handle: "Handle", schema: Schema) -> Any:
-        sampler, window = handle.options.sampler, handle.options.window
-        passes = None
-        if isinstance(sampler, WithoutReplacement):
-            passes = Passes(sampler.shuffle, sampler.rank, sampler.world_size)
-        plan = windows.plan(window, schema) if window else None
-        return handle.table.reader(Reading(self.seed, bool(self.prioritized), passes, plan), schema)
+    def _new_reader(self, handle: HandleBase, schema: Schema, one_pass: bool = False) -> Any:
+        window, seed = handle.options.around.plan_for(schema), self.seed
+        return handle.table.reader(
+            ReadPlan(schema, handle.picker, window, seed, one_pass, handle.as_torch, handle.lifts)
+        )
 
-    def start(self, handle: "Handle", timeout: Timeout) -> Timeout:
+    def check(self, handle: HandleBase) -> None:
+        """Refuse a window that cannot read the table's rows."""
+        assert handle.form
+        self._new_reader(handle, handle.form.schema)
+
+    def start(self, handle: HandleBase, timeout: Timeout) -> Timeout:
         """Make the sampler's state, and return what is left of the timeout."""
         began = time.monotonic()
-        schema, window = handle.wait_for_form(timeout).schema, handle.options.window
+        schema = handle.wait_for_form(timeout).schema
+        handle.load_libraries()
         reader = self._new_reader(handle, schema)
-        if isinstance(window, windows.Hindsight):
-            self._rewarder = Rewarder(window, schema, handle.numpy)
+        self._finisher = handle.options.around.finisher(schema, handle.numpy)
+        self.direct &= self._finisher is None
         if self._first_state:
             reader.state = self._first_state
-        if self.reader is None:  # Another thread may have been quicker.
-            self.reader = reader
+        if self.cursor is None:  # Another thread may have been quicker.
+            self.cursor = reader
         return max(round(handle.read_wait(timeout) - (time.monotonic() - began), 2), 0.0)
 
     def _prepare(
-        self, handle: "Handle", form: Form, count: object, timeout: Timeout
+        self, handle: HandleBase, form: Form, count: object, timeout: Timeout
     ) -> tuple[int, Timeout]:
         checked = handle.checked_batch_size(count)
-        if self.reader is None:
+        if self.cursor is None:
             timeout = self.start(handle, timeout)
         if checked > form.largest_batch:
             raise ArgumentError(f"A batch of {checked:,} would not fit in memory. Lower it.")
@@ -147,7 +141,7 @@ class Drawer:
         return checked, timeout
 
     def form_for(
-        self, handle: "Handle", count: Any, keys: Any, timeout: Timeout
+        self, handle: HandleBase, count: Any, keys: Any, timeout: Timeout
     ) -> tuple[Form, Timeout]:
         """The form of a sample, once there is a schema, and what is left of the timeout."""
         if handle.form is None:
@@ -160,36 +154,34 @@ class Drawer:
 
     def sample(
         self,
-        handle: "Handle",
+        handle: HandleBase,
         form: Form,
         count: Any,
         return_info: bool,
         timeout: Timeout,
         out: Any = None,
-    ) -> Arrays:
-        """The fields, then any info arrays."""
+    ) -> _native.Sampled:
         if (
             type(count) is not int
             or not 0 < count <= form.largest_batch
-            or not (self.reader and handle.loaded)
+            or not (self.cursor and handle.loaded)
         ):
             count, timeout = self._prepare(handle, form, count, timeout)
         if handle.guard:
             handle.guard()
-        reader = self.reader
+        reader = self.cursor
         if count >= form.smallest_shared:
             reader.threads = _threads()
         wait = handle.read_timeout if timeout is DEFAULT else handle.read_wait(timeout)
-        if self._plain and out is None:
-            return self._gather(handle, reader, form, count, False, return_info, wait, None)
+        if out is None and self.direct and (handle.as_torch or handle.numpy):
+            return handle.table.sample(reader, form.places, count, return_info, None, wait)
 
         leaves = None
         if out is not None:
             if self.direct and (handle.as_torch or handle.numpy):
-                offer: Any = tuple(form.schema.structure.flatten(out, handle.tensordict) or ())
-                if filled := self._gather(
-                    handle, reader, form, count, False, return_info, wait, offer
-                ):
+                offer = tuple(form.schema.structure.flatten(out, handle.tensordict) or ())
+                filled = handle.table.sample(reader, form.places, count, return_info, offer, wait)
+                if filled.rows:
                     if handle.as_torch:
                         handle.note_filled(offer)
                     return filled
@@ -199,74 +191,53 @@ class Drawer:
                 if (ahead := self._ahead) is None or (form.key, count) != self._ahead_of:
                     self._give_back()
                     self._ahead_of = form.key, count
-                    ahead = self._ahead = self._prefetcher(handle, reader, form, count, False)
-            results = self._take(handle, ahead, reader, form, count, False, wait)
-            results = results if return_info else results[: form.field_count]
+                    ahead = self._ahead = self._prefetcher(handle, reader, form, count)
+            sampled = self._take(handle, ahead, reader, form, count, wait)
+            sampled = sampled if return_info else Sampled((sampled.fields, {}, count))
         else:
-            results = self._draw(handle, reader, form, count, False, return_info, wait, leaves)
+            sampled = self._draw(handle, reader, form, count, return_info, wait, leaves)
         if leaves is not None:
-            targets.fill(leaves, results)
-        return results
-
-    def _gather(
-        self,
-        handle: "Handle",
-        reader: Any,
-        form: Form,
-        count: int,
-        one_pass: bool,
-        info: bool,
-        wait: float,
-        out: Arrays | None,
-    ) -> Arrays:
-        """With `one_pass`, the arrays may be short, or the list empty."""
-        beta = self.prioritized._beta if self.prioritized else 0.0
-        as_torch, rewarder = handle.as_torch, self._rewarder
-        places = rewarder.needs(form.places) if rewarder else form.places
-        results = handle.table.sample(
-            reader,
-            places,
-            count,
-            beta,
-            one_pass,
-            not handle.lifts,
-            info or rewarder is not None,
-            as_torch,
-            out if as_torch or handle.numpy else None,
-            wait,
-        )
-        if one_pass and results and (filled := results.pop()) < count:
-            results = [array[:filled] for array in results]
-        if not as_torch:
-            results = handle.on_host(results, places)
-        if rewarder and results:
-            rewarder.apply(results, places)
-            return results[: form.field_count] + results[-len(form.info_keys) :] * info
-        return results
+            targets.fill(leaves, sampled.fields)
+        return sampled
 
     def _draw(
         self,
-        handle: "Handle",
+        handle: HandleBase,
         reader: Any,
         form: Form,
         count: int,
-        one_pass: bool,
-        info: bool,
+        want_info: bool,
         wait: float,
         out: Arrays | None = None,
-    ) -> Arrays:
-        conveyor = self._conveyor
-        if conveyor is None:
-            return self._gather(handle, reader, form, count, one_pass, info, wait, out)
-        staging = conveyor.staging(form.specs(count)) if conveyor.pins else None
-        results = self._gather(handle, reader, form, count, one_pass, info, wait, staging)
-        # With `out`, the fields go straight there.
-        return conveyor.send(results, form.on_host if out is None else range(form.field_count))
+    ) -> _native.Sampled:
+        """At the end of a pass of its own, the arrays may be short, or the lists empty."""
+        copier, finisher, into = self._copier, self._finisher, out
+        if copier:
+            into = copier.staging(form.specs(count)) if copier.pins else None
+        places = finisher.needs(form.places) if finisher else form.places
+        into = into if handle.as_torch or handle.numpy else None
+        fields, info, rows = handle.table.sample(
+            reader, places, count, want_info or finisher is not None, into, wait
+        )
+        if rows < count:
+            fields, info = [own[:rows] for own in fields], {k: v[:rows] for k, v in info.items()}
+        if not (handle.as_torch or handle.numpy):
+            fields, info = (
+                handle.on_host(fields, places),
+                {k: arrays.to_tensor(v) for k, v in info.items()},
+            )
+        if finisher and rows:
+            finisher.apply(fields, info, places)
+            fields, info = fields[: form.field_count], info if want_info else {}
+        if copier:  # With `out`, the fields go straight there.
+            fields = fields if out else copier.send(fields, form.on_host)
+            info = dict(zip(info, copier.send(list(info.values()), ()), strict=True))
+        return Sampled((fields, info, rows))
 
     def _prefetcher(
-        self, handle: "Handle", reader: Any, form: Form, count: int, one_pass: bool
+        self, handle: HandleBase, reader: Any, form: Form, count: int
     ) -> Prefetcher[_Drawn]:
-        owner = weakref.ref(handle)
+        owner, one_pass = weakref.ref(handle), reader.plan.one_pass
 
         def draw_now() -> _Drawn | None:
             state, alive = reader.state, owner()
@@ -275,13 +246,13 @@ class Drawer:
             if alive is None or (not one_pass and size and position + count > size):
                 return None
             try:
-                with self._conveyor.aside() if self._conveyor else contextlib.nullcontext() as done:
-                    results = self._draw(alive, reader, form, count, one_pass, True, 0.0)
+                with self._copier.aside() if self._copier else contextlib.nullcontext() as done:
+                    results = self._draw(alive, reader, form, count, True, 0.0)
                 drawn = _Drawn(results, state, done)
             except BaseException as error:
                 if isinstance(error, _NOT_NOW) and reader.state == state:
                     return None
-                drawn = _Drawn([], state, failure=error)
+                drawn = _Drawn(Sampled(([], {}, 0)), state, failure=error)
             if reader.state[1] != number:
                 reader.state = state
                 return None
@@ -291,38 +262,41 @@ class Drawer:
 
     def _take(
         self,
-        handle: "Handle",
+        handle: HandleBase,
         ahead: Prefetcher[_Drawn],
         reader: Any,
         form: Form,
         count: int,
-        one_pass: bool,
         wait: float,
-    ) -> Arrays:
+    ) -> _native.Sampled:
         def draw() -> _Drawn:
             state = reader.state
-            return _Drawn(self._draw(handle, reader, form, count, one_pass, True, wait), state)
+            return _Drawn(self._draw(handle, reader, form, count, True, wait), state)
 
         drawn = ahead.take(draw)
         self._before_taken = drawn.state_before
         if drawn.failure:
             raise drawn.failure
-        if drawn.copied and self._conveyor:
-            self._conveyor.receive(drawn.arrays, drawn.copied)
-        return drawn.arrays
+        if drawn.copied and self._copier:
+            self._copier.receive(
+                [*drawn.sampled.fields, *drawn.sampled.info.values()], drawn.copied
+            )
+        return drawn.sampled
 
-    def batches(self, handle: "Handle", count: int, keys: Any, return_info: bool) -> Iterator[Any]:
-        sampler, (form, _) = handle.options.sampler, self.form_for(handle, count, keys, DEFAULT)
-        if not isinstance(sampler, WithoutReplacement):
-            while True:
-                results = self.sample(handle, form, count, return_info, DEFAULT)
-                yield form.assemble(results, return_info, count)
+    def batches(
+        self, handle: HandleBase, count: int, keys: Any, return_info: bool
+    ) -> Iterator[Any]:
+        passes, (form, _) = handle.picker.passes, self.form_for(handle, count, keys, DEFAULT)
+        while not passes:
+            fields, info, _ = self.sample(handle, form, count, return_info, DEFAULT)
+            batch = form.assemble(fields, count)
+            yield (batch, info) if return_info else batch
         self._prepare(handle, form, count, DEFAULT)
         # A pass of its own, which other loops and `sample` cannot cut short.
-        reader = self._new_reader(handle, handle.wait_for_form(DEFAULT).schema)
+        reader = self._new_reader(handle, handle.wait_for_form(DEFAULT).schema, one_pass=True)
         self.loops += 1
         reader.state, reader.threads = (0, _LOOP_PASSES + self.loops, 0, 0, 0), _threads()
-        request, wait = (reader, form, count, True), handle.read_timeout
+        request, wait = (reader, form, count), handle.read_timeout
         draw = partial(self._draw, handle, *request, return_info, wait)
         with contextlib.ExitStack() as stack:
             if handle.options.prefetch:
@@ -333,10 +307,10 @@ class Drawer:
             while True:
                 if handle.guard:
                     handle.guard()
-                results = draw()
-                if not results or len(results[0]) < (count if sampler.drop_last else 1):
+                fields, info, rows = draw()
+                if rows < (count if passes.drop_last else 1):
                     return
-                yield form.assemble(results, return_info)
+                yield (form.assemble(fields), info) if return_info else form.assemble(fields)
 
 
 def _threads() -> int:

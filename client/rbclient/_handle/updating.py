@@ -4,18 +4,16 @@ As with writes, arguments are checked and converted only if the table declines t
 """
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from rbclient import arrays, priorities, varying
-from rbclient.rows import Rows
+from rbclient._handle.base import HandleBase
+from rbclient._rows import arrays, priorities, varying
+from rbclient._rows.rows import Rows
 from rbserver import values
 from rbserver.errors import ArgumentError, NoSuchRow, SchemaError
-from rbserver.table import reasons, system
-from rbserver.table.interface import Arrays, Places
+from rbserver.table import kernel_errors, system
+from rbserver.table.plans import Arrays, Places
 from rbserver.table.schema import label
-
-if TYPE_CHECKING:
-    from rbclient.handle import Handle
 
 _SHAPES_KEPT = 8
 
@@ -36,7 +34,7 @@ def anchors_of(info: Any) -> tuple[Any, bool, Any]:
     return *rows_of(info), None
 
 
-def _checked(targets: Any, by_slot: bool) -> Any:
+def checked_targets(targets: Any, by_slot: bool) -> Any:
     if targets is None:
         raise ArgumentError(
             "The info has no 'row_id'. Pass the info that sample(return_info=True) returned, "
@@ -58,7 +56,7 @@ class Updater:
         self._shapes: list[_Shape] = []
 
     def update_priority(
-        self, handle: "Handle", targets: Any, by_slot: bool, mask: Any, priority: Any, reduce: str
+        self, handle: HandleBase, targets: Any, by_slot: bool, mask: Any, priority: Any, reduce: str
     ) -> None:
         if handle.guard:
             handle.guard()
@@ -68,14 +66,14 @@ class Updater:
         if table.update_priority(targets, by_slot, priority):
             return
         priorities.required(table.header)
-        targets = _checked(targets, by_slot)
+        targets = checked_targets(targets, by_slot)
         priority = priorities.fit(priority, targets.shape, mask, reduce).reshape(-1)
         if targets.size and not (
             handle.find_form() and table.update_priority(targets.reshape(-1), by_slot, priority)
         ):
             raise NoSuchRow("The table is empty, so there is no priority to update.")
 
-    def update(self, handle: "Handle", targets: Any, by_slot: bool, fields: Any) -> None:
+    def update(self, handle: HandleBase, targets: Any, by_slot: bool, fields: Any) -> None:
         if handle.guard:
             handle.guard()
         for axes, places, flatten in self._shapes:
@@ -88,12 +86,12 @@ class Updater:
         self._update_checked(handle, targets, by_slot, fields)
 
     @system.memory_explained()
-    def _update_checked(self, handle: "Handle", targets: Any, by_slot: bool, fields: Any) -> None:
+    def _update_checked(self, handle: HandleBase, targets: Any, by_slot: bool, fields: Any) -> None:
         handle.load_libraries()
         if handle.guard:
             handle.guard()
-        reasons.check_update(handle.table.header, ())
-        targets = _checked(targets, by_slot)
+        kernel_errors.check_update(handle.table.header, ())
+        targets = checked_targets(targets, by_slot)
         if targets.ndim > 2:
             raise ArgumentError(
                 f"The rows have {targets.ndim} axes, and 2 is the most. Flatten them."
@@ -113,7 +111,7 @@ class Updater:
                 f"{list(rows.lead)}. Give a value for each row, or slice info['row_id'] alike."
             )
         part = form.schema.only(rows.schema.entries)
-        reasons.check_update(handle.table.header, part.paths)
+        kernel_errors.check_update(handle.table.header, part.paths)
         places, leaves = form.schema.places_of(part.paths), rows.conform(part)
         if not handle.table.update(targets, by_slot, places, leaves, True):
             raise SchemaError("The fields changed while they were being written. Write a copy.")

@@ -7,23 +7,21 @@ checked and converted here, which is where every refusal is explained.
 import math
 import warnings
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from rbclient import arrays, priorities, varying
-from rbclient.forms import Form
+from rbclient._handle.base import HandleBase
+from rbclient._rows import arrays, priorities, varying
+from rbclient._rows.forms import Form
+from rbclient._rows.rows import RowList, Rows
 from rbclient.options import DEFAULT, Timeout
-from rbclient.rows import RowList, Rows
 from rbserver import values
 from rbserver.errors import ArgumentError, SchemaError
 from rbserver.table import _native, frames, masses, system
 from rbserver.table.fields import native_columns
-from rbserver.table.interface import Arrays
+from rbserver.table.plans import Arrays, WritePlan, Written
 from rbserver.table.schema import Outline, Schema
-
-if TYPE_CHECKING:
-    from rbclient.handle import Handle
 
 
 def no_info_in_pipeline() -> ArgumentError:
@@ -33,7 +31,7 @@ def no_info_in_pipeline() -> ArgumentError:
     )
 
 
-def describe(handle: "Handle", tree: Any, batched: bool) -> Rows | RowList:
+def describe(handle: HandleBase, tree: Any, batched: bool) -> Rows | RowList:
     axes, form = sum(handle.axes[batched]), handle.form
     kind = RowList if batched and isinstance(tree, list) else Rows
     return kind(tree, axes, form.schema if form else None)
@@ -63,26 +61,26 @@ class _Usual:
         return (stacked[0].shape[1 : axes + 1], [s[0, ...] for s in stacked]) if stacked else None
 
 
-class Recorder:
-    def __init__(self, handle: "Handle") -> None:
+class RowWriter:
+    def __init__(self, handle: HandleBase) -> None:
         self._may_run_short = bool(handle.table.header.frames)
         # For `add` and for `extend`, once a write has passed its checks.
         self._flatten: list[Callable[[object, type | None], Arrays | None]] = []
         self._usual: _Usual | None = None
+        self.plans: list[WritePlan] = []
         #: From then on, the containers of rows whose leaves may go straight to the table.
         self.direct: tuple[Outline, ...] = ()
 
     def write(
         self,
-        handle: "Handle",
+        handle: HandleBase,
         rows: Any,
         batched: bool,
         streams: Any,
         priority: Any,
         return_info: bool,
         timeout: Timeout,
-    ) -> Arrays:
-        """Returns [slots] or [slots, row ids]; or [None], if the handle is pipelined."""
+    ) -> _native.Written:
         if return_info and handle.pipelined:
             raise no_info_in_pipeline()
         wait = handle.write_timeout if timeout is DEFAULT else values.seconds(timeout)
@@ -94,18 +92,8 @@ class Recorder:
         if self._flatten and not (batched and isinstance(rows, list)):
             leaves = self._flatten[batched](rows, handle.tensordict)
             if leaves is not None:
-                result = handle.table.write(
-                    leaves,
-                    handle.axes[batched],
-                    False,
-                    handle.linked,
-                    streams,
-                    priority,
-                    not handle.lifts,
-                    return_info,
-                    handle.as_torch,
-                    wait,
-                )
+                plan = self.plans[batched]
+                result = handle.table.write(plan, leaves, streams, priority, return_info, wait)
         if result is None:
             result = self._write_checked(
                 handle, rows, batched, streams, priority, return_info, wait
@@ -113,20 +101,20 @@ class Recorder:
         if self._may_run_short and (held := handle.table.shortage()) is not None:
             self._may_run_short = False
             warnings.warn(frames.shortage(held, handle.table.header.capacity), stacklevel=3)
-        if handle.pipelined:
-            return [None]
-        return result if handle.as_torch or handle.numpy else list(map(arrays.to_tensor, result))
+        if handle.as_torch or handle.numpy:
+            return result
+        return Written([own if own is None else arrays.to_tensor(own) for own in result])
 
     def _write_checked(
         self,
-        handle: "Handle",
+        handle: HandleBase,
         tree: Any,
         batched: bool,
         streams: Any,
         priority: Any,
         return_info: bool,
         wait: float,
-    ) -> Arrays:
+    ) -> _native.Written:
         axes, table = handle.axes[batched], handle.table
         listed, usual = batched and isinstance(tree, list), self._usual
         if found := usual and usual.conform(tree, sum(axes), listed, handle.tensordict):
@@ -138,31 +126,23 @@ class Recorder:
                 handle.guard()
             if listed and not tree:
                 table.counter("length")  # Raises if closed.
-                nothing = [np.zeros((0,) * sum(axes), np.int64) for _ in range(1 + return_info)]
-                return list(map(arrays.to_tensor, nothing)) if handle.as_torch else nothing
+                nothing = [np.zeros((0,) * sum(axes), np.int64) for _ in range(2)]
+                if handle.pipelined:
+                    return Written((None, None))
+                return Written(map(arrays.to_tensor, nothing) if handle.as_torch else nothing)
             with system.memory_explained():
                 form = handle.find_form()
                 rows = describe(handle, tree, batched)
                 streams, priority = _extras(handle, batched, rows.lead, streams, priority)
                 leaves = self._conform(handle, form, tree, batched, rows)
-        result = table.write(
-            leaves,
-            axes,
-            True,
-            handle.linked,
-            streams,
-            priority,
-            not handle.lifts,
-            return_info,
-            handle.as_torch,
-            wait,
-        )
+        plan = WritePlan(axes, handle.linked, True, handle.as_torch, handle.lifts)
+        result = table.write(plan, leaves, streams, priority, return_info, wait)
         if result is None:
             raise SchemaError("The rows changed while they were being written. Write a copy.")
         return result
 
     def _conform(
-        self, handle: "Handle", form: Form | None, tree: Any, batched: bool, rows: Rows | RowList
+        self, handle: HandleBase, form: Form | None, tree: Any, batched: bool, rows: Rows | RowList
     ) -> Arrays:
         leaves = rows.conform(form.schema if form else rows.schema)
         if form is None:  # Only a write that has passed its checks may fix the schema.
@@ -171,6 +151,10 @@ class Recorder:
             if form.schema is not rows.schema:
                 leaves = describe(handle, tree, batched).conform(form.schema)
         if self._usual is None:
+            self.plans = [
+                WritePlan(axes, handle.linked, False, handle.as_torch, handle.lifts)
+                for axes in handle.axes
+            ]
             self._usual = _Usual(form.schema)
             self._flatten = [self._usual.flatten[sum(own)] for own in handle.axes]
             if handle.as_torch and not (form.schema.varying or self._may_run_short):
@@ -179,7 +163,7 @@ class Recorder:
 
 
 def _extras(
-    handle: "Handle", batched: bool, lead: tuple[int, ...], streams: Any, priority: Any
+    handle: HandleBase, batched: bool, lead: tuple[int, ...], streams: Any, priority: Any
 ) -> tuple[Any, Any]:
     if streams is not None:
         streams = _env_ids(streams, lead[0] if handle.axes[batched][0] else 1)

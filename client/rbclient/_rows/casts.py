@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rbclient import arrays
+from rbclient._rows import arrays
 from rbserver.table.dtypes import DTYPES, dtype_name, in_numpy
 
 _PACKED = "float4_e2m1fn_x2"  # Two numbers to an element: no cast keeps the shape.

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Container, Iterator
 from typing import Any
 
-from rbclient import arrays
+from rbclient._rows import arrays
 from rbserver.errors import ArgumentError
 from rbserver.values import show
 
@@ -60,7 +60,7 @@ def capture_mode_call(torch: Any) -> tuple[str, str]:
     return "libcuda.so.1", "cuThreadExchangeStreamCaptureMode"
 
 
-class Conveyor:
+class DeviceCopier:
     """Copies to one device. Torch's allocator reuses a pinned buffer once its copy has ended."""
 
     def __init__(self, device: str) -> None:

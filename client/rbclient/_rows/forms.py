@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from rbclient import arrays
+from rbclient._rows import arrays
 from rbserver.errors import ArgumentError
 from rbserver.table import _native, system, text
 from rbserver.table.dtypes import in_numpy
 from rbserver.table.fields import Text
-from rbserver.table.interface import Arrays, Places
+from rbserver.table.info import Info
+from rbserver.table.plans import Arrays, Places
 from rbserver.table.schema import Outline, Path, Schema, label
 from rbserver.values import show
 
@@ -36,14 +37,14 @@ class Form:
         schema: Schema,
         output: str | None,
         window_shape: tuple[int, ...] = (),
-        info: tuple[str, ...] = (),
+        info: tuple[Info, ...] = (),
         device: str | None = None,
         whole: "Form | None" = None,
     ) -> None:
         self.schema = schema
         self.output = output or ("tensordict" if schema.tensordict else "torch")
         self.window_shape = window_shape
-        self.info_keys = info
+        self.info, self.info_keys = info, tuple(own.name for own in info)
         self.device = device
         self.field_count = len(schema.fields)
         self.places = whole.schema.places_of(schema.paths) if whole else None
@@ -55,6 +56,7 @@ class Form:
         self.texts = schema.places_of((*path, "bytes") for path in texts)
         self.on_host = {place + part for place in self.texts for part in (0, 1)}
         self._decoded_outline = schema.outline_with_parts(schema.varying.keys() - texts)
+        self.keys = list(schema.entries) if whole else None  # That select it.
         self.readable = False  # Until it is checked.
         self._selections: dict[tuple[Any, ...], Form] = {}
         shape = schema.row_outline, schema.entries, self.output, window_shape, info, device
@@ -79,7 +81,7 @@ class Form:
             self.schema.only(kept),
             self.output,
             self.window_shape,
-            self.info_keys,
+            self.info,
             self.device,
             self,
         )
@@ -129,16 +131,12 @@ class Form:
             leaves[place : place + 2] = [strings]
         return leaves
 
-    def assemble(self, results: Arrays, return_info: bool, count: int | None = None) -> Any:
-        """A sample's arrays, as the caller gets them. A known `count` saves reading their shape."""
+    def assemble(self, fields: Arrays, count: int | None = None) -> Any:
+        """A sample's fields, as the caller gets them. A known `count` saves reading their shape."""
         if self.texts or count is None:
-            batch = self.build(results, 1 + len(self.window_shape))
-        else:
-            build, wrap = self._builders
-            batch = build(results, wrap, wrap and _batch_size(count, self.window_shape))
-        if not return_info:
-            return batch
-        return batch, dict(zip(self.info_keys, results[self.field_count :], strict=True))
+            return self.build(fields, 1 + len(self.window_shape))
+        build, wrap = self._builders
+        return build(fields, wrap, wrap and _batch_size(count, self.window_shape))
 
     def to_tensors(self, results: Arrays, places: Places | None = None) -> Arrays:
         """For a torch too old for the kernels to make tensors. The fields come first."""

@@ -3,10 +3,11 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from rbclient import arrays, samplers
+from rbclient._rows import arrays
 from rbserver.errors import ArgumentError
 from rbserver.table.header import Header
-from rbserver.table.reasons import not_for_queues
+from rbserver.table.kernel_errors import not_for_queues
+from rbserver.table.samplers.prioritized import no_priorities
 from rbserver.table.settings import Priorities
 
 
@@ -14,7 +15,7 @@ def required(header: Header) -> Priorities:
     if header.on_full:
         raise not_for_queues("priorities")
     if header.priorities is None:
-        raise samplers.no_priorities()
+        raise no_priorities()
     return header.priorities
 
 
@@ -40,3 +41,10 @@ def _reduce(steps: NDArray[np.float64], real: NDArray[np.bool_], how: str) -> ND
     with np.errstate(all="ignore"):
         reduced = steps.max(-1, initial=0) if how == "max" else steps.sum(-1) / real.sum(-1)
     return np.where((steps < 0).any(-1), np.nan, reduced)  # The kernel refuses NaN.
+
+
+def of_masses(masses: NDArray[np.float32], table: Priorities) -> NDArray[np.float32]:
+    if table.alpha == 0:
+        raise ArgumentError("With alpha=0 every mass is 1, and no priority is kept. Raise alpha.")
+    priorities = masses.astype(np.float64) ** (1 / table.alpha) - table.eps
+    return np.asarray(np.maximum(priorities, 0), np.float32)

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rbclient import arrays, casts, varying
-from rbclient.trees import batch_shapes, is_tensordict, take_apart
+from rbclient._rows import arrays, casts, varying
+from rbclient._rows.trees import batch_shapes, is_tensordict, take_apart
 from rbserver.errors import SchemaError
 from rbserver.table.dtypes import PYTHON_NUMBERS, dtype_name
 from rbserver.table.fields import Entry, Field, Text

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from rbclient import arrays
-from rbclient.trees import is_non_tensor, take_apart
+from rbclient._rows import arrays
+from rbclient._rows.trees import is_non_tensor, take_apart
 from rbserver.errors import ArgumentError
-from rbserver.table.interface import Arrays
+from rbserver.table.plans import Arrays
 from rbserver.table.schema import Path, label, paths_of
 
 

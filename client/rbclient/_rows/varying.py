@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rbclient import arrays, casts
-from rbclient.trees import is_non_tensor, is_tensordict
+from rbclient._rows import arrays, casts
+from rbclient._rows.trees import is_non_tensor, is_tensordict
 from rbserver.errors import ReplayError, SchemaError
 from rbserver.table import _native, text
 from rbserver.table.dtypes import DTYPES, dtype_name
 from rbserver.table.fields import Ragged, Text, pad_bits
-from rbserver.table.interface import Arrays
+from rbserver.table.plans import Arrays
 from rbserver.table.schema import Path, Schema, label
 from rbserver.values import show
 

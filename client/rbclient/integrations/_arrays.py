@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rbclient import arrays
+from rbclient._rows import arrays
 from rbserver.errors import FormatError
 from rbserver.values import show
 

@@ -11,7 +11,7 @@ from urllib.parse import quote
 
 import numpy as np
 
-from rbclient import arrays
+from rbclient._rows import arrays
 from rbclient.integrations import _endings, _foreign, _records
 from rbclient.integrations._arrays import Column, Written
 from rbserver.errors import ArgumentError, FormatError, NewerFormat

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rbclient import arrays, checkpoints
+from rbclient._handle import checkpoints
+from rbclient._rows import arrays
 from rbclient.buffer import ReplayBuffer
 from rbserver.snapshots import sharded, transfer
 from rbserver.snapshots.format import RECORDS_OFFSET, Reader, Writer
@@ -34,11 +35,11 @@ def rows_per_chunk(row_bytes: int) -> int:
     return max(_CHUNK_BYTES // (row_bytes + 64), 1)
 
 
-def leaves_of(schema: Schema, carriers: Iterable[NDArray[Any]]) -> list[Any]:
+def leaves_of(schema: Schema, raw_bits: Iterable[NDArray[Any]]) -> list[Any]:
     """Arrays, or tensors for the dtypes that NumPy lacks."""
     return [
         bits if in_numpy(field.dtype) else arrays.to_tensor(bits.copy(), field.dtype)
-        for bits, field in zip(carriers, schema.fields, strict=True)
+        for bits, field in zip(raw_bits, schema.fields, strict=True)
     ]
 
 

@@ -8,9 +8,9 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from rbclient import arrays, casts
+from rbclient._rows import arrays, casts
+from rbclient._rows.trees import each
 from rbclient.buffer import ReplayBuffer, sibling
-from rbclient.trees import each
 from rbserver.errors import ArgumentError, Closed, Finished, SchemaError
 from rbserver.table import system
 from rbserver.table.fields import DEFAULT_TEXT_BYTES, Field, Text

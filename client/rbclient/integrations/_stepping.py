@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rbclient._rows.trees import take_apart
 from rbclient.integrations._staging import Staging, conformed, store, take
-from rbclient.trees import take_apart
 from rbserver.errors import ArgumentError
 
 _FINAL_KEYS = ("final_obs", "final_observation", "terminal_observation")

@@ -12,7 +12,7 @@ from pathlib import Path
 from types import EllipsisType
 from typing import Any, Literal, get_args
 
-from rbclient import arrays
+from rbclient._rows import arrays
 from rbclient.buffer import ReplayBuffer, connect, require_buffer, sibling
 from rbclient.integrations import _arrays, _datasets, _foreign, _records
 from rbserver import values

@@ -6,7 +6,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
-from rbclient import arrays
+from rbclient._rows import arrays
 from rbclient.buffer import ReplayBuffer, require_buffer
 from rbclient.integrations._staging import Staging
 from rbclient.integrations._stepping import Manner, Stepper

@@ -6,20 +6,21 @@ from typing import Any
 
 import numpy as np
 
-from rbclient import arrays, casts, windows
-from rbclient.forms import Form
+from rbclient._rows import arrays, casts
+from rbclient._rows.forms import Form
+from rbclient.windows import keys
 from rbserver.errors import ArgumentError
-from rbserver.table.interface import Arrays, Places
+from rbserver.table.plans import Arrays, Places
 from rbserver.table.schema import Schema, label
 from rbserver.values import show
 
 
 class Rewarder:
-    def __init__(self, window: windows.Hindsight, schema: Schema, numpy: bool) -> None:
+    def __init__(self, window: Any, schema: Schema, numpy: bool) -> None:
         self._function, self._schema, self._numpy = window.reward_fn, schema, numpy
-        self._reward = windows.reward_place(window, schema)
-        keys = window.achieved_key, windows.several(window.goal_key)[0]
-        prefixes = [windows.key_path(key) for key in keys]
+        self._reward = keys.reward_place(window, schema)
+        both = window.achieved_key, keys.several(window.goal_key)[0]
+        prefixes = [keys.key_path(key) for key in both]
         self._goal = Form(schema.under(prefixes[0]), "numpy" if numpy else "torch")
         self._arguments = [
             schema.places_of(prefix + path for path in self._goal.schema.paths)
@@ -32,10 +33,10 @@ class Rewarder:
             return places
         return places + tuple(p for part in self._arguments for p in part if p not in places)
 
-    def apply(self, results: Arrays, places: Places | None) -> None:
-        """`results` are NumPy arrays or CPU tensors: the fields at `places`, and the info."""
-        found = dict(zip(places or range(len(self._schema.fields)), results, strict=False))
-        rows = np.flatnonzero(_bits(results[-1]))
+    def apply(self, fields: Arrays, info: dict[str, Any], places: Places | None) -> None:
+        """They are NumPy arrays or CPU tensors, and the fields are those at `places`."""
+        found = dict(zip(places or range(len(self._schema.fields)), fields, strict=True))
+        rows = np.flatnonzero(_bits(info["hindsight"]))
         if self._reward not in found or not len(rows):
             return
         achieved, goal = (

@@ -13,14 +13,14 @@ from torchrl.envs.transforms import Compose
 from torchrl.envs.transforms._misc import _InvertTransform
 
 import rbclient
-from rbclient import windows
+from rbclient._compile.constants import at_trace_time
+from rbclient._rows.trees import is_tensordict, leading_shape
+from rbclient._torch.detect import is_tracing, untraced
 from rbclient.integrations.torchrl import _loading, _parts, _saving
 from rbclient.integrations.torchrl._slices import Slicing
 from rbclient.integrations.torchrl._storage import Storage
 from rbclient.options import DEFAULT, Timeout
-from rbclient.trace_time import at_trace_time
-from rbclient.tracing import is_tracing, untraced
-from rbclient.trees import is_tensordict, leading_shape
+from rbclient.windows import keys as window_keys
 from rbserver import values
 from rbserver.errors import ArgumentError, Empty
 from rbserver.values import as_path
@@ -328,7 +328,7 @@ class ReplayBuffer:
     @untraced
     def __setitem__(self, index: Any, rows: Any) -> None:
         if _is_key(index):
-            for key in reversed(windows.key_path(index)):
+            for key in reversed(window_keys.key_path(index)):
                 rows = {key: rows}
             self.buffer.update(self._storage.slots(...), rows)
             return

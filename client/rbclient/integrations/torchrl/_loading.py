@@ -15,11 +15,11 @@ from numpy.typing import NDArray
 from tensordict import PersistentTensorDict, TensorDict
 from torchrl.data.replay_buffers import checkpointers
 
-from rbclient import arrays
+from rbclient._rows import arrays
+from rbclient._rows.rows import Rows
+from rbclient._rows.trees import each, is_tensordict, leading_shape
 from rbclient.buffer import ReplayBuffer
 from rbclient.integrations import _records
-from rbclient.rows import Rows
-from rbclient.trees import each, is_tensordict, leading_shape
 from rbserver.errors import FormatError, NewerFormat, ReplayError
 from rbserver.table import system
 from rbserver.table.dtypes import DTYPES, dtype_name

@@ -18,11 +18,11 @@ from tensordict import TensorDict
 from torchrl.data import replay_buffers as theirs
 from torchrl.data.replay_buffers import checkpointers
 
+from rbclient._rows.forms import Form, fits_tensordict
+from rbclient._rows.trees import is_tensordict
 from rbclient.buffer import ReplayBuffer
-from rbclient.forms import Form, fits_tensordict
 from rbclient.integrations import _records
 from rbclient.integrations.torchrl._loading import METADATA, VERSION, regular
-from rbclient.trees import is_tensordict
 from rbserver.errors import ArgumentError, Empty, FormatError
 from rbserver.table import system
 from rbserver.table.fields import Text

@@ -8,7 +8,7 @@ from tensordict import unravel_key
 from torchrl.data import replay_buffers as theirs
 
 import rbclient
-from rbclient.trees import each, is_tensordict
+from rbclient._rows.trees import each, is_tensordict
 from rbserver.errors import ArgumentError
 from rbserver.table.schema import Schema
 

@@ -14,7 +14,7 @@ from torchrl.data import replay_buffers as theirs
 
 import rbclient
 import rbserver
-from rbclient import arrays
+from rbclient._rows import arrays
 from rbclient.buffer import sibling
 from rbclient.integrations.torchrl import _parts
 from rbclient.integrations.torchrl._slices import Slicing

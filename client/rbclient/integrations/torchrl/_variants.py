@@ -5,18 +5,19 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 
-from rbclient import tracing, windows
+from rbclient._compile.constants import at_trace_time
+from rbclient._handle import tokens
+from rbclient._rows.trees import is_tensordict
+from rbclient._torch.detect import is_tracing
 from rbclient.integrations.torchrl import _parts
 from rbclient.integrations.torchrl._buffers import SAMPLED_KEYS, ReplayBuffer, spread
-from rbclient.trace_time import at_trace_time
-from rbclient.tracing import is_tracing
-from rbclient.trees import is_tensordict
+from rbclient.windows import keys as window_keys
 from rbserver.errors import ArgumentError
 
 
 def _lacks(token: torch.Tensor, key: Any) -> bool:
-    form = tracing.handle_of(token).find_form()
-    return form is not None and windows.key_path(key) not in form.schema.entries
+    form = tokens.handle_of(token).find_form()
+    return form is not None and window_keys.key_path(key) not in form.schema.entries
 
 
 _lacks_when_traced = at_trace_time(_lacks)

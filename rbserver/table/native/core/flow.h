@@ -1,23 +1,23 @@
-// Flow control, and the bells that waiting processes sleep on.
+// Flow control, and the futexes that waiting processes sleep on.
 //
 // The limiter is one word, `balance`. Rows past min_size add samples_per_insert to it and sampled
 // rows take one away. It reserves nothing, so death leaks nothing, and it admits a whole batch
 // whenever that side is not ahead, so both sides can never be held back together.
 #pragma once
 
-#include "ring.h"
+#include "core/ring.h"
 
 namespace rb::flow {
 
 // Call before the attempt that may fail; sleep on the ticket after it.
-inline u32 arm(Bell& bell) {
+inline u32 arm(Futex& bell) {
   const u32 ticket = bell.rings.load();
   bell.armed.store(1);
   std::atomic_thread_fence(std::memory_order_seq_cst);  // Arming precedes the attempt.
   return ticket;
 }
 
-inline void wake(Bell& bell) {
+inline void wake(Futex& bell) {
   if (!bell.armed.load()) return;
   bell.armed.store(0);
   bell.rings.fetch_add(1);
@@ -25,7 +25,7 @@ inline void wake(Bell& bell) {
 }
 
 inline void wake_everyone(const Ring& ring) {
-  for (Bell& bell : ring.control->bells) wake(bell);
+  for (Futex& bell : ring.control->futexes) wake(bell);
 }
 
 inline bool limited(const Control& control) {
@@ -58,7 +58,7 @@ inline void count_write(const Ring& ring, i64 rows, i64 end_id, bool paced) {
     const i64 past_min_size = std::clamp<i64>(end_id - ring.floor() - min_size, 0, rows);
     control.balance.fetch_add(past_min_size * control.samples_per_insert);
   }
-  Bell& bell = control.bells[kReaders];
+  Futex& bell = control.futexes[kReaders];
   if (bell.armed.load() && admit_sample(ring, true) == kOk) wake(bell);
 }
 
@@ -66,7 +66,7 @@ inline void count_sample(const Ring& ring, i64 rows, bool paced) {
   Control& control = *ring.control;
   control.sample_count.fetch_add(rows, kRelaxed);
   if (!paced || !limited(control)) return;
-  if (control.balance.fetch_sub(rows) - rows <= control.tolerance) wake(control.bells[kWriters]);
+  if (control.balance.fetch_sub(rows) - rows <= control.tolerance) wake(control.futexes[kWriters]);
 }
 
 // A learner that finds nothing to draw cannot pay what it owes, so it lets one more write in.
@@ -75,7 +75,7 @@ inline void forgive(const Ring& ring) {
   double balance = control.balance;
   if (balance > control.tolerance &&
       control.balance.compare_exchange_strong(balance, control.tolerance)) {
-    wake(control.bells[kWriters]);
+    wake(control.futexes[kWriters]);
   }
 }
 

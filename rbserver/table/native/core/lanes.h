@@ -12,7 +12,7 @@
 #include <emmintrin.h>
 #endif
 
-#include "layout.h"
+#include "core/layout.h"
 
 namespace rb::lanes {
 

@@ -27,7 +27,7 @@ static_assert(atomic<u64>::is_always_lock_free && atomic<double>::is_always_lock
 constexpr u64 kMaxClients = 1024;
 
 // What sleepers wait on. A sleeper that dies leaves `armed` set, which costs one needless wake.
-struct Bell {
+struct Futex {
   atomic<u32> rings;
   atomic<u32> armed;
 };
@@ -68,7 +68,7 @@ struct Control {
 
   alignas(128) atomic<double> balance;    // Samples that the learners owe the collectors.
   alignas(128) atomic<u64> max_priority;  // The bits of a double, plus one; 0 before any.
-  alignas(128) Bell bells[2];
+  alignas(128) Futex futexes[2];
   atomic<u64> blocked_us[2];  // By Side.
 
   // For a queue.
@@ -79,7 +79,7 @@ struct Control {
 
   alignas(128) atomic<i64> evicted;  // Rows with lower ids are dead: frames of theirs may be gone.
 };
-static_assert(offsetof(Control, cursor) == 128 && offsetof(Control, bells) == 640 &&
+static_assert(offsetof(Control, cursor) == 128 && offsetof(Control, futexes) == 640 &&
               offsetof(Control, tail) == 768);
 
 // One record for each client number. Its holder keeps a lock on that byte of the header file.

@@ -1,7 +1,7 @@
 // The counters behind `rbserver status`. Nothing that a table promises depends on them.
 #pragma once
 
-#include "ring.h"
+#include "core/ring.h"
 
 namespace rb {
 

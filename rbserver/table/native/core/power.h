@@ -9,7 +9,7 @@
 #include <numbers>
 #include <span>
 
-#include "layout.h"
+#include "core/layout.h"
 
 namespace rb {
 

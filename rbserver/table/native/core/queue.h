@@ -7,8 +7,8 @@
 // and for a write that a starved reader lets in.
 #pragma once
 
-#include "receipt.h"
-#include "ring.h"
+#include "core/receipt.h"
+#include "core/ring.h"
 
 namespace rb {
 

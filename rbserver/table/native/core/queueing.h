@@ -1,9 +1,9 @@
 // Putting rows into a queue, and taking them out.
 #pragma once
 
-#include "fetching.h"
-#include "queue.h"
-#include "write.h"
+#include "core/queue.h"
+#include "core/write.h"
+#include "window/fetching.h"
 
 namespace rb {
 
@@ -27,7 +27,7 @@ inline Status enqueue(const Ring& ring, const Queue& queue, const Write& write) 
   i64 end_id = done ? 0 : next_id + count;
   for (u64 failures = 0; done < count;) {
     if (next_id == end_id) {
-      if (!queue.has_free_slot()) return flow::wake(ring.control->bells[kReaders]), kContended;
+      if (!queue.has_free_slot()) return flow::wake(ring.control->futexes[kReaders]), kContended;
       next_id = queue.take_ids(count - done);
       end_id = next_id + count - done;
     }
@@ -51,12 +51,12 @@ inline Status enqueue(const Ring& ring, const Queue& queue, const Write& write) 
     queue.give_up(id);
     if (++failures < 2 * ring.capacity + 8) continue;
     while (next_id < end_id) queue.give_up(next_id++);
-    flow::wake(ring.control->bells[kReaders]);
+    flow::wake(ring.control->futexes[kReaders]);
     return kContended;
   }
   raise_to(ring.control->head, receipt.id_of(count - 1) + 1);
   if (receipt.take_count()) ring.control->write_count.fetch_add(count);
-  flow::wake(ring.control->bells[kReaders]);
+  flow::wake(ring.control->futexes[kReaders]);
   return kOk;
 }
 
@@ -83,7 +83,7 @@ class Patience {
 inline Status dequeue(const Ring& ring, const Queue& queue, Patience& patience, Batch batch,
                       size_t count) {
   constexpr int kTries = 64;
-  Bell& writers = ring.control->bells[kWriters];
+  Futex& writers = ring.control->futexes[kWriters];
   std::vector<i64> wanted, labels(batch.ids ? 0 : 2 * count);
   if (!batch.ids) batch.slots = labels.data(), batch.ids = labels.data() + count;
   std::vector<Draw> draws;

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "layout.h"
+#include "core/layout.h"
 
 namespace rb {
 

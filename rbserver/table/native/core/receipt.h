@@ -3,7 +3,7 @@
 // two of these stores, so each leaves the receipt true.
 #pragma once
 
-#include "layout.h"
+#include "core/layout.h"
 
 namespace rb {
 

@@ -3,8 +3,8 @@
 
 #include <array>
 
-#include "queue.h"
-#include "write.h"
+#include "core/queue.h"
+#include "core/write.h"
 
 namespace rb {
 
@@ -35,7 +35,7 @@ inline size_t export_rows(const Ring& ring, const Tree* tree, const Queue* queue
                           u64 count, char* out) {
   const i64 floor = queue ? Queue::span(ring).tail : ring.oldest();
   const bool framed =
-      std::ranges::any_of(ring.fields, [](const Field& field) { return field.frames; });
+      std::ranges::any_of(ring.fields, [](const Field& field) { return !field.in_row(); });
   size_t saved = 0;
   for (u64 slot = first; slot < first + count; ++slot) {
     Seen seen;

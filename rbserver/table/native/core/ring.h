@@ -6,25 +6,12 @@
 #include <cstring>
 #include <vector>
 
-#include "layout.h"
-#include "os.h"
-#include "random.h"
+#include "core/layout.h"
+#include "core/random.h"
+#include "platform/os.h"
+#include "storage/field.h"
 
 namespace rb {
-
-class FrameRing;
-
-struct Field {
-  size_t offset;  // Within the stored row.
-  size_t bytes;   // As it is written and read.
-
-  // A field with `frames` is stored as `stack` frame ids. Its bytes are `outer` times over a part
-  // of each frame in turn.
-  const FrameRing* frames = nullptr;
-  size_t stack = 0, outer = 0;
-
-  size_t stored_bytes() const { return frames ? stack * sizeof(i64) : bytes; }
-};
 
 constexpr i64 kPatienceMs = 200;  // Then whoever is awaited is taken to be stopped.
 

@@ -4,7 +4,7 @@
 #include <array>
 #include <unordered_map>
 
-#include "ring.h"
+#include "core/ring.h"
 
 namespace rb {
 

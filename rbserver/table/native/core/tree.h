@@ -9,9 +9,9 @@
 #include <cmath>
 #include <span>
 
-#include "lanes.h"
-#include "power.h"
-#include "ring.h"
+#include "core/lanes.h"
+#include "core/power.h"
+#include "core/ring.h"
 
 namespace rb {
 

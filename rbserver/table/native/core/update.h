@@ -3,7 +3,7 @@
 
 #include <span>
 
-#include "copy.h"
+#include "storage/copy.h"
 
 namespace rb {
 

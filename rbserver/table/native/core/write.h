@@ -3,11 +3,11 @@
 
 #include <optional>
 
-#include "copy.h"
-#include "flow.h"
-#include "receipt.h"
-#include "streams.h"
-#include "tree.h"
+#include "core/flow.h"
+#include "core/receipt.h"
+#include "core/streams.h"
+#include "core/tree.h"
+#include "storage/copy.h"
 
 namespace rb {
 

@@ -4,8 +4,8 @@
 #include <utility>
 #include <vector>
 
-#include "random.h"
-#include "tree.h"
+#include "core/random.h"
+#include "core/tree.h"
 
 namespace rb {
 

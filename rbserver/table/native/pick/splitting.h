@@ -3,8 +3,8 @@
 
 #include <vector>
 
-#include "arrays.h"
-#include "random.h"
+#include "core/random.h"
+#include "python/arrays.h"
 
 namespace rb {
 

@@ -16,7 +16,7 @@
 #include <cerrno>
 #include <climits>
 
-#include "layout.h"
+#include "core/layout.h"
 
 namespace rb::os {
 

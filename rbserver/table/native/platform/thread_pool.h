@@ -6,16 +6,16 @@
 #include <system_error>
 #include <thread>
 
-#include "os.h"
+#include "platform/os.h"
 
 namespace rb {
 
-class Crew {
+class ThreadPool {
  public:
   // Calls `task` with each number below `count`, on the caller's thread and up to `threads - 1`
   // more. `task` must not throw.
   static void run(size_t count, size_t threads, const std::function<void(size_t)>& task) {
-    Crew* crew = threads > 1 && count > 1 ? get() : nullptr;
+    ThreadPool* crew = threads > 1 && count > 1 ? get() : nullptr;
     if (!crew || crew->taken_.exchange(true)) {
       for (size_t i = 0; i < count; ++i) task(i);
       return;
@@ -28,11 +28,11 @@ class Crew {
   static constexpr size_t kMostThreads = 16;
   static constexpr i64 kSpinNs = 50'000;  // About what a wake costs.
 
-  static Crew* get() {
-    static atomic<Crew*> current = (os::after_fork([] { current = nullptr; }), nullptr);
-    Crew* crew = current.load();
+  static ThreadPool* get() {
+    static atomic<ThreadPool*> current = (os::after_fork([] { current = nullptr; }), nullptr);
+    ThreadPool* crew = current.load();
     if (crew) return crew;
-    auto fresh = std::make_unique<Crew>();
+    auto fresh = std::make_unique<ThreadPool>();
     return current.compare_exchange_strong(crew, fresh.get()) ? fresh.release() : crew;
   }
 
@@ -63,12 +63,13 @@ class Crew {
     if (hired_ >= helpers) return;
     const os::SignalsBlocked blocked;  // They are for Python's threads.
     try {
-      for (; hired_ < helpers; ++hired_) std::thread(&Crew::help, this, &bells_[hired_]).detach();
+      for (; hired_ < helpers; ++hired_)
+        std::thread(&ThreadPool::help, this, &bells_[hired_]).detach();
     } catch (const std::system_error&) {  // Then fewer threads do the work.
     }
   }
 
-  void help(Bell* bell) {
+  void help(Futex* bell) {
     for (;;) {
       const u32 seen = bell->rings.load();
       work();
@@ -84,7 +85,7 @@ class Crew {
   atomic<size_t> left_ = 0, finished_ = 0;
   const std::function<void(size_t)>* task_ = nullptr;
   size_t hired_ = 0;
-  Bell bells_[kMostThreads] = {};
+  Futex bells_[kMostThreads] = {};
 };
 
 }  // namespace rb

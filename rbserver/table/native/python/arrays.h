@@ -9,7 +9,7 @@
 #include <cstring>
 #include <span>
 
-#include "pool.h"
+#include "python/pool.h"
 
 namespace rb {
 

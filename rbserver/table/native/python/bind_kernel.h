@@ -5,9 +5,9 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "read_calls.h"
-#include "table_calls.h"
-#include "write_calls.h"
+#include "python/read_calls.h"
+#include "python/table_calls.h"
+#include "python/write_calls.h"
 
 namespace rb {
 
@@ -33,7 +33,7 @@ inline void bind_kernel(nb::module_& module) {
       .def("join", &Kernel::join, "number"_a, "probe_fd"_a, "locks"_a.none())
       .def("map", &map_rows, "slots"_a, "links"_a, "tree"_a.none(), "verdicts"_a.none(), "stride"_a,
            "fields"_a, "cameras"_a, "alpha"_a, "eps"_a)
-      .def("write", &calls::write, "leaves"_a, "env_axis"_a, "step_axis"_a, "carriers"_a,
+      .def("write", &calls::write, "leaves"_a, "env_axis"_a, "step_axis"_a, "raw_bits"_a,
            "streams"_a.none(), "receipt"_a.none(), "env_ids"_a.none(), "priority"_a.none(),
            "paced"_a, "want_ids"_a, "as_torch"_a)
       .def("sample", &calls::sample, "reader"_a, "places"_a.none(), "count"_a, "beta"_a,
@@ -53,11 +53,13 @@ inline void bind_kernel(nb::module_& module) {
            })
       .def_rw("on_disk", &Kernel::on_disk)
       .def("read", &calls::read)
+      .def("get", &calls::get, "ids"_a, "places"_a.none(), "as_torch"_a)
+      .def("masses_of", &calls::masses)
       .def("latest", &calls::latest)
       .def("update_priority", &calls::update_priority, "targets"_a.none(), "by_slot"_a,
            "priority"_a.none())
       .def("update", &calls::update, "targets"_a.none(), "by_slot"_a, "places"_a, "leaves"_a,
-           "carriers"_a)
+           "raw_bits"_a)
       .def("clear", &calls::clear)
       .def("export_slots", &calls::export_slots)
       .def("restore", &calls::restore)
@@ -85,11 +87,11 @@ inline void bind_kernel(nb::module_& module) {
                      return std::array{words[kReaders].load(), words[kWriters].load()};
                    })
       .def("arm",
-           [](Kernel& self, bool writer) { return flow::arm(self.ring.control->bells[writer]); })
+           [](Kernel& self, bool writer) { return flow::arm(self.ring.control->futexes[writer]); })
       .def("sleep",
            [](Kernel& self, bool writer, u32 ticket, double timeout_s) {
              const LongWork work;
-             os::sleep_on(self.ring.control->bells[writer].rings, ticket, timeout_s);
+             os::sleep_on(self.ring.control->futexes[writer].rings, ticket, timeout_s);
            })
       .def("wake_everyone", [](Kernel& self) { flow::wake_everyone(self.ring); })
       .def_rw("joined", &Kernel::joined)

@@ -3,9 +3,9 @@
 
 #include <nanobind/stl/vector.h>
 
-#include "columns.h"
-#include "copy.h"
-#include "gil.h"
+#include "python/columns.h"
+#include "python/gil.h"
+#include "storage/copy.h"
 
 namespace rb {
 
@@ -15,10 +15,10 @@ class Codec {
 
   // Returns (the batch axes' sizes, the frames), or None for leaves that do not fit. The frames are
   // copies, as bytes, except that up to `lend` large leaves stand for themselves.
-  nb::object pack(const nb::list& leaves, int axes, bool carriers, size_t lend) const {
+  nb::object pack(const nb::list& leaves, int axes, bool raw_bits, size_t lend) const {
     constexpr size_t kSmallestLent = 128 << 10;
     Inputs inputs;
-    if (!inputs.match(columns_, leaves, axes, carriers)) return nb::none();
+    if (!inputs.match(columns_, leaves, axes, raw_bits)) return nb::none();
     nb::list frames, lead;
     size_t first = 0;
     for (size_t i = 0; lend && i < columns_.size(); ++i) {

@@ -4,7 +4,7 @@
 #include <optional>
 #include <vector>
 
-#include "conversions.h"
+#include "python/conversions.h"
 
 namespace rb {
 
@@ -57,8 +57,8 @@ inline std::vector<Column> columns_of(const std::vector<ColumnArgs>& fields) {
 // The memory of a write's leaves, which all share the batch axes `lead()`.
 class Inputs {
  public:
-  // With `carriers`, unsigned integers stand for the bits of any type of their width.
-  bool match(const std::vector<Column>& columns, const nb::list& leaves, int axes, bool carriers) {
+  // With `raw_bits`, unsigned integers stand for the bits of any type of their width.
+  bool match(const std::vector<Column>& columns, const nb::list& leaves, int axes, bool raw_bits) {
     if (leaves.size() != columns.size() || axes < 0 || axes > 2) return false;
     axes_ = axes;
     pointers_.resize(columns.size());
@@ -72,9 +72,9 @@ class Inputs {
       }
       if (i == 0) std::copy_n(view.dims, axes, lead_);
       if (!std::equal(lead_, lead_ + axes, view.dims)) return false;
-      const bool carried = carriers && view.type.code == dlpack::kUnsigned &&
-                           view.type.bits == wanted.bits * wanted.lanes;
-      if (!converter_.bring_to(carried ? view.type : wanted, view)) return false;
+      const bool is_raw = raw_bits && view.type.code == dlpack::kUnsigned &&
+                          view.type.bits == wanted.bits * wanted.lanes;
+      if (!converter_.bring_to(is_raw ? view.type : wanted, view)) return false;
       pointers_[i] = view.data;
     }
     return true;

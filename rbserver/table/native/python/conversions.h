@@ -9,7 +9,7 @@
 #include <memory>
 #include <vector>
 
-#include "arrays.h"
+#include "python/arrays.h"
 
 namespace rb {
 namespace cast {

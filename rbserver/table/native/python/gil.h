@@ -6,7 +6,7 @@
 #include <exception>
 #include <utility>
 
-#include "os.h"
+#include "platform/os.h"
 
 namespace rb {
 

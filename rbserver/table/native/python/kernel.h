@@ -3,11 +3,11 @@
 
 #include <list>
 
-#include "columns.h"
-#include "fetching.h"
-#include "gil.h"
-#include "mapping.h"
-#include "queueing.h"
+#include "core/queueing.h"
+#include "python/columns.h"
+#include "python/gil.h"
+#include "python/mapping.h"
+#include "window/fetching.h"
 
 namespace rb {
 

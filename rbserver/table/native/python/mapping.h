@@ -2,8 +2,8 @@
 // need one that is aligned.
 #pragma once
 
-#include "arrays.h"
-#include "os.h"
+#include "platform/os.h"
+#include "python/arrays.h"
 
 namespace rb {
 

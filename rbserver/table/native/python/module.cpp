@@ -4,11 +4,11 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "bind_kernel.h"
-#include "bind_reader.h"
-#include "codec.h"
-#include "dealing.h"
-#include "structure.h"
+#include "pick/splitting.h"
+#include "python/bind_kernel.h"
+#include "python/bind_reader.h"
+#include "python/codec.h"
+#include "python/structure.h"
 
 namespace rb {
 namespace {
@@ -98,6 +98,15 @@ void bind_mapping(nb::module_& module) {
   module.attr("HUGE_PAGE") = os::kHugePage;
 }
 
+void bind_results(nb::module_& module) {
+  static PyStructSequence_Field sampled[] = {{"fields", {}}, {"info", {}}, {"rows", {}}, {}};
+  static PyStructSequence_Field written[] = {{"index", {}}, {"row_id", {}}, {}};
+  static PyStructSequence_Desc types[] = {{"rbserver.Sampled", {}, sampled, 3},
+                                          {"rbserver.Written", {}, written, 2}};
+  module.attr("Sampled") = nb::handle(sampled_type = PyStructSequence_NewType(&types[0]));
+  module.attr("Written") = nb::handle(written_type = PyStructSequence_NewType(&types[1]));
+}
+
 void bind_statuses(nb::module_& module) {
   const std::pair<const char*, Status> statuses[] = {
       {"CLOSED", kClosed},          {"FINISHED", kFinished},
@@ -149,6 +158,7 @@ NB_MODULE(_native, module) {
   bind_receipt(module);
   bind_codec(module);
   bind_translation(module);
+  bind_results(module);
   bind_statuses(module);
   bind_reader(module);
   bind_kernel(module);

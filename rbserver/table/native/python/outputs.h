@@ -1,10 +1,30 @@
 // The arrays that a read fills, as Python gets them and as the windows see them.
 #pragma once
 
-#include "columns.h"
-#include "windows.h"
+#include "python/columns.h"
+#include "window/base.h"
 
 namespace rb {
+
+// Named tuples, which cost a tenth of Python's own to make.
+inline PyTypeObject *sampled_type, *written_type;
+
+nb::object named(PyTypeObject* type, const auto&... items) {
+  nb::object made = nb::steal(PyStructSequence_New(type));
+  if (!made) throw nb::python_error();
+  Py_ssize_t place = 0;
+  (PyStructSequence_SetItem(made.ptr(), place++, Py_NewRef(items.ptr())), ...);
+  return made;
+}
+
+// For a string literal.
+inline nb::handle interned(const char* name) {
+  static std::vector<std::pair<const char*, PyObject*>> known;
+  for (const auto& [literal, object] : known) {
+    if (literal == name) return object;
+  }
+  return known.emplace_back(name, PyUnicode_InternFromString(name)).second;
+}
 
 // The places in the schema of the fields that a call is about.
 class Places {
@@ -95,13 +115,16 @@ struct Outputs {
   }
 
   template <class T>
-  void add(const DType& dtype, Shape shape, T*& data) {
-    arrays.append(make_array(as_torch, dtype, shape, {}, data));
+  void add(const char* name, const DType& dtype, Shape shape, T*& data) {
+    info[interned(name)] = make_array(as_torch, dtype, shape, {}, data);
   }
+
+  nb::object result(size_t rows) const { return named(sampled_type, arrays, info, nb::int_(rows)); }
 
   size_t row_cost() const { return sizeof(Slot) + batch.row_bytes; }
 
   nb::list arrays;
+  nb::dict info;
   std::vector<char*> pointers;
   Batch batch;
   bool as_torch;

@@ -6,8 +6,8 @@
 #include <cstdlib>
 #include <new>
 
-#include "dlpack.h"
-#include "layout.h"
+#include "core/layout.h"
+#include "python/dlpack.h"
 
 namespace rb::pool {
 

@@ -1,32 +1,23 @@
 // Python's calls that read rows: each checks its arguments, and makes the arrays that it fills.
 #pragma once
 
-#include "kernel.h"
-#include "outputs.h"
-#include "samplers.h"
+#include "pick/lookup.h"
+#include "python/kernel.h"
+#include "python/outputs.h"
+#include "python/reader.h"
 
 namespace rb::calls {
 
-inline std::unique_lock<Reader::Mutex> lock_with_gil(Reader& reader) {
-  LongWork work(0);
-  return reader.lock([&] { work.begin(); });
-}
-
-// `labelled` outputs have slots and row ids after the fields.
+// `labelled` outputs have slots and row ids in their info.
 inline Outputs make_outputs(Kernel& self, const Places& places, Shape lead, bool labelled,
                             bool as_torch, const Offer& out = {}) {
   Outputs outputs(self.ring, self.columns, places, lead, as_torch, out);
   outputs.batch.from_disk = self.on_disk && self.coldness.cold();
   if (labelled) {
-    outputs.add(self.int64, lead, outputs.batch.slots);
-    outputs.add(self.int64, lead, outputs.batch.ids);
+    outputs.add("index", self.int64, lead, outputs.batch.slots);
+    outputs.add("row_id", self.int64, lead, outputs.batch.ids);
   }
   return outputs;
-}
-
-inline bool pass_is_over(Kernel& self, Reader& reader) {
-  const auto lock = lock_with_gil(reader);
-  return reader.pass.over(self.ring, reader.world_size);
 }
 
 inline nb::object take(Kernel& self, const Reader& reader, const Places& places, i64 count,
@@ -41,64 +32,119 @@ inline nb::object take(Kernel& self, const Reader& reader, const Places& places,
   }
   if (status) return fail(status);
   meter::rows(self.ring, kReaders, count);
-  return outputs.arrays;
+  return outputs.result(count);
 }
 
-// The fields go into the arrays of `given`, which is None or an Offer.
-// Returns the fields at `wanted`, then with `want_info`: slots, row ids, weights (if
-// prioritized), and the window's own (mask and anchor ids, discounts, or which are relabelled).
-// With `one_pass`, the rows filled come last, or the list is empty if the pass was over.
+struct SampleArgs {
+  i64 count;
+  double beta;
+  bool one_pass, paced, want_info, as_torch;
+};
+
+template <class Window, class Kind>
+nb::object sample_with(Kernel& self, Reader& reader, Kind& sampler,
+                       const typename Window::Spec& spec, const Places& places,
+                       const SampleArgs& args, nb::handle given) {
+  using Spec = typename Window::Spec;
+  const auto [count, beta, one_pass, paced, want_info, as_torch] = args;
+  if ((Kind::kByMass && !self.tree()) || !spec.suits(self.ring)) return fail(kMismatch);
+  const i64 dims[] = {count, static_cast<i64>(spec.length)};
+  const Shape each_step(dims, 1 + Spec::kStepAxis), each_draw(dims, 1);
+  Offer out;
+  if (!out.read(given, self.columns, places, each_step, as_torch)) return fail(kMismatch);
+  if (self.queue()) return take(self, reader, places, count, want_info, as_torch, out);
+  if (one_pass && (reader.lock_with_gil() && sampler.pass_is_over(self.ring, reader.pass))) {
+    return named(sampled_type, nb::list(), nb::dict(), nb::int_(0));
+  }
+  if (const Status status = flow::admit_sample(self.ring, paced)) return fail(status);
+
+  Outputs outputs = make_outputs(self, places, each_step, want_info, as_torch, out);
+  Batch& batch = outputs.batch;
+  batch.threads = reader.threads;
+  if (want_info) {
+    if (Kind::kByMass) outputs.add("priority_weight", self.float32, each_draw, batch.masses);
+    Batch::Info* next = batch.infos;
+    spec.describe_info([&]<class T>(const char* name, T, InfoShape shape) {
+      const DType& dtype = sizeof(T) == 1   ? self.boolean
+                           : sizeof(T) == 4 ? self.float32
+                                            : self.int64;
+      next->item_bytes = sizeof(T);
+      outputs.add(name, dtype, shape == kEachStep ? each_step : each_draw, next++->data);
+    });
+  }
+
+  const size_t rows_each = Spec::kStepAxis ? spec.length : 1;
+  size_t filled;
+  Status status;
+  {
+    LongWork work(batch.from_disk || Spec::kWalksFar ? SIZE_MAX
+                                                     : count * rows_each * outputs.row_cost());
+    const i64 disk_reads = self.on_disk ? os::disk_reads() : 0;
+    Call call{self.ring,
+              Kind::kByMass ? self.tree() : nullptr,
+              reader,
+              size_t(count),
+              one_pass,
+              beta,
+              [&work] { work.begin(); },
+              [&work] { work.go_on(); }};
+    status = sample_rows<Window>(call, sampler, spec, batch);
+    filled = call.filled;
+    if (self.on_disk) self.coldness.note(os::disk_reads() != disk_reads);
+    if (!status) flow::count_sample(self.ring, filled * rows_each, paced);
+  }
+  if (status) return fail(status);
+  meter::rows(self.ring, kReaders, filled * rows_each);
+  return outputs.result(filled);
+}
+
+// The fields at `wanted` go into the arrays of `given`, which is None or an Offer. With `one_pass`,
+// only the result's first `rows` are filled.
 inline nb::object sample(Kernel& self, Reader& reader, nb::handle wanted, i64 count, double beta,
                          bool one_pass, bool paced, bool want_info, bool as_torch,
                          nb::handle given) {
   if (const Status status = self.ready()) return fail(status);
-  const bool prioritized = reader.kind == Reader::kPrioritized;
   Places places;
-  if (count < 1 || (prioritized && !self.tree()) || !reader.window.suits(self.ring) ||
-      !places.read(wanted, self.columns.size())) {
+  if (count < 1 || !places.read(wanted, self.columns.size())) return fail(kMismatch);
+  const SampleArgs args{count, beta, one_pass, paced, want_info, as_torch};
+  const auto with = [&]<class Window>(auto& sampler, const Planned<Window>& window) {
+    return sample_with<Window>(self, reader, sampler, window.spec, places, args, given);
+  };
+  return std::visit(with, reader.sampler, reader.window);
+}
+
+// The fields at `wanted` of the rows with these ids, and "valid".
+inline nb::object get(Kernel& self, nb::handle ids, nb::handle wanted, bool as_torch) {
+  if (const Status status = self.ready()) return fail(status);
+  View view;
+  Places places;
+  if (!view_ids(ids, view) || view.ndim > 2 || !places.read(wanted, self.columns.size()))
     return fail(kMismatch);
-  }
-  const WindowSpec& window = reader.window;
-  const bool slices = window.kind == WindowSpec::kSlice;
-  const i64 dims[] = {count, static_cast<i64>(window.length)};
-  const Shape each_row(dims, slices ? 2 : 1), each_draw(dims, 1);
-  Offer out;
-  if (!out.read(given, self.columns, places, each_row, as_torch)) return fail(kMismatch);
-  if (self.queue()) return take(self, reader, places, count, want_info, as_torch, out);
-  if (one_pass && pass_is_over(self, reader)) return nb::list();
-  if (const Status status = flow::admit_sample(self.ring, paced)) return fail(status);
-
-  Outputs outputs = make_outputs(self, places, each_row, want_info, as_torch, out);
-  outputs.batch.threads = reader.threads;
-  if (want_info && prioritized) outputs.add(self.float32, each_draw, outputs.batch.masses);
-  if (want_info && slices) {
-    outputs.add(self.boolean, each_row, outputs.batch.mask);
-    outputs.add(self.int64, each_draw, outputs.batch.anchor_ids);
-  }
-  if (want_info && window.kind == WindowSpec::kNStep) {
-    outputs.add(self.float32, each_draw, outputs.batch.discounts);
-  }
-  const bool hindsight = window.kind == WindowSpec::kHindsight;  // An episode may be long.
-  if (want_info && hindsight) outputs.add(self.boolean, each_draw, outputs.batch.relabelled);
-
-  Request request{static_cast<size_t>(count), one_pass, {}};
-  const size_t rows_each = slices ? window.length : 1;
-  Status status;
+  meter::call(self.ring);
+  const i64* first = reinterpret_cast<const i64*>(view.data);
+  const std::vector<i64> copied(first, first + view.elements);
+  std::vector<i64> slots(copied.size()), found(copied.size());
+  Outputs outputs = make_outputs(self, places, view.shape(), false, as_torch);
+  outputs.batch.slots = slots.data(), outputs.batch.ids = found.data();
+  bool* valid;
+  outputs.add("valid", self.boolean, view.shape(), valid);
   {
-    LongWork work(outputs.batch.from_disk || hindsight ? SIZE_MAX
-                                                       : count * rows_each * outputs.row_cost());
-    const i64 disk_reads = self.on_disk ? os::disk_reads() : 0;
-    request.before_long_work = [&work] { work.begin(); };
-    request.go_on = [&work] { work.go_on(); };
-    status = sample_rows(self.ring, prioritized ? self.tree() : nullptr, reader, outputs.batch,
-                         request, beta);
-    if (self.on_disk) self.coldness.note(os::disk_reads() != disk_reads);
-    if (!status) flow::count_sample(self.ring, request.filled * rows_each, paced);
+    LongWork work(copied.size() * outputs.row_cost());
+    read_ids(self.ring, copied, outputs.batch, valid, [&] { work.go_on(); });
   }
-  if (status) return fail(status);
-  meter::rows(self.ring, kReaders, request.filled * rows_each);
-  if (one_pass) outputs.arrays.append(request.filled);
-  return outputs.arrays;
+  return outputs.result(copied.size());
+}
+
+inline nb::object masses(Kernel& self, nb::handle targets, bool by_slot) {
+  if (const Status status = self.ready()) return fail(status);
+  View view;
+  if (!self.tree() || !view_ids(targets, view)) return fail(kMismatch);
+  float* out;
+  nb::object result = make_array(false, self.float32, view.shape(), {}, out);
+  for (const i64 target : std::span(reinterpret_cast<const i64*>(view.data), view.elements)) {
+    *out++ = mass_of(self.ring, *self.tree(), target, by_slot);
+  }
+  return result;
 }
 
 // Returns the fields of the rows in `slots`, or (status, the slot that holds no whole row).
@@ -126,7 +172,7 @@ inline nb::object read(Kernel& self, nb::handle slots, bool as_torch) {
   return nb::make_tuple(fail(busy ? kContended : kNoSuchRow), slot);
 }
 
-// Returns the fields, the slot and the row id of the newest row, or None.
+// Returns the newest row, or None.
 inline nb::object latest(Kernel& self, i64 newer_than, bool as_torch) {
   if (const Status status = self.ready()) return fail(status);
   meter::call(self.ring);
@@ -137,7 +183,7 @@ inline nb::object latest(Kernel& self, i64 newer_than, bool as_torch) {
     const LongWork work(self.row_cost());
     found = read_latest(self.ring, newer_than, outputs.batch);
   }
-  return found ? nb::object(outputs.arrays) : nb::none();
+  return found ? outputs.result(1) : nb::none();
 }
 
 }  // namespace rb::calls

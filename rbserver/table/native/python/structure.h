@@ -5,7 +5,7 @@
 
 #include <vector>
 
-#include "gil.h"
+#include "python/gil.h"
 
 namespace rb {
 

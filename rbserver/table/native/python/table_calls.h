@@ -1,8 +1,8 @@
 // Python's calls on a table as a whole: clearing, saving, loading and checking it.
 #pragma once
 
-#include "kernel.h"
-#include "records.h"
+#include "core/records.h"
+#include "python/kernel.h"
 
 namespace rb::calls {
 

@@ -4,9 +4,9 @@
 #include <functional>
 #include <numeric>
 
-#include "kernel.h"
-#include "outputs.h"
-#include "update.h"
+#include "core/update.h"
+#include "python/kernel.h"
+#include "python/outputs.h"
 
 namespace rb::calls {
 
@@ -70,15 +70,14 @@ inline Status read_targets(Kernel& self, const View& view, bool by_slot, std::ve
   return kOk;
 }
 
-// The leaves' batch axes are [env] if `env_axis`, then [step] if `step_axis`. Returns
-// [slots] or, with `want_ids`, [slots, row ids].
+// The leaves' batch axes are [env] if `env_axis`, then [step] if `step_axis`.
 inline nb::object write(Kernel& self, const nb::list& leaves, bool env_axis, bool step_axis,
-                        bool carriers, Streams* streams, HeldReceipt* receipt, nb::handle env_ids,
+                        bool raw_bits, Streams* streams, HeldReceipt* receipt, nb::handle env_ids,
                         nb::handle priority, bool paced, bool want_ids, bool as_torch) {
   if (const Status status = self.ready()) return fail(status);
   Inputs inputs;
   if (self.queue() && !receipt) return fail(kMismatch);
-  if (!inputs.match(self.columns, leaves, env_axis + step_axis, carriers)) return fail(kMismatch);
+  if (!inputs.match(self.columns, leaves, env_axis + step_axis, raw_bits)) return fail(kMismatch);
   const Shape lead = inputs.lead();
   const size_t envs = env_axis ? lead.front() : 1, steps = step_axis ? lead.back() : 1;
 
@@ -114,9 +113,9 @@ inline nb::object write(Kernel& self, const nb::list& leaves, bool env_axis, boo
               receipt ? receipt->number : 0,
               nullptr,
               nullptr};
-  nb::list result;
-  result.append(make_array(as_torch, self.int64, lead, {}, write.slots));
-  if (want_ids) result.append(make_array(as_torch, self.int64, lead, {}, write.ids));
+  const nb::object slots = make_array(as_torch, self.int64, lead, {}, write.slots);
+  const nb::object ids =
+      want_ids ? make_array(as_torch, self.int64, lead, {}, write.ids) : nb::none();
   Status status;
   {
     const LongWork work(envs * steps * self.row_cost());
@@ -127,7 +126,7 @@ inline nb::object write(Kernel& self, const nb::list& leaves, bool env_axis, boo
   meter::rows(self.ring, kWriters, envs * steps);
   if (write.masses) self.tree()->note_priority(std::ranges::max(priorities.values));
   if (write.streams && env_ids.is_none()) streams->unnamed_envs = envs;
-  return result;
+  return named(written_type, slots, ids);
 }
 
 inline int update_priority(Kernel& self, nb::handle targets, bool by_slot, nb::handle priority) {
@@ -148,7 +147,7 @@ inline int update_priority(Kernel& self, nb::handle targets, bool by_slot, nb::h
 
 // The leaves are for the fields at `wanted`, and lead with the shape of `targets`.
 inline int update(Kernel& self, nb::handle targets, bool by_slot, nb::handle wanted,
-                  const nb::list& leaves, bool carriers) {
+                  const nb::list& leaves, bool raw_bits) {
   if (const Status status = self.ready()) return status;
   View view;
   Places places;
@@ -159,11 +158,11 @@ inline int update(Kernel& self, nb::handle targets, bool by_slot, nb::handle wan
   size_t bytes = sizeof(Slot);
   for (size_t i = 0; i < places.size(); ++i) {
     columns.push_back(self.columns[places[i]]);
-    if (fields.emplace_back(self.ring.fields[places[i]]).frames) return kMismatch;
+    if (!fields.emplace_back(self.ring.fields[places[i]]).in_row()) return kMismatch;
     bytes += fields.back().bytes;
   }
   Inputs inputs;
-  if (!inputs.match(columns, leaves, view.ndim, carriers) ||
+  if (!inputs.match(columns, leaves, view.ndim, raw_bits) ||
       !std::ranges::equal(inputs.lead(), view.shape())) {
     return kMismatch;
   }

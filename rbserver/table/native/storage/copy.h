@@ -7,7 +7,7 @@
 #include <emmintrin.h>
 #endif
 
-#include "frames.h"
+#include "storage/frames.h"
 
 namespace rb {
 
@@ -56,6 +56,13 @@ inline const char* frame_of(const Field& field, const char* row, size_t index) {
   i64 id;
   std::memcpy(&id, row + field.offset + index * sizeof id, sizeof id);
   return field.frames->frame(id);
+}
+
+// Calls `found(start, bytes)` for whatever a field keeps outside its row.
+inline void each_part_elsewhere(const Field& field, const char* row, auto found) {
+  for (size_t index = 0; field.frames && index < field.stack; ++index) {
+    found(frame_of(field, row, index), field.frames->bytes);
+  }
 }
 
 inline void gather_frames(const Field& field, const char* row, char* __restrict to) {

@@ -8,7 +8,7 @@
 #include <cstring>
 #include <memory>
 
-#include "ring.h"
+#include "core/ring.h"
 
 namespace rb {
 

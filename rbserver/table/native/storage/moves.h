@@ -4,7 +4,7 @@
 
 #include <cstring>
 
-#include "ring.h"
+#include "core/ring.h"
 
 namespace rb {
 

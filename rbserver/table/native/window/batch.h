@@ -3,7 +3,7 @@
 
 #include <concepts>
 
-#include "ring.h"
+#include "core/ring.h"
 
 namespace rb {
 
@@ -14,10 +14,16 @@ struct Batch {
   i64* slots = nullptr;
   i64* ids = nullptr;
   float* masses = nullptr;  // Of the drawn rows.
-  bool* mask = nullptr;
-  i64* anchor_ids = nullptr;
-  float* discounts = nullptr;
-  bool* relabelled = nullptr;
+
+  // The window's own arrays, which are there if `ids` is.
+  struct Info {
+    char* data;
+    size_t item_bytes;
+  } infos[2] = {};
+  template <class T>
+  T* info(size_t number) const {
+    return reinterpret_cast<T*>(infos[number].data);
+  }
 
   size_t threads = 1;      // That may fill it.
   bool from_disk = false;  // Its rows are probably not in memory.

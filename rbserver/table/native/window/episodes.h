@@ -4,7 +4,7 @@
 #include <cstring>
 #include <optional>
 
-#include "batch.h"
+#include "window/batch.h"
 
 namespace rb {
 

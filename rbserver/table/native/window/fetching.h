@@ -1,8 +1,8 @@
 // Reading many draws at once: asking the disk for all their pages, and copying on several threads.
 #pragma once
 
-#include "crew.h"
-#include "windows.h"
+#include "platform/thread_pool.h"
+#include "window/base.h"
 
 namespace rb {
 
@@ -27,12 +27,13 @@ class PageHints {
 };
 
 // Links and frame ids are followed unchecked: a wrong one only wastes a read.
-inline void read_ahead(const Ring& ring, const WindowSpec& window, const Batch& batch,
-                       std::span<const Draw> draws) {
+template <class Spec>
+void read_ahead(const Ring& ring, const WindowSpec& window, const Batch& batch,
+                std::span<const Draw> draws) {
   PageHints hints;
   std::vector<u64> slots;
   for (const Draw& draw : draws) {
-    if (window.kind != WindowSpec::kRow) hints.add(&ring.links[draw.slot], sizeof(Links));
+    if (Spec::kLinked) hints.add(&ring.links[draw.slot], sizeof(Links));
   }
   hints.flush();
   for (const Draw& draw : draws) {
@@ -53,10 +54,8 @@ inline void read_ahead(const Ring& ring, const WindowSpec& window, const Batch& 
   hints.flush();
   for (const u64 slot : slots) {
     for (size_t i = 0; i < ring.fields.size(); ++i) {
-      const Field& field = ring.fields[i];
-      for (size_t index = 0; field.frames && batch.columns[i] && index < field.stack; ++index) {
-        hints.add(frame_of(field, ring.row(slot), index), field.frames->bytes);
-      }
+      const auto hint = [&](const char* start, size_t bytes) { hints.add(start, bytes); };
+      if (batch.columns[i]) each_part_elsewhere(ring.fields[i], ring.row(slot), hint);
     }
   }
 }
@@ -82,8 +81,8 @@ inline void move_row(const Ring& ring, const Batch& batch, size_t from, size_t t
   }
   if (batch.ids) batch.slots[to] = batch.slots[from], batch.ids[to] = batch.ids[from];
   if (batch.masses) batch.masses[to] = batch.masses[from];
-  if (batch.discounts) batch.discounts[to] = batch.discounts[from];
-  if (batch.relabelled) batch.relabelled[to] = batch.relabelled[from];
+  for (const auto& [data, bytes] : batch.infos)
+    std::copy_n(data + from * bytes, bytes, data + to * bytes);
 }
 
 // As `window.read`, with the same result. Each thread fills the places that its draws would have if
@@ -91,9 +90,9 @@ inline void move_row(const Ring& ring, const Batch& batch, size_t from, size_t t
 template <class Window>
 size_t fetch(const Ring& ring, Window& window, std::span<Draw> draws, size_t place) {
   const Batch& batch = window.batch();
-  if (batch.from_disk) read_ahead(ring, window.spec(), batch, draws);
+  if (batch.from_disk) read_ahead<typename Window::Spec>(ring, window.spec(), batch, draws);
   const size_t threads = threads_for(batch, draws.size());
-  if (threads == 1 || window.spec().kind == WindowSpec::kSlice) return window.read(draws, place);
+  if (threads == 1 || Window::Spec::kStepAxis) return window.read(draws, place);
 
   const auto missing = [&](const Draw& draw) { return !window.present(draw); };
   draws = draws.first(std::remove_if(draws.begin(), draws.end(), missing) - draws.begin());
@@ -103,7 +102,7 @@ size_t fetch(const Ring& ring, Window& window, std::span<Draw> draws, size_t pla
   std::vector<Window> parts(tasks, window);
   for (Window& part : parts) part.forget_counts();
   std::vector<size_t> ends(tasks);
-  Crew::run(tasks, threads, [&](size_t task) {
+  ThreadPool::run(tasks, threads, [&](size_t task) {
     const size_t first = task * each;
     ends[task] =
         parts[task].read(draws.subspan(first, std::min(each, draws.size() - first)), place + first);

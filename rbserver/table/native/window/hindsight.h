@@ -1,15 +1,49 @@
 // The window of hindsight experience replay.
 #pragma once
 
-#include "random.h"
-#include "windows.h"
+#include "core/random.h"
+#include "window/base.h"
+#include "window/shortcuts.h"
 
 namespace rb {
+
+struct HindsightSpec : WindowSpec {
+  static constexpr char kName[] = "hindsight";
+  static constexpr bool kWalksFar = true;
+  using Args = std::tuple<EpisodeArgs, double, bool, std::vector<i64>, u64>;
+
+  explicit HindsightSpec(const Args& args)
+      : WindowSpec(1, get<0>(args)),
+        ratio(get<1>(args)),
+        final_step(get<2>(args)),
+        achieved(get<3>(args)),
+        shortcuts(std::make_shared<Shortcuts>(get<4>(args))) {}
+
+  bool suits(const Ring& ring) const {
+    const auto& fields = ring.fields;
+    bool suited =
+        WindowSpec::suits(ring) && achieved.size() == fields.size() && ratio >= 0 && ratio <= 1;
+    for (size_t i = 0; suited && i < fields.size(); ++i) {
+      suited = achieved[i] < 0 ||
+               (achieved[i] < std::ssize(fields) && fields[achieved[i]].bytes == fields[i].bytes);
+    }
+    return suited;
+  }
+
+  void describe_info(auto add) const { add("hindsight", bool{}, kEachDraw); }
+
+  double ratio;
+  bool final_step;
+  std::vector<i64> achieved;  // For each field: the one that replaces it, or -1 if it is no goal.
+  std::shared_ptr<Shortcuts> shortcuts;
+};
 
 // The drawn row. At a share of the batch's places, its goals are what a later step achieved.
 class HindsightWindow : public WindowBase {
  public:
-  using WindowBase::WindowBase;
+  using Spec = HindsightSpec;
+  HindsightWindow(const Ring& ring, const Tree* tree, const Spec& spec, const Batch& batch)
+      : WindowBase(ring, tree, spec, batch), spec_(spec) {}
 
   size_t read(std::span<const Draw> draws, size_t place) {
     return read_each(draws, place, [&](const Step& anchor, size_t at) { return copy(anchor, at); });
@@ -82,11 +116,12 @@ class HindsightWindow : public WindowBase {
     }
     if (!all_unchanged(both, 2)) return false;
     label(both, 1, place);
-    if (batch_.relabelled) batch_.relabelled[place] = relabelled;
+    if (batch_.ids) batch_.info<bool>(0)[place] = relabelled;
     return true;
   }
 
   std::vector<Mark> trail_;
+  const Spec& spec_;
 };
 
 }  // namespace rb

@@ -3,7 +3,7 @@
 
 #include <memory>
 
-#include "random.h"
+#include "core/random.h"
 
 namespace rb {
 

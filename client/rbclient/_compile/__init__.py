@@ -1,0 +1,30 @@
+"""Everything that knows about torch.compile. Only this file may be imported before torch is."""
+
+import functools
+import importlib
+import inspect
+import sys
+
+from rbclient._handle import tokens
+from rbclient._handle.base import HandleBase
+from rbclient._handle.handle import Handle
+from rbclient._handle.reading import BatchReader
+from rbclient._handle.updating import Updater
+from rbclient._handle.writing import RowWriter
+from rbclient._rows.forms import Form
+from rbclient._torch import detect, shortcuts
+
+
+@functools.cache
+def _join_torch() -> None:
+    """Where dynamo gives up on a frame, it still compiles the frames that it calls, which would
+    trace the eager code piecemeal. And an exported program may ask for the ops."""
+    for kind in (HandleBase, Handle, BatchReader, Form, RowWriter, Updater):
+        for name, method in list(vars(kind).items()):
+            if inspect.isfunction(method):
+                setattr(kind, name, shortcuts.never_traced(method))
+    if sys.modules["torch"].__version__ >= detect.OLDEST_TORCH:
+        importlib.import_module("rbclient._compile.ops")
+
+
+tokens.once_torch_is_loaded(_join_torch)

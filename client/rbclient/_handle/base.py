@@ -1,0 +1,113 @@
+"""The part of a handle that its reader, writer and updater work on."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from rbclient._handle import tokens
+from rbclient._rows import arrays, devices
+from rbclient._rows.forms import Form
+from rbclient._torch import recomputing
+from rbclient.options import DEFAULT, WAIT_S, Options, Timeout
+from rbserver import values
+from rbserver.errors import ArgumentError
+from rbserver.table.interface import Table
+from rbserver.table.plans import Arrays, Places, info_of
+from rbserver.table.schema import BatchShapes, Path, Schema
+
+
+class HandleBase:
+    """Their methods take it as an argument, so that they form no cycle with it."""
+
+    def __init__(self, table: Table, options: Options, *, served: bool) -> None:
+        options.check_kind(table.header)
+        options.around.check_capacity(table.header.capacity)
+        self.picker = options.picker(table)
+        self.picker.check_priorities(table.header.priorities)
+        self.table = table
+        self.options = options
+        self.served = served
+        self.sharded = not hasattr(table, "identity")  # Only a whole table has one.
+        self.lifts: list[object] = []  # One for each `unthrottled` block that is open.
+        self.form: Form | None = None
+
+        # The plain attributes that traced code reads.
+        self.key = ""  # The form's, once the schema is known.
+        self.varying: tuple[Path, ...] = ()  # Its text and ragged entries.
+        self.batch_shapes: BatchShapes = ()
+        self.token: Any = None  # The tensor that names it to the ops, once torch is loaded.
+        self.batch_size = options.batch_size
+        self.numpy = options.output == "numpy"
+        self.transform = options.transform
+        self.pipelined = options.pipeline
+        self.axes = (options.axes(False), options.axes(True))
+        #: The batch axes of each kind of write, if it returns tensors.
+        self.dense_add, self.dense_extend = (
+            None if self.numpy or self.pipelined else sum(own) for own in self.axes
+        )
+
+        self.linked = options.layout is not None
+        self.write_timeout = WAIT_S if options.timeout is DEFAULT else options.timeout
+        # Alone in one process, nobody else is likely to bring the rows, or to take them.
+        self.read_timeout = self.write_timeout if served or options.timeout is not DEFAULT else 0
+        if table.header.on_full:
+            self.write_timeout = self.read_timeout
+
+        self.loaded = False  # Whether `load_libraries` has set these.
+        self.tensordict: type | None = None
+        self.as_torch = False  # Whether the kernels make tensors themselves.
+        self.guard: Callable[[], None] | None = None
+        self.autograd: Any = None
+        self.note_filled: Any = None  # Tells autograd of tensors that a kernel has written.
+        self.device = devices.resolved(options.device)
+
+    def find_form(self) -> Form | None:
+        if self.form is None and (schema := self.table.schema()):
+            self._set_form(schema)
+        return self.form
+
+    def _set_form(self, schema: Schema) -> Form:
+        options = self.options
+        self.form = Form(
+            schema,
+            options.output,
+            options.around.added_axes,
+            info_of(self.picker, options.around.plan_type),
+            self.device,
+        )
+        self.key, self.varying = self.form.key, tuple(schema.varying)
+        self.batch_shapes = schema.batch_shapes
+        return self.form
+
+    def fix_form(self, schema: Schema) -> Form:
+        if self.form is None and self.options.window:
+            self.options.window.plan_for(schema)  # Refuse while the rows can still change.
+        return self.form or self._set_form(self.table.fix_schema(schema))
+
+    def read_wait(self, timeout: Timeout) -> float:
+        return self.read_timeout if timeout is DEFAULT else values.seconds(timeout)
+
+    def wait_for_form(self, timeout: Timeout) -> Form:
+        wait = self.read_wait(timeout)
+        return self.form or self._set_form(self.table.wait_for_schema(wait))
+
+    def load_libraries(self) -> None:
+        self.as_torch = not self.numpy and arrays.kernels_use_torch()
+        self.guard = devices.capture_guard()
+        if not self.numpy:
+            self.autograd = recomputing.autograd()
+            self.note_filled = arrays.torch().autograd.graph.increment_version
+        tokens.register_waiting()
+        if library := sys.modules.get("tensordict"):
+            self.tensordict = library.TensorDict
+        self.loaded = True
+
+    def checked_batch_size(self, batch_size: object) -> int:
+        count = self.batch_size if batch_size is None else values.whole("batch_size", batch_size, 1)
+        if count is None:
+            raise ArgumentError("No batch size is set. Pass one, or give the handle batch_size=.")
+        return count
+
+    def on_host(self, results: Arrays, places: Places | None = None) -> Arrays:
+        assert self.form
+        return results if self.as_torch or self.numpy else self.form.to_tensors(results, places)

@@ -1,0 +1,1 @@
+"""Between users' trees and flat arrays."""

@@ -1,0 +1,1 @@
+"""What every layer may need to know of torch, without importing it."""

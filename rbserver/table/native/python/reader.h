@@ -1,0 +1,42 @@
+// Every kind of sampler and window, and one handle's choice of them.
+#pragma once
+
+#include <variant>
+
+#include "pick/passes.h"
+#include "pick/prioritized.h"
+#include "pick/uniform.h"
+#include "python/own_sampler.h"
+#include "window/hindsight.h"
+#include "window/nstep.h"
+#include "window/row.h"
+#include "window/slice.h"
+
+namespace rb {
+
+using AnySampler = std::variant<UniformSampler, PrioritizedSampler, PassSampler, OwnSampler>;
+
+template <class Kind>
+struct Planned {
+  using Window = Kind;
+  using Args = typename Kind::Spec::Args;
+  static constexpr const char* kName = Kind::Spec::kName;
+
+  explicit Planned(const Args& args = {}) : spec(args) {}
+  typename Kind::Spec spec;
+};
+
+using AnyWindow = std::variant<Planned<RowWindow>, Planned<SliceWindow>, Planned<NStepWindow>,
+                               Planned<HindsightWindow>>;
+
+struct Reader : Progress {
+  AnySampler sampler;
+  AnyWindow window;
+
+  std::unique_lock<Mutex> lock_with_gil() {
+    LongWork work(0);
+    return lock([&] { work.begin(); });
+  }
+};
+
+}  // namespace rb

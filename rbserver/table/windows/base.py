@@ -1,0 +1,87 @@
+"""What a window is to the tables, and the marks that episodes end by."""
+
+from dataclasses import astuple, dataclass
+from typing import Any, ClassVar, NamedTuple, Self
+
+from rbserver import values
+from rbserver.table.dtypes import DTYPES
+from rbserver.table.fields import field_bytes
+from rbserver.table.info import Info
+from rbserver.table.schema import Schema
+
+_MAX_ENDS = 64
+
+
+@dataclass(frozen=True)
+class WindowPlan:
+    """This one reads the drawn row alone."""
+
+    kernel_name: ClassVar[str] = "row"
+    wire_item: ClassVar[int | None] = None  # In a message's `reading`.
+    added_info: ClassVar[tuple[Info, ...]] = ()
+    walks_far: ClassVar[bool] = False  # Whether a draw may visit any number of rows.
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The axes that it adds after the batch's."""
+        return ()
+
+    @property
+    def steps(self) -> int:
+        """The most rows that one draw copies from."""
+        return 1
+
+    def kernel_args(self, schema: Schema, stored: Schema, capacity: int) -> tuple[Any, ...]:
+        """`stored` is the schema as the slots hold it."""
+        return ()
+
+    def to_wire(self) -> Any:
+        return astuple(self)
+
+    @classmethod
+    def from_wire(cls, data: Any, schema: Schema) -> Self:
+        """Raises a TypeError or a ValueError for data that is malformed."""
+        return cls()
+
+    def why_empty(self, longest_run: int) -> str | None:
+        """Why a table that has rows may give none, and the next step."""
+        return None
+
+
+def checked_place(given: object, schema: Schema) -> int:
+    return values.whole("A field's place", given, 0, len(schema.fields) - 1)
+
+
+def checked_flag(given: object, schema: Schema) -> int | None:
+    if given is None:
+        return None
+    field = schema.fields[place := checked_place(given, schema)]
+    if not field_bytes(field) == DTYPES[field.dtype].itemsize <= 8:
+        raise ValueError("an episode's mark is one number")
+    return place
+
+
+def scalar(place: int | None, stored: Schema, flag: bool = True) -> tuple[int, int, int]:
+    """A field of one number as the kernels read it: its offset, its size and a mask."""
+    if place is None:
+        return 0, 0, 0
+    dtype = stored.fields[place].dtype
+    size, signed_zero = DTYPES[dtype].itemsize, flag and "float" in dtype
+    return stored.offsets[place], size, (1 << (8 * size - signed_zero)) - 1
+
+
+class Episodes(NamedTuple):
+    ends: tuple[int, ...]
+    trajectory: int | None = None
+
+    def kernel_args(self, stored: Schema) -> tuple[Any, Any]:
+        ends = [scalar(place, stored) for place in self.ends]
+        return ends, scalar(self.trajectory, stored, flag=False)
+
+    @classmethod
+    def from_wire(cls, data: Any, schema: Schema) -> Self:
+        ends, trajectory = data
+        if len(ends) > _MAX_ENDS:
+            raise ValueError("too many marks")
+        places = tuple(checked_place(checked_flag(end, schema), schema) for end in ends)
+        return cls(places, checked_flag(trajectory, schema))

@@ -1,0 +1,34 @@
+from dataclasses import dataclass
+from typing import Any, Self
+
+from rbserver import values
+from rbserver.table.info import Info
+from rbserver.table.schema import Schema
+from rbserver.table.windows.base import Episodes, WindowPlan, checked_place
+
+
+@dataclass(frozen=True)
+class HindsightPlan(WindowPlan):
+    ratio: float
+    final: bool
+    episodes: Episodes
+    goals: tuple[tuple[int, int], ...]  # A goal's place, and that of the field that replaces it.
+
+    kernel_name = "hindsight"
+    wire_item = 5
+    added_info = (Info("hindsight", "bool"),)
+    walks_far = True
+
+    def kernel_args(self, schema: Schema, stored: Schema, capacity: int) -> tuple[Any, ...]:
+        goals = dict(self.goals)
+        achieved = [goals.get(place, -1) for place in range(len(schema.fields))]
+        return self.episodes.kernel_args(stored), self.ratio, self.final, achieved, capacity
+
+    @classmethod
+    def from_wire(cls, data: Any, schema: Schema) -> Self:
+        ratio, final, marks, pairs = data
+        goals = tuple((checked_place(a, schema), checked_place(b, schema)) for a, b in pairs)
+        if any(schema.fields[goal] != schema.fields[achieved] for goal, achieved in goals):
+            raise ValueError("a goal is unlike the achieved one")
+        ratio = values.real("ratio", ratio, 1.0)
+        return cls(ratio, bool(final), Episodes.from_wire(marks, schema), goals)
