@@ -35,7 +35,7 @@ class Connections:
 
     def __init__(self, channel: "zmq.Socket[Any]", most: int) -> None:
         self._channel = channel
-        place = f"inproc://wires-{id(self)}"
+        place = f"inproc://connections-{id(self)}"
         channel.monitor(place, zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED)
         self.events = channel.context.socket(zmq.PAIR)
         self.events.rcvhwm = 0  # Or ZeroMQ would stop for good once too many were unread.
@@ -53,10 +53,10 @@ class Connections:
         self._channel.disable_monitor()  # Or ZeroMQ would wait to deliver its next event.
         self.events.close(0)
 
-    def keep(self, wire: Connection) -> None:
-        if wire in self._on_trial:
-            del self._on_trial[wire]
-            self._kept.add(wire)
+    def keep(self, connection: Connection) -> None:
+        if connection in self._on_trial:
+            del self._on_trial[connection]
+            self._kept.add(connection)
 
     def catch_up(self) -> None:
         while self.events.poll(0):
@@ -66,8 +66,8 @@ class Connections:
                 self._on_trial.pop(ended, None)
                 self._kept.discard(ended)
             if event == zmq.EVENT_ACCEPTED:
-                self.open[fd] = wire = Connection(fd, time.monotonic())
-                self._on_trial[wire] = None
+                self.open[fd] = connection = Connection(fd, time.monotonic())
+                self._on_trial[connection] = None
 
     def closed(self) -> list[Connection]:
         """The connections that have ended since the last call. This also keeps to the limit."""
@@ -79,27 +79,29 @@ class Connections:
 
     def cut_idle(self) -> None:
         now = time.monotonic()
-        for wire in [wire for wire in self._on_trial if now - wire.heard > IDLE_S]:
-            self.cut(wire)
+        for connection in [
+            connection for connection in self._on_trial if now - connection.heard > IDLE_S
+        ]:
+            self.cut(connection)
 
-    def cut(self, wire: Connection) -> None:
-        self._on_trial.pop(wire, None)
-        with contextlib.suppress(OSError), self.borrowed(wire) as connection:
-            connection.shutdown(socket.SHUT_RDWR)
+    def cut(self, connection: Connection) -> None:
+        self._on_trial.pop(connection, None)
+        with contextlib.suppress(OSError), self.borrowed(connection) as opened:
+            opened.shutdown(socket.SHUT_RDWR)
 
     @contextlib.contextmanager
-    def borrowed(self, wire: Connection) -> Iterator[socket.socket]:
+    def borrowed(self, connection: Connection) -> Iterator[socket.socket]:
         """ZeroMQ reports a connection's end before it closes the descriptor. So if there is no
         news after it is duplicated, the duplicate is of that connection."""
-        os.dup2(wire.fd, self._spare, inheritable=False)
+        os.dup2(connection.fd, self._spare, inheritable=False)
         try:
             self.catch_up()
-            if self.open.get(wire.fd) is not wire:
+            if self.open.get(connection.fd) is not connection:
                 raise ConnectionError
-            connection = socket.socket(fileno=self._spare)
+            opened = socket.socket(fileno=self._spare)
             try:
-                yield connection
+                yield opened
             finally:
-                connection.detach()
+                opened.detach()
         finally:
             os.dup2(self.events.fileno(), self._spare, inheritable=False)  # Anything else will do.

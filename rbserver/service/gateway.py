@@ -24,7 +24,7 @@ from rbserver.service.config import Config
 from rbserver.service.hosting import Hosted
 from rbserver.service.listener import Listener
 from rbserver.service.session import Answer, Call, Later
-from rbserver.service.sessions import Peer, Seat, Seats
+from rbserver.service.sessions import Client, Peer, Sessions
 from rbserver.table import _native, system
 from rbserver.table.attachment import GONE
 from rbserver.wire import messages, payloads
@@ -52,30 +52,37 @@ class Gateway:
         self._listener = Listener(context, config.tcp, most)
         self.endpoint = self._listener.endpoint
         self._peers: dict[bytes, Peer] = {}
-        self._seats = Seats(hosted.stores, self._max_message)
+        self._clients = Sessions(hosted.stores, self._max_message)
         self._threads = ThreadPoolExecutor(_native.MAX_CLIENTS * len(hosted.stores) + 1)
-        self._results: collections.deque[tuple[Seat, Peer, Call, Answer]] = collections.deque()
-        self._bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self._results: collections.deque[tuple[Client, Peer, Call, Answer]] = collections.deque()
+        self._wakeup = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._stopping = False
 
     def stop(self) -> None:
         self._stopping = True
-        os.eventfd_write(self._bell, 1)
+        os.eventfd_write(self._wakeup, 1)
 
     def run(self) -> None:
         listener, poller = self._listener, zmq.Poller()
-        for source in (listener.channel, listener.requests, listener.wires.events, self._bell):
+        for source in (
+            listener.channel,
+            listener.requests,
+            listener.connections.events,
+            self._wakeup,
+        ):
             poller.register(source, zmq.POLLIN)
         next_tick = 0.0
         try:
             while not self._stopping:
-                timeout_ms = int(_TICK_S * 1000) if listener.wires.open or self._seats else None
+                timeout_ms = (
+                    int(_TICK_S * 1000) if listener.connections.open or self._clients else None
+                )
                 for source, _ in poller.poll(timeout_ms):
                     if source is listener.channel:
                         self._receive()
                     elif source is listener.requests:
                         listener.admit()
-                    elif source is listener.wires.events:
+                    elif source is listener.connections.events:
                         self._forget_closed()
                     else:
                         self._collect()
@@ -86,15 +93,15 @@ class Gateway:
             self._wind_up()
 
     def _wind_up(self) -> None:
-        for seat in self._seats:
-            seat.detach()
+        for remote in self._clients:
+            remote.detach()
         self._threads.shutdown()
         for _, peer, call, answer in self._results:
             if "error" not in answer.message:
                 self._reply(peer, call, answer)
-        for seat in self._seats:
-            if seat.session.table:  # Opened meanwhile.
-                seat.session.table.detach()
+        for remote in self._clients:
+            if remote.session.table:  # Opened meanwhile.
+                remote.session.table.detach()
         for peer in list(self._peers.values()) if self._deletes_tables else ():
             self._send(peer, Answer(messages.refusal(Closed(GONE))))
         if self._peers:
@@ -114,16 +121,18 @@ class Gateway:
                 if len(frames) <= messages.MAX_FRAMES:
                     frames.append(frame.buffer)
             if peer := self._peers.get(route) or self._meet(route, header):
-                peer.wire.delivered = True
+                peer.connection.delivered = True
                 self._handle(peer, header, frames)
 
     def _meet(self, route: bytes, frame: zmq.Frame) -> Peer | None:
-        wire = self._listener.wire_of(frame)
+        connection = self._listener.connection_of(frame)
         self._forget_closed()
-        if wire is None or wire is not self._listener.wires.open.get(wire.fd):
+        if connection is None or connection is not self._listener.connections.open.get(
+            connection.fd
+        ):
             return None
-        wire.routes.append(route)
-        return self._peers.setdefault(route, Peer(route, wire))
+        connection.routes.append(route)
+        return self._peers.setdefault(route, Peer(route, connection))
 
     def _handle(self, peer: Peer, header: zmq.Frame, frames: list[memoryview]) -> None:
         try:
@@ -133,13 +142,13 @@ class Gateway:
                     f"{messages.MAX_FRAMES} more frames at most."
                 )
             call = Call(messages.decode(header.bytes), frames)
-            operation, seat = call.message.get("op"), peer.seat
+            operation, remote = call.message.get("op"), peer.remote
             if operation == "open":
                 self._open(peer, call)
             elif operation == "close":
                 self._leave(peer, for_good=True)
-            elif seat:
-                self._queue(seat, peer, call)
+            elif remote:
+                self._queue(remote, peer, call)
             else:
                 self._send(peer, Answer(self._hosted.answer(operation)))
         except Exception as error:
@@ -147,21 +156,21 @@ class Gateway:
 
     def _open(self, peer: Peer, call: Call) -> None:
         name = pick_table(self._hosted.stores, call.message.get("table"), "The server")
-        seat = self._seats.find(name, peer, call)
-        if earlier := seat.peer:
+        remote = self._clients.find(name, peer, call)
+        if earlier := remote.peer:
             self._drop(earlier)
-        self._seats.take(seat, peer)
-        self._listener.wires.keep(peer.wire)
-        seat.backlog.append(call)
-        self._advance(seat)
+        self._clients.take(remote, peer)
+        self._listener.connections.keep(peer.connection)
+        remote.backlog.append(call)
+        self._advance(remote)
 
-    def _open_session(self, seat: Seat, client: str, call: Call) -> Answer:
-        name, given = seat.key[0], values.printable(str(call.message.get("name"))[:64])
-        seat.session.open(call, f"tcp:{client}:{given}" if client else f"tcp:{given}")
+    def _open_session(self, remote: Client, client: str, call: Call) -> Answer:
+        name, given = remote.key[0], values.printable(str(call.message.get("name"))[:64])
+        remote.session.open(call, f"tcp:{client}:{given}" if client else f"tcp:{given}")
         return Answer(
             {
                 "table": name,
-                "identity": self._seats.receipts[name].identity,
+                "identity": self._clients.receipts[name].identity,
                 "machine": system.machine(),
                 "folder": os.fsencode(self._hosted.stores[name].path),
                 "max_message": self._max_message,
@@ -169,66 +178,66 @@ class Gateway:
             }
         )
 
-    def _queue(self, seat: Seat, peer: Peer, call: Call) -> None:
-        if seat.backlog and (
-            len(seat.backlog) >= messages.WINDOW_WRITES
-            or sum(len(frame) for queued in seat.backlog for frame in queued.frames)
+    def _queue(self, remote: Client, peer: Peer, call: Call) -> None:
+        if remote.backlog and (
+            len(remote.backlog) >= messages.WINDOW_WRITES
+            or sum(len(frame) for queued in remote.backlog for frame in queued.frames)
             > messages.WINDOW_BYTES
         ):
             self._drop(peer)
             return
-        seat.backlog.append(call)
-        self._advance(seat)
+        remote.backlog.append(call)
+        self._advance(remote)
 
-    def _advance(self, seat: Seat) -> None:
-        while seat.backlog and not seat.busy and (peer := seat.peer):
-            call = seat.backlog.popleft()
+    def _advance(self, remote: Client) -> None:
+        while remote.backlog and not remote.busy and (peer := remote.peer):
+            call = remote.backlog.popleft()
             opening = call.message.get("op") == "open"
             if not opening and call.message.get("ticket") != peer.ticket:
                 self._drop(peer)
                 return
             try:
-                if opening or seat.slow:
+                if opening or remote.slow:
                     raise Later
                 call.at_once = True
-                self._reply(peer, call, self._perform(seat, peer, call))
+                self._reply(peer, call, self._perform(remote, peer, call))
             except Later:
-                seat.busy, call.at_once = True, False
+                remote.busy, call.at_once = True, False
                 # With no new thread, it waits for an old one.
                 with contextlib.suppress(RuntimeError):
-                    self._threads.submit(self._perform_apart, seat, peer, call)
+                    self._threads.submit(self._perform_apart, remote, peer, call)
 
-    def _perform(self, seat: Seat, peer: Peer, call: Call) -> Answer:
+    def _perform(self, remote: Client, peer: Peer, call: Call) -> Answer:
         began = time.monotonic()
         try:
-            client = self._listener.client(peer.wire)
+            client = self._listener.client(peer.connection)
             if client is None:
                 raise NotAllowed("The server no longer lists this client's key. Ask for a new one.")
             if call.message.get("op") == "open":
-                return self._open_session(seat, client.name, call)
-            return seat.session.run(call, client.rights)
+                return self._open_session(remote, client.name, call)
+            return remote.session.run(call, client.rights)
         except Later:
             raise
         except Exception as error:
             return _refusal(error)
         finally:
-            seat.slow = time.monotonic() - began > _SLOW_S
+            remote.slow = time.monotonic() - began > _SLOW_S
 
-    def _perform_apart(self, seat: Seat, peer: Peer, call: Call) -> None:
-        self._results.append((seat, peer, call, self._perform(seat, peer, call)))
-        os.eventfd_write(self._bell, 1)
+    def _perform_apart(self, remote: Client, peer: Peer, call: Call) -> None:
+        self._results.append((remote, peer, call, self._perform(remote, peer, call)))
+        os.eventfd_write(self._wakeup, 1)
 
     def _collect(self) -> None:
         with contextlib.suppress(BlockingIOError):
-            os.eventfd_read(self._bell)
+            os.eventfd_read(self._wakeup)
         while self._results:
-            seat, peer, call, answer = self._results.popleft()
-            seat.busy = False
-            if seat.peer is peer:
+            remote, peer, call, answer = self._results.popleft()
+            remote.busy = False
+            if remote.peer is peer:
                 self._reply(peer, call, answer)
             else:
-                seat.detach()
-            self._advance(seat)
+                remote.detach()
+            self._advance(remote)
 
     def _reply(self, peer: Peer, call: Call, answer: Answer) -> None:
         sequence = call.message.get("seq")
@@ -252,26 +261,26 @@ class Gateway:
             send(frame, 0 if place == last else MORE, copy=False)
 
     def _leave(self, peer: Peer, *, for_good: bool) -> None:
-        self._seats.leave(peer, for_good=for_good)
+        self._clients.leave(peer, for_good=for_good)
         if for_good:
             self._send(peer, Answer({}))
 
     def _drop(self, peer: Peer) -> None:
         self._leave(peer, for_good=False)
-        self._listener.wires.cut(peer.wire)
+        self._listener.connections.cut(peer.connection)
 
     def _forget_closed(self) -> None:
-        for wire in self._listener.wires.closed():
-            for route in wire.routes:
+        for connection in self._listener.connections.closed():
+            for route in connection.routes:
                 self._leave(self._peers.pop(route), for_good=False)
 
     def _tick(self, now: float) -> None:
         self._listener.patrol()
-        for seat in self._seats:
-            if seat.busy and seat.peer:
-                self._send(seat.peer, Answer({"working": True}))
+        for remote in self._clients:
+            if remote.busy and remote.peer:
+                self._send(remote.peer, Answer({"working": True}))
         self._forget_closed()
-        self._seats.expire(now)
+        self._clients.expire(now)
 
 
 def _refusal(error: Exception) -> Answer:

@@ -39,7 +39,7 @@ class Listener:
         channel.rcvhwm, channel.sndhwm = 4, 4 * messages.WINDOW_WRITES
         channel.router_mandatory, channel.handshake_ivl, channel.backlog = 1, _HANDSHAKE_MS, 1024
         notice_dead_peers(channel)
-        self.wires = Connections(channel, most)
+        self.connections = Connections(channel, most)
         wanted = Endpoint.parse(tcp.listen, listening=True)
         try:
             host = wanted.resolve()[0][4][0]
@@ -71,8 +71,8 @@ class Listener:
         except ReplayError as error:
             log(f"{error} The last good list stays in force.")
 
-    def client(self, wire: Connection) -> keys.Listed | None:
-        return None if wire.user is None else self._listed.get(wire.user)
+    def client(self, connection: Connection) -> keys.Listed | None:
+        return None if connection.user is None else self._listed.get(connection.user)
 
     def admit(self) -> None:
         """Answer one of ZeroMQ's requests (RFC 27)."""
@@ -82,15 +82,15 @@ class Listener:
         status = b"200" if user.decode() in self._listed else b"400"
         self.requests.send_multipart([version, number, status, b"", user, b""])
 
-    def wire_of(self, frame: zmq.Frame) -> Connection | None:
+    def connection_of(self, frame: zmq.Frame) -> Connection | None:
         """The connection that a frame came by, unless it has ended."""
-        self.wires.catch_up()
-        wire = self.wires.open.get(int(frame.get(zmq.SRCFD)))
+        self.connections.catch_up()
+        connection = self.connections.open.get(int(frame.get(zmq.SRCFD)))
         user = str(frame.get("User-Id")) if self._tcp.keys else ""
-        if wire is None or (wire.routes and wire.user != user):
+        if connection is None or (connection.routes and connection.user != user):
             return None
-        wire.user = user
-        return wire
+        connection.user = user
+        return connection
 
     def patrol(self) -> None:
         """Cut clients that idle with no session, are no longer listed, or send too much at once.
@@ -98,14 +98,14 @@ class Listener:
         ZeroMQ limits each frame, but would buffer any number of them.
         """
         self._reread_list()
-        for wire in list(self.wires.open.values()):
-            most = _FIRST_MESSAGE_BYTES if wire.user is None else self._tcp.max_message
-            with contextlib.suppress(OSError), self.wires.borrowed(wire) as connection:
-                received = system.bytes_received(connection)
-                if wire.delivered:
-                    wire.delivered, wire.mark = False, received
-                    wire.heard = time.monotonic()
-                struck_off = wire.user is not None and self.client(wire) is None
-                if struck_off or received - wire.mark > most + _FRAMING_BYTES:
-                    connection.shutdown(socket.SHUT_RDWR)
-        self.wires.cut_idle()
+        for connection in list(self.connections.open.values()):
+            most = _FIRST_MESSAGE_BYTES if connection.user is None else self._tcp.max_message
+            with contextlib.suppress(OSError), self.connections.borrowed(connection) as opened:
+                received = system.bytes_received(opened)
+                if connection.delivered:
+                    connection.delivered, connection.mark = False, received
+                    connection.heard = time.monotonic()
+                struck_off = connection.user is not None and self.client(connection) is None
+                if struck_off or received - connection.mark > most + _FRAMING_BYTES:
+                    opened.shutdown(socket.SHUT_RDWR)
+        self.connections.cut_idle()

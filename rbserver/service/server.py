@@ -46,7 +46,7 @@ def serve(config: Config, on_ready: Callable[[Ports], None], lifeline: int | Non
         own_address(config.address) as folder,
         autosave.own_folder(config),
         _own_tables(config) as started,
-        _listen(config.address, folder, descriptors // 8) as (channel, wires),
+        _listen(config.address, folder, descriptors // 8) as (channel, connections),
         contextlib.ExitStack() as network,
     ):
         hosted = Hosted(config.address.tables, config.tables)
@@ -56,12 +56,12 @@ def serve(config: Config, on_ready: Callable[[Ports], None], lifeline: int | Non
         started()
         on_ready(ports)
         poller, reported = zmq.Poller(), set[str]()
-        for source in (channel, wires.events, signals, lifeline):
+        for source in (channel, connections.events, signals, lifeline):
             if source is not None:
                 poller.register(source, zmq.POLLIN)
         with autosave.saving(config, hosted) as save, network:  # Remote clients go before the last.
             while not (config.exit_when_finished and hosted.run_is_over()):
-                ticking = config.exit_when_finished or wires.open
+                ticking = config.exit_when_finished or connections.open
                 ready = dict(poller.poll(_TICK_MS if ticking else None))
                 heard = set(os.read(signals, 4096)) if signals in ready else set()
                 for news in set(hosted.removed().values()) - reported:
@@ -73,8 +73,8 @@ def serve(config: Config, on_ready: Callable[[Ports], None], lifeline: int | Non
                 if channel in ready:
                     *envelope, request = channel.recv_multipart()
                     channel.send_multipart([*envelope[:2], _answer(hosted, request)])
-                wires.closed()
-                wires.cut_idle()
+                connections.closed()
+                connections.cut_idle()
         if failed.is_set():
             raise ReplayError(
                 "The TCP service failed; see the error above. Start the server again."
@@ -168,7 +168,7 @@ def _listen(
     with (
         zmq.Context() as context,
         context.socket(zmq.ROUTER) as channel,
-        contextlib.closing(Connections(channel, most)) as wires,
+        contextlib.closing(Connections(channel, most)) as connections,
     ):
         channel.linger = 0
         channel.maxmsgsize = messages.MAX_BYTES
@@ -180,6 +180,6 @@ def _listen(
                 f"Cannot listen at {str(path)!r}: {error.strerror}. Choose a --dir on a local disk."
             ) from None
         try:
-            yield channel, wires
+            yield channel, connections
         finally:
             Path(socket_path(folder)).unlink(missing_ok=True)

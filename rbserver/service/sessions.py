@@ -22,13 +22,13 @@ class Peer:
     """A connection that has spoken."""
 
     route: bytes
-    wire: Connection
-    seat: "Seat | None" = None
+    connection: Connection
+    remote: "Client | None" = None
     ticket: int = 0  # From the last answer. Asking for it proves that answers are being read.
 
 
 @dataclass(eq=False)
-class Seat:
+class Client:
     """A session, and its calls that are under way or waiting."""
 
     key: tuple[str, str, bytes]  # Table, user and writer.
@@ -45,58 +45,58 @@ class Seat:
             table.detach()
 
 
-class Seats:
+class Sessions:
     def __init__(self, stores: dict[str, FileStore], max_message: int) -> None:
         self.receipts = {name: Receipts(store.path) for name, store in stores.items()}
         self._stores, self._max_message = stores, max_message
-        self._seats: dict[tuple[str, str, bytes], Seat] = {}
-        self._lingering: dict[Seat, float] = {}  # Since when, oldest first.
+        self._clients: dict[tuple[str, str, bytes], Client] = {}
+        self._lingering: dict[Client, float] = {}  # Since when, oldest first.
 
     def __len__(self) -> int:
-        return len(self._seats)
+        return len(self._clients)
 
-    def __iter__(self) -> Iterator[Seat]:
-        return iter(list(self._seats.values()))
+    def __iter__(self) -> Iterator[Client]:
+        return iter(list(self._clients.values()))
 
-    def find(self, table: str, peer: Peer, call: Call) -> Seat:
-        """The seat that an "open" call asks for, which is new unless its writer is known."""
+    def find(self, table: str, peer: Peer, call: Call) -> Client:
+        """The remote that an "open" call asks for, which is new unless its writer is known."""
         receipts, writer = self.receipts[table], call.message.get("writer")
         if call.message.get("identity") not in (None, receipts.identity):
             raise Closed(GONE)
-        if peer.seat or not isinstance(writer, bytes) or len(writer) != NAME_BYTES:
+        if peer.remote or not isinstance(writer, bytes) or len(writer) != NAME_BYTES:
             raise payloads.malformed("'writer'")
-        key, attempt = (table, str(peer.wire.user), writer), call.number("attempt", 1)
-        if (seat := self._seats.get(key)) is None:
+        key, attempt = (table, str(peer.connection.user), writer), call.number("attempt", 1)
+        if (remote := self._clients.get(key)) is None:
             if call.flag("resuming") and writer not in receipts:
                 raise Unreachable("The server has forgotten this client, which was away too long.")
             session = Session(self._stores[table], receipts.take(writer), self._max_message)
-            seat = self._seats[key] = Seat(key, session)
-        if attempt <= seat.attempt:  # From a connection that its client has given up.
+            remote = self._clients[key] = Client(key, session)
+        if attempt <= remote.attempt:  # From a connection that its client has given up.
             raise payloads.malformed("'attempt'")
-        seat.attempt = attempt
-        return seat
+        remote.attempt = attempt
+        return remote
 
-    def take(self, seat: Seat, peer: Peer) -> None:
-        self._lingering.pop(seat, None)
-        seat.peer, peer.seat = peer, seat
+    def take(self, remote: Client, peer: Peer) -> None:
+        self._lingering.pop(remote, None)
+        remote.peer, peer.remote = peer, remote
 
     def leave(self, peer: Peer, *, for_good: bool) -> None:
-        seat, peer.seat = peer.seat, None
-        if seat:
-            seat.peer = None
-            seat.backlog.clear()
-            seat.detach()
-            self._lingering[seat] = time.monotonic()
-            if for_good and not seat.busy:
-                self._end(seat, forget=True)
+        remote, peer.remote = peer.remote, None
+        if remote:
+            remote.peer = None
+            remote.backlog.clear()
+            remote.detach()
+            self._lingering[remote] = time.monotonic()
+            if for_good and not remote.busy:
+                self._end(remote, forget=True)
 
     def expire(self, now: float) -> None:
-        for seat, since in list(self._lingering.items()):
+        for remote, since in list(self._lingering.items()):
             crowded = len(self._lingering) > _MOST_LINGERING
-            if not seat.busy and (crowded or now - since > _LINGER_S):
-                self._end(seat, forget=False)
+            if not remote.busy and (crowded or now - since > _LINGER_S):
+                self._end(remote, forget=False)
 
-    def _end(self, seat: Seat, *, forget: bool) -> None:
-        table, _, writer = seat.key
-        del self._seats[seat.key], self._lingering[seat]
+    def _end(self, remote: Client, *, forget: bool) -> None:
+        table, _, writer = remote.key
+        del self._clients[remote.key], self._lingering[remote]
         self.receipts[table].put_back(writer, forget=forget)

@@ -231,7 +231,7 @@ class ShardedTable:
 
         assert self._members.schema
         fields = [*self._members.schema.fields_at(places), Field((), "bool")]
-        columns = [np.zeros(row_ids.shape + f.shape, DTYPES[f.dtype].carrier) for f in fields]
+        columns = [np.zeros(row_ids.shape + f.shape, DTYPES[f.dtype].numpy_type) for f in fields]
         self._look_up(row_ids, False, get, columns)
         return named(
             _delivered(columns, [f.dtype for f in fields], as_torch), ["valid"], row_ids.size
@@ -258,7 +258,7 @@ class ShardedTable:
             raise kernel_errors.lost_shard(number)
         columns = []
         for place, field in enumerate(schema.fields):
-            column = np.empty((len(own), *field.shape), DTYPES[field.dtype].carrier)
+            column = np.empty((len(own), *field.shape), DTYPES[field.dtype].numpy_type)
             for number, part in parts.items():
                 column[numbers == number] = part[place]
             columns.append(column.reshape(slots.shape + field.shape))

@@ -9,7 +9,7 @@ from rbserver.values import show, suggest
 
 class DType(NamedTuple):
     dlpack: tuple[int, int, int]  # Type code, bits and lanes.
-    carrier: str  # The NumPy type that holds its bits: itself, unless NumPy lacks it.
+    numpy_type: str  # The NumPy type that holds its bits: itself, unless NumPy lacks it.
 
     @property
     def itemsize(self) -> int:
@@ -45,7 +45,7 @@ PYTHON_NUMBERS: dict[type, str] = {
 
 
 def in_numpy(name: str) -> bool:
-    return DTYPES[name].carrier == name
+    return DTYPES[name].numpy_type == name
 
 
 def as_tensor(bits: Any, name: str | None = None) -> Any:

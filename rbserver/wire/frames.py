@@ -44,7 +44,7 @@ class Framing:
         self._codec = _native.Codec(native_columns(fields))
         self._fields = fields
         self._columns = [
-            (field.shape, np.dtype(DTYPES[field.dtype].carrier), field_bytes(field))
+            (field.shape, np.dtype(DTYPES[field.dtype].numpy_type), field_bytes(field))
             for field in fields
         ]
         self.row_bytes = sum(size for _, _, size in self._columns)
@@ -59,7 +59,7 @@ class Framing:
         return packed[0], [part if type(part) is bytes else _bytes_of(part) for part in packed[1]]
 
     def views(self, frames: Sequence[memoryview], lead: tuple[int, ...]) -> Arrays:
-        """NumPy arrays over the frames' own memory, in the fields' carrier types."""
+        """NumPy arrays over the frames' own memory, in the fields' NumPy types."""
         count, arrays = math.prod(lead), []
         rest, frame, used = iter(frames), memoryview(b""), 0
         try:

@@ -26,7 +26,7 @@ from rbserver.wire.address import Endpoint
 from rbserver.wire.channel import Reply, Target
 from rbserver.wire.frames import Framing
 from rbserver.wire.messages import Message
-from rbserver.wire.threads import Seats
+from rbserver.wire.threads import ThreadChannels
 
 _ID = Field((), "int64")
 _FRAMINGS_KEPT = 32
@@ -88,9 +88,9 @@ class RemoteTable:
         self._pipeline, self._timeout = pipeline, timeout
         self._schema: Schema | None = None
         self._labels = [Framing([_ID]), Framing([_ID, _ID])]
-        self._seats = Seats(self._target, pipeline)
+        self._channels = ThreadChannels(self._target, pipeline)
         try:
-            self._seats.own().channel.open(connect_s)
+            self._channels.own().channel.open(connect_s)
         except Unreachable as error:
             raise WaitTimeout(f"{error} It needs `rbserver serve --listen`.") from None
         self.name = str(self._target.table)
@@ -111,11 +111,11 @@ class RemoteTable:
         timeout: float | None = None,
     ) -> Reply:
         """With a `timeout`, the server may wait that long for the table."""
-        seat, waits = self._seats.own(), timeout is not None
+        owned, waits = self._channels.own(), timeout is not None
         if self._pipeline:
-            self._seats.flush_ended_threads(self._timeout)
-        with seat.lock:
-            return seat.channel.call(
+            self._channels.flush_ended_threads(self._timeout)
+        with owned.lock:
+            return owned.channel.call(
                 fields, frames, size, self._timeout if timeout is None else timeout, waits
             )
 
@@ -135,7 +135,7 @@ class RemoteTable:
         return self._schema
 
     def schema(self) -> Schema | None:
-        self._seats.own()
+        self._channels.own()
         return self._schema or self._adopt(self._call({"op": "schema"}))
 
     def fix_schema(self, schema: Schema) -> Schema:
@@ -182,37 +182,37 @@ class RemoteTable:
             return Written((labels[0], labels[1] if ids else None))
         fields["pipelined"] = True
         _flush_as_a_child_ends(os.getpid())
-        seat = self._seats.own()
-        with seat.lock:
-            seat.channel.post(fields, frames, size, wait)
+        owned = self._channels.own()
+        with owned.lock:
+            owned.channel.post(fields, frames, size, wait)
         return Written((None, None))
 
     def flush(self, timeout: float) -> None:
-        self._seats.own()
-        self._seats.flush(timeout)
+        self._channels.own()
+        self._channels.flush(timeout)
 
     def cut_streams(self, env_ids: Any) -> None:
         frames = [] if env_ids is None else [env_ids.tobytes()]
         self._check_size(0, sum(map(len, frames)))
         self._call({"op": "cut"}, frames)
-        channel = self._seats.own().channel
+        channel = self._channels.own().channel
         if env_ids is None:
             channel.streams = _native.Streams()
         for env in () if env_ids is None else env_ids.reshape(-1).tolist():
             channel.streams.forget(env)
 
     def streams(self) -> _native.Streams:
-        seat = self._seats.own()
-        with seat.lock:
-            seat.channel.flush(self._timeout)
-            return seat.channel.streams
+        owned = self._channels.own()
+        with owned.lock:
+            owned.channel.flush(self._timeout)
+            return owned.channel.streams
 
     def replace_streams(self, streams: _native.Streams) -> None:
         self.cut_streams(None)
-        seat = self._seats.own()
-        with seat.lock:
-            seat.channel.close()
-            seat.channel.renew(streams)
+        owned = self._channels.own()
+        with owned.lock:
+            owned.channel.close()
+            owned.channel.renew(streams)
 
     def reader(self, plan: ReadPlan) -> RemoteReader:
         return RemoteReader(plan)
@@ -329,24 +329,24 @@ class RemoteTable:
 
     def meanwhile(self, work: Callable[[], None] | None) -> None:
         """Do `work` during this thread's next call, once that is sent."""
-        self._seats.own().channel.meanwhile = work
+        self._channels.own().channel.meanwhile = work
 
     def meters(self) -> Figures:
         return dict(self._call({"op": "meters"})[0]["reading"])
 
     def clear(self) -> None:
-        self._seats.flush(self._timeout)
+        self._channels.flush(self._timeout)
         self._call({"op": "clear"})
 
     def finish(self) -> None:
-        self._seats.flush(self._timeout)
+        self._channels.flush(self._timeout)
         self._call({"op": "finish"})
 
     def shortage(self) -> int | None:
         return self._target.shortage
 
     def counters(self) -> Counters:
-        self._seats.flush(self._timeout)
+        self._channels.flush(self._timeout)
         return Counters(*self._call({"op": "counters"})[0]["counters"])
 
     def export_slots(self, first: int, count: int, out: memoryview) -> int:
@@ -357,7 +357,7 @@ class RemoteTable:
     def restore(self, saved: Saved, chunks: Iterable[memoryview]) -> _native.Translation:
         fields, frames = payloads.describe_saved(saved)
         self._check_size(0, max(saved.record_bytes, sum(map(len, frames))))
-        self._seats.flush(self._timeout)
+        self._channels.flush(self._timeout)
         runs = self._call({"op": "begin_load", **fields}, frames)[1][0]
         for chunk in chunks:
             self._call({"op": "load"}, [bytes(chunk)], len(chunk))
@@ -365,11 +365,11 @@ class RemoteTable:
         return _native.Translation(payloads.unpack_integers(runs.buffer, 3), [], 0.0, 0.0)
 
     def close(self) -> None:
-        self._seats.close(self._timeout)
+        self._channels.close(self._timeout)
 
     def leave(self) -> None:
         """Close, where nobody could catch an error."""
         try:
-            self._seats.close(min(self._timeout, _LEAVING_S))
+            self._channels.close(min(self._timeout, _LEAVING_S))
         except ReplayError as error:
             warnings.warn(f"A ReplayBuffer was left unflushed. {error}", stacklevel=1)

@@ -24,7 +24,7 @@ def interruption() -> KeyboardInterrupt | None:
     return error if isinstance(error, KeyboardInterrupt) else None
 
 
-class _Seat:
+class _Owned:
     """A thread's channel. Another thread may take it to flush or close it."""
 
     def __init__(self, target: Target) -> None:
@@ -48,61 +48,61 @@ class _Seat:
             raise failure
 
 
-class Seats:
+class ThreadChannels:
     def __init__(self, target: Target, pipeline: bool) -> None:
         self._target, self._pipeline = target, pipeline
-        self._seats: list[_Seat] = []
+        self._channels: list[_Owned] = []
         self.after_fork()
         system.watch_forks(self)
 
     def after_fork(self) -> None:
-        if self._seats:
-            _inherited.append(self._seats)
-        self._seats, self._local, self._seating = [], threading.local(), threading.Lock()
+        if self._channels:
+            _inherited.append(self._channels)
+        self._channels, self._local, self._changing = [], threading.local(), threading.Lock()
 
-    def own(self) -> _Seat:
+    def own(self) -> _Owned:
         """This thread's."""
         if self._target.closed:
             raise Closed(self._target.closed)
-        seat: _Seat | None = getattr(self._local, "seat", None)
-        if seat is None:
-            seat = self._local.seat = self._new_seat()
-        if seat.failure:
-            seat.report_failure()
-        return seat
+        owned: _Owned | None = getattr(self._local, "owned", None)
+        if owned is None:
+            owned = self._local.owned = self._new_channel()
+        if owned.failure:
+            owned.report_failure()
+        return owned
 
-    def _new_seat(self) -> _Seat:
+    def _new_channel(self) -> _Owned:
         """Those of threads that have ended make way, unless `flush` has yet to report on them."""
-        with self._seating:
-            self._seats = seats = [*self._seats, _Seat(self._target)]
-        for old in seats:
+        with self._changing:
+            self._channels = channels = [*self._channels, _Owned(self._target)]
+        for old in channels:
             if not old.thread.is_alive():
                 with old.lock, contextlib.suppress(ReplayError):
                     old.flush(0)
                 if not (old.channel.pipelining or old.failure):
-                    self._unseat(old)
-        return seats[-1]
+                    self._close_one(old)
+        return channels[-1]
 
-    def _unseat(self, seat: _Seat) -> None:
-        with seat.lock:
-            seat.channel.close()
-        with self._seating:
-            self._seats = [other for other in self._seats if other is not seat]
+    def _close_one(self, owned: _Owned) -> None:
+        with owned.lock:
+            owned.channel.close()
+        with self._changing:
+            self._channels = [other for other in self._channels if other is not owned]
 
     def flush(self, timeout: float, ended_only: bool = False) -> None:
         deadline = time.monotonic() + timeout
-        for seat in self._seats if self._pipeline else ():
-            if not seat.thread.is_alive():
-                seat.report_failure()
+        for owned in self._channels if self._pipeline else ():
+            if not owned.thread.is_alive():
+                owned.report_failure()
             elif ended_only:
                 continue
-            while seat.channel.pipelining:  # Its own thread may be flushing it already.
+            while owned.channel.pipelining:  # Its own thread may be flushing it already.
                 left = max(round(deadline - time.monotonic(), 2), 0.0)
-                if seat.lock.acquire(timeout=0.05):
+                if owned.lock.acquire(timeout=0.05):
                     try:
-                        seat.flush(left)
+                        owned.flush(left)
                     finally:
-                        seat.lock.release()
+                        owned.lock.release()
                     break
                 if not left:
                     raise WaitTimeout(
@@ -111,7 +111,7 @@ class Seats:
                     )
 
     def flush_ended_threads(self, timeout: float) -> None:
-        if not all(seat.thread.is_alive() for seat in self._seats):
+        if not all(owned.thread.is_alive() for owned in self._channels):
             self.flush(timeout, ended_only=True)
 
     def close(self, timeout: float) -> None:
@@ -121,14 +121,14 @@ class Seats:
             return
         interrupt = interruption()
         try:
-            if own := getattr(self._local, "seat", None):
+            if own := getattr(self._local, "owned", None):
                 own.report_failure()
             self.flush(min(timeout, _HURRIED_S) if interrupt else timeout)
         except KeyboardInterrupt as error:
             interrupt = error
             raise
         except (WaitTimeout, Unreachable) as error:
-            if interrupt and any(seat.channel.pipelining for seat in self._seats):
+            if interrupt and any(owned.channel.pipelining for owned in self._channels):
                 return
             if isinstance(error, Unreachable):
                 raise
@@ -137,10 +137,10 @@ class Seats:
                 "may or may not have been stored. Call flush() first, with a longer timeout."
             ) from None
         finally:
-            rows = sum(seat.channel.unconfirmed_rows for seat in self._seats)
+            rows = sum(owned.channel.unconfirmed_rows for owned in self._channels)
             self._target.closed = CLOSED
-            for seat in self._seats:
-                self._unseat(seat)
+            for owned in self._channels:
+                self._close_one(owned)
             if interrupt and rows:
                 news = f"Up to {rows:,} pipelined rows were not stored: Ctrl-C closed their handle."
                 interrupt.add_note(news)

@@ -23,6 +23,8 @@ from rbserver.table.fields import native_columns
 from rbserver.table.plans import Arrays, WritePlan, Written
 from rbserver.table.schema import Outline, Schema
 
+_UNKNOWN = Written((None, None))
+
 
 def no_info_in_pipeline() -> ArgumentError:
     return ArgumentError(
@@ -101,6 +103,8 @@ class RowWriter:
         if self._may_run_short and (held := handle.table.shortage()) is not None:
             self._may_run_short = False
             warnings.warn(frames.shortage(held, handle.table.header.capacity), stacklevel=3)
+        if handle.pipelined:
+            return _UNKNOWN
         if handle.as_torch or handle.numpy:
             return result
         return Written([own if own is None else arrays.to_tensor(own) for own in result])
@@ -127,8 +131,6 @@ class RowWriter:
             if listed and not tree:
                 table.counter("length")  # Raises if closed.
                 nothing = [np.zeros((0,) * sum(axes), np.int64) for _ in range(2)]
-                if handle.pipelined:
-                    return Written((None, None))
                 return Written(map(arrays.to_tensor, nothing) if handle.as_torch else nothing)
             with system.memory_explained():
                 form = handle.find_form()

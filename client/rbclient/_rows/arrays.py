@@ -65,7 +65,7 @@ def tensor_bits(tensor: Any) -> NDArray[Any]:
     name = dtype_name(tensor.dtype)
     if not in_numpy(name):
         plain = tensor.detach().resolve_conj().resolve_neg()
-        tensor = plain.view(getattr(torch(), DTYPES[name].carrier))
+        tensor = plain.view(getattr(torch(), DTYPES[name].numpy_type))
     bits: NDArray[Any] = tensor.numpy(force=True)
     return bits
 

@@ -19,7 +19,7 @@ class Lossy(Exception):
 
 
 def cast(leaf: Any, dtype: str) -> NDArray[Any]:
-    """The bits of `leaf` as `dtype`, contiguous, in that type's carrier."""
+    """The bits of `leaf` as `dtype`, contiguous, in that type's NumPy type."""
     if arrays.is_tensor(leaf):
         given = dtype_name(leaf.dtype)
         if given == dtype:
@@ -37,7 +37,7 @@ def cast(leaf: Any, dtype: str) -> NDArray[Any]:
 
 
 def _dense(bits: NDArray[Any], dtype: str) -> NDArray[Any]:
-    plain = np.asarray(bits, DTYPES[dtype].carrier, order="C")
+    plain = np.asarray(bits, DTYPES[dtype].numpy_type, order="C")
     return plain if plain.flags.aligned else plain.copy()
 
 

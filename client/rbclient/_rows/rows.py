@@ -54,7 +54,7 @@ class Rows:
         )
 
     def conform(self, schema: Schema) -> list[NDArray[Any]]:
-        """One array for each of the schema's fields, in that field's carrier type."""
+        """One array for each of the schema's fields, in that field's NumPy type."""
         for path in self.schema.entries:
             if path not in schema.entries:
                 known = schema.known()

@@ -34,11 +34,9 @@ def is_text(node: Any, axes: int) -> bool:
 
 
 def pack(entry: Text | Ragged, path: Path, node: Any, axes: int) -> Parts:
-    """The padded values, in their carrier type, and the lengths."""
+    """The padded values, in their NumPy type, and the lengths."""
     try:
-        if isinstance(entry, Text):
-            return _pack_text(entry, node, axes)
-        return _pack_ragged(entry, node, axes)
+        return _PACKERS[type(entry)](entry, node, axes)
     except casts.Lossy as lossy:
         problem = f"Its dtype cannot keep {show(lossy.value)}. Declare a wider one."
     except ReplayError as error:
@@ -111,7 +109,7 @@ def _blank(entry: Ragged, lengths: NDArray[np.int64]) -> NDArray[Any]:
             f"It has {longest:,} items, and the bound is {entry.max_len:,}. Shorten it, or declare "
             "a larger max_len in schema=."
         )
-    pad = np.frombuffer(pad_bits(entry), DTYPES[entry.dtype].carrier)[0]
+    pad = np.frombuffer(pad_bits(entry), DTYPES[entry.dtype].numpy_type)[0]
     return np.full((*lengths.shape, entry.max_len, *entry.shape), pad)
 
 
@@ -163,3 +161,6 @@ def _repad(entry: Ragged, values: NDArray[Any], given: Any, axes: int) -> Parts:
     real = np.arange(kept[-1].stop) < lengths[..., None]
     np.copyto(padded[kept], values[kept], where=real.reshape(real.shape + (1,) * len(entry.shape)))
     return padded, lengths
+
+
+_PACKERS: dict[type, Callable[[Any, Any, int], Parts]] = {Text: _pack_text, Ragged: _pack_ragged}

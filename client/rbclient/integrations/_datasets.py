@@ -335,4 +335,4 @@ def columns_of(table: _records.Frozen, progress: Callable[[int], object]) -> Ite
     for place, (name, field) in enumerate(
         zip(_names(table.schema), table.schema.fields, strict=True)
     ):
-        yield name, (len(order), *field.shape), DTYPES[field.dtype].carrier, chunks(place)
+        yield name, (len(order), *field.shape), DTYPES[field.dtype].numpy_type, chunks(place)

@@ -27,7 +27,7 @@ _LINKS = ("id", "stream", "step", "previous", "next")
 
 def record_type(schema: Schema) -> Any:
     """As docs/format.md lays a record out. Each array of the row is named by its place."""
-    columns = [(str(n), DTYPES[f.dtype].carrier, f.shape) for n, f in enumerate(schema.fields)]
+    columns = [(str(n), DTYPES[f.dtype].numpy_type, f.shape) for n, f in enumerate(schema.fields)]
     return np.dtype([*[(name, "<i8") for name in _LINKS], ("mass", "<f4"), *columns])
 
 

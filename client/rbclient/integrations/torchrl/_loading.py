@@ -271,6 +271,6 @@ def _read_pytree(folder: Path, leaves: dict[str, Any]) -> Any:
         for group in groups:
             node = node.setdefault(group, {})
         node[key] = arrays.to_tensor(
-            np.memmap(file, DTYPES[dtype].carrier, "c", 0, tuple(leaf["shape"])), dtype
+            np.memmap(file, DTYPES[dtype].numpy_type, "c", 0, tuple(leaf["shape"])), dtype
         )
     return tree.get("_-single-tensor-_", contained(tree))
