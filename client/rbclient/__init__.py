@@ -22,6 +22,7 @@ from rbserver.errors import (
 )
 from rbserver.table.fields import Field, Ragged, Text
 from rbserver.table.frames import Frames
+from rbserver.table.samplers.recent import Recent
 
 __all__ = [
     "ArgumentError",
@@ -39,6 +40,7 @@ __all__ = [
     "NotAllowed",
     "Prioritized",
     "Ragged",
+    "Recent",
     "ReplayBuffer",
     "ReplayError",
     "Sampler",

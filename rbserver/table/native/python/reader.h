@@ -5,6 +5,7 @@
 
 #include "pick/passes.h"
 #include "pick/prioritized.h"
+#include "pick/recent.h"
 #include "pick/uniform.h"
 #include "python/own_sampler.h"
 #include "window/hindsight.h"
@@ -14,7 +15,8 @@
 
 namespace rb {
 
-using AnySampler = std::variant<UniformSampler, PrioritizedSampler, PassSampler, OwnSampler>;
+using AnySampler =
+    std::variant<UniformSampler, PrioritizedSampler, PassSampler, RecentSampler, OwnSampler>;
 
 template <class Kind>
 struct Planned {
