@@ -10,7 +10,17 @@ import traceback
 import numpy as np
 
 from chaos import rows
-from rbclient import Hindsight, NStep, Prioritized, Slice, Uniform, WithoutReplacement, connect
+from rbclient import (
+    Hindsight,
+    NStep,
+    Prioritized,
+    Recent,
+    Sampler,
+    Slice,
+    Uniform,
+    WithoutReplacement,
+    connect,
+)
 
 CAPACITY = 256
 ARCHIVE_CAPACITY = 3_000_000
@@ -100,19 +110,30 @@ def write(seat, rig, number):
         seat.beats += 1
 
 
+class Any(Sampler):
+    def pick(self, table, count, rng):
+        return rng.integers(len(table), size=count)
+
+
 def learn(seat, rig, number):
     samplers = (Uniform(), Prioritized(), WithoutReplacement())
     windows = (None, Slice(4), Slice(16, pad="short"), Slice(6, pad="tail"), NStep(3, 1.0))
     windows += (Hindsight("goal", "next_key", lambda achieved, _: np.ones(len(achieved))),)
     handles = [
         connect(rig.address, "ring", sampler=s, window=w, output="numpy", timeout=None, seed=number)
-        for s, w in itertools.product(samplers, windows)
+        for s, w in [
+            *itertools.product(samplers, windows),
+            (Recent(CAPACITY - 1), NStep(3, 1.0)),
+            (Any(), None),
+        ]
     ]
     for turn, rb in enumerate(itertools.cycle(handles)):
         seat.torn += rows.count_torn(*rb.sample(64, keys=rows.SHORT_KEYS, return_info=True))
         batch, info = rb.sample(16, return_info=True)
         seat.torn += rows.count_torn(batch, info)
         seat.checked += 80
+        again, valid = rb.get(info["row_id"], keys=["key"])
+        seat.torn += int((again["key"] != batch["key"] * valid).sum())
         keys = batch["key"]
         latent = rows.latent_of(keys, turn % 1000)
         for _ in range(8):  # So that faults often land inside one.

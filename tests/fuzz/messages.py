@@ -61,6 +61,8 @@ CALLS = [
     sample(True, None, None, None, [0.5, False, [[2], None], [[1, 1]]], fields=[2, 1]),
     ("update", {"count": 2, "fields": [2], "by_slot": False}, [integers(1, -1), bytes(2)]),
     ("read", {}, [integers(0, 1)]),
+    ("get", {"fields": [0]}, [integers(0, -1, 99)]),
+    ("masses", {"by_slot": True}, [integers(0, 99)]),
     ("latest", {"newer_than": -1}, []),
     ("update_priority", {"by_slot": False}, [integers(1), struct.pack("<d", 2)]),
     ("cut", {}, [integers(4)]),
