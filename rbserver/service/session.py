@@ -247,7 +247,7 @@ class Session:
             raise malformed("sampler state") from None
         reader.hasty = call.at_once
         beta = values.real("beta", call.message.get("beta"))
-        if plan.sampler.added_info:
+        if plan.sampler.has_beta:
             plan.sampler._beta = beta
         plan.one_pass = call.flag("one_pass") and not table.header.on_full
         plan.unthrottled = _unthrottled(call)

@@ -92,7 +92,7 @@ class ShardReader:
 
 
 class Draw:
-    """One sample. It takes rounds, each of which deals the unfilled places to the shards."""
+    """One sample. It takes rounds, each of which assigns the unfilled places to the shards."""
 
     def __init__(
         self,
@@ -106,7 +106,7 @@ class Draw:
         self._unfilled: Any = np.arange(request.size)
         self._parts: list[_Part] = []
         self._refusal: WaitTimeout | None = None
-        self._deals, self._began = 0, time.monotonic()
+        self._splits, self._began = 0, time.monotonic()
         self._fruitless = False  # Whether this call began the pass and has had nothing from it.
 
     def run(self) -> _native.Sampled:
@@ -135,13 +135,13 @@ class Draw:
                 raise _timed_out(self._refusal, timeout)
             time.sleep(min(0.001 * waits, _LONGEST_PAUSE_S, left))
 
-    def _deal(self, places: Any, shares: dict[int, float]) -> dict[int, Any]:
+    def _split(self, places: Any, shares: dict[int, float]) -> dict[int, Any]:
         numbers = [number for number, share in shares.items() if share > 0]
         if len(numbers) == 1:
             return {numbers[0]: places}
-        self._deals += 1
-        stream = (self._call << 20) + self._deals & _WORD
-        hands = _native.deal(places, [shares[n] for n in numbers], self._reader.plan.seed, stream)
+        self._splits += 1
+        stream = (self._call << 20) + self._splits & _WORD
+        hands = _native.assign(places, [shares[n] for n in numbers], self._reader.plan.seed, stream)
         return {number: hand for number, hand in zip(numbers, hands, strict=True) if len(hand)}
 
     def _sample(self, shard: Shard, count: int) -> _native.Sampled | None:
@@ -159,10 +159,10 @@ class Draw:
         return {number: size / total if total else 1 / len(sizes) for number, size in sizes.items()}
 
     def _fill_independently(self, shards: dict[int, Shard]) -> bool:
-        """Places are dealt by the last call's weights, and the answers bring the present ones.
+        """Places are assigned by the last call's weights, and the answers bring the present ones.
 
         A shard whose share has shrunk gives up that part of its places, at random, to those whose
-        shares have grown. The result is exactly a deal by the present weights, and unless they
+        shares have grown. The result is exactly a split by the present weights, and unless they
         have jumped it takes one round trip.
         """
         reader = self._reader
@@ -172,7 +172,7 @@ class Draw:
         shares, willing = self._shares(known), {number: shards[number] for number in known}
         first_round = True
         while willing and len(self._unfilled):
-            hands = self._deal(self._unfilled, shares)
+            hands = self._split(self._unfilled, shares)
             answers = self._members.call(willing.values(), partial(self._sample_and_weigh, hands))
             known = {number: weight for number, (_, weight) in answers.items()}
             if first_round:
@@ -185,7 +185,7 @@ class Draw:
                     left.append(hand)
                     continue
                 if first_round and now[number] < shares[number]:
-                    split = self._deal(hand, {0: now[number], 1: shares[number] - now[number]})
+                    split = self._split(hand, {0: now[number], 1: shares[number] - now[number]})
                     hand = split.get(0, hand[:0])
                     left.append(split.get(1, hand[:0]))
                 self._keep(shards[number], hand, answers[number][0], known[number].least_mass)
@@ -210,7 +210,7 @@ class Draw:
         while willing and len(self._unfilled):
             if shares := {n: float(left) for n in willing if (left := reader.left_in_pass(n))}:
                 first = min(shares)
-                hands = self._deal(self._unfilled, shares if reader.rule.shuffle else {first: 1})
+                hands = self._split(self._unfilled, shares if reader.rule.shuffle else {first: 1})
                 answers = self._members.call(
                     [shards[n] for n in hands], partial(self._sample_pass, hands)
                 )

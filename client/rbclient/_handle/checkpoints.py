@@ -9,7 +9,6 @@ import numpy as np
 
 from rbclient._handle.handle import Handle
 from rbclient._rows import arrays
-from rbclient.samplers import Prioritized
 from rbserver import values
 from rbserver.errors import FormatError
 from rbserver.snapshots import sharded, transfer
@@ -74,7 +73,7 @@ def state_dict(handle: Handle) -> dict[str, Any]:
     position, stream = handle.reader.position(), io.BytesIO()
     transfer.write(whole, stream, None)
     table = np.frombuffer(stream.getbuffer(), np.uint8)
-    sampler, streams = handle.options.sampler, whole.streams()
+    sampler, streams = handle.picker, whole.streams()
     return {
         "version": VERSION,
         "table": table if handle.numpy else arrays.to_tensor(table),
@@ -82,7 +81,7 @@ def state_dict(handle: Handle) -> dict[str, Any]:
         "position": list(position),
         "loops": handle.reader.loops,
         "mixed": handle.reader.mixed,
-        "beta": sampler.beta if isinstance(sampler, Prioritized) else None,
+        "beta": sampler._beta if sampler.has_beta else None,
         "streams": sorted(tail for tail in streams.tails if tail[1] >= 0),
         "envs": streams.unnamed_envs,
     }
@@ -122,8 +121,8 @@ def load_state_dict(handle: Handle, state: Mapping[str, Any]) -> None:
     floor = whole.counters().floor if same_rows else -1
     handle.reader.restart(seed, (calls, number, size, position, floor))
     handle.reader.loops, handle.reader.mixed = loops, mixed
-    if beta is not None and isinstance(handle.options.sampler, Prioritized):
-        handle.options.sampler.beta = beta
+    if beta is not None and handle.picker.has_beta:
+        handle.picker._beta = beta
     streams = _native.Streams()
     streams.unnamed_envs = envs
     streams.tails = [[env, id_, step, translation.new_id(row)] for env, id_, step, row in tails]

@@ -1,5 +1,6 @@
 """Running a user's own sampler, whose `pick` the kernels call back."""
 
+import math
 import re
 from functools import cached_property
 from typing import Any
@@ -46,10 +47,9 @@ class TableView:
         return self._length
 
     def _strided(self, offset: int, shape: tuple[int, ...], dtype: str) -> Any:
-        strides = (
-            slot_bytes(self._stored),
-            *np.empty((0, *shape), dtype).reshape(0, *shape).strides[1:],
-        )
+        size = np.dtype(dtype).itemsize
+        within = [size * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+        strides = slot_bytes(self._stored), *within
         return np.ndarray((self._length, *shape), dtype, self._memory, offset, strides)
 
     @cached_property

@@ -51,6 +51,7 @@ class Picker(Sampler):
     #: Its item in a message's `reading`. In item 6, its name stands before its data.
     wire_item: ClassVar[int | None] = 6
     added_info: ClassVar[tuple[Info, ...]] = ()
+    has_beta: ClassVar[bool] = False  # Which travels with each call, and is in a state_dict.
     _beta = 0.0
 
     def kernel_args(self) -> tuple[Any, ...]:

@@ -12,6 +12,7 @@ class ByPriority(Picker):
 
     kernel_name = "prioritized"
     wire_item = 1
+    has_beta = True
     added_info = (Info("priority_weight", "float32"),)
     __slots__ = ("_alpha", "_beta", "_eps")
 

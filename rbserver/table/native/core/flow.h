@@ -10,22 +10,22 @@
 namespace rb::flow {
 
 // Call before the attempt that may fail; sleep on the ticket after it.
-inline u32 arm(Futex& bell) {
-  const u32 ticket = bell.rings.load();
-  bell.armed.store(1);
+inline u32 arm(Futex& futex) {
+  const u32 ticket = futex.sequence.load();
+  futex.armed.store(1);
   std::atomic_thread_fence(std::memory_order_seq_cst);  // Arming precedes the attempt.
   return ticket;
 }
 
-inline void wake(Futex& bell) {
-  if (!bell.armed.load()) return;
-  bell.armed.store(0);
-  bell.rings.fetch_add(1);
-  os::wake_all(bell.rings);
+inline void wake(Futex& futex) {
+  if (!futex.armed.load()) return;
+  futex.armed.store(0);
+  futex.sequence.fetch_add(1);
+  os::wake_all(futex.sequence);
 }
 
 inline void wake_everyone(const Ring& ring) {
-  for (Futex& bell : ring.control->futexes) wake(bell);
+  for (Futex& futex : ring.control->futexes) wake(futex);
 }
 
 inline bool limited(const Control& control) {
@@ -58,8 +58,8 @@ inline void count_write(const Ring& ring, i64 rows, i64 end_id, bool paced) {
     const i64 past_min_size = std::clamp<i64>(end_id - ring.floor() - min_size, 0, rows);
     control.balance.fetch_add(past_min_size * control.samples_per_insert);
   }
-  Futex& bell = control.futexes[kReaders];
-  if (bell.armed.load() && admit_sample(ring, true) == kOk) wake(bell);
+  Futex& futex = control.futexes[kReaders];
+  if (futex.armed.load() && admit_sample(ring, true) == kOk) wake(futex);
 }
 
 inline void count_sample(const Ring& ring, i64 rows, bool paced) {

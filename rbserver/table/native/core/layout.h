@@ -28,7 +28,7 @@ constexpr u64 kMaxClients = 1024;
 
 // What sleepers wait on. A sleeper that dies leaves `armed` set, which costs one needless wake.
 struct Futex {
-  atomic<u32> rings;
+  atomic<u32> sequence;
   atomic<u32> armed;
 };
 

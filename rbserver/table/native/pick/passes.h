@@ -20,20 +20,20 @@ struct PassSampler : Sampler {
     return pass.over(ring, world_size);
   }
 
-  // The next slots of this rank's share. Slots that fit are dealt to the ranks in turn, and a last
+  // The next slots of this rank's share. Slots that fit are given to the ranks in turn, and a last
   // round that would not reach every rank is dropped.
   template <class Window>
-  size_t deal(u64 seed, Pass& pass, Window& window, Draw* draws, size_t count) const {
+  size_t next_slots(u64 seed, Pass& pass, Window& window, Draw* draws, size_t count) const {
     const Permutation shuffled(pass.size, Random(seed, pass.number));
-    size_t dealt = 0;
-    for (u64 turn = 0; dealt < count && pass.position < pass.size;) {
+    size_t given = 0;
+    for (u64 turn = 0; given < count && pass.position < pass.size;) {
       const u64 slot = shuffle ? shuffled(pass.position) : pass.position;
       ++pass.position;
       if (world_size > 1 && !window.fits(slot)) continue;
-      if (turn == rank) draws[dealt] = {slot, 0};
-      if (++turn == world_size) turn = 0, ++dealt;
+      if (turn == rank) draws[given] = {slot, 0};
+      if (++turn == world_size) turn = 0, ++given;
     }
-    return dealt;
+    return given;
   }
 
   // Each slot once a pass. A call that fails leaves the position as it was, so that ranks which
@@ -58,8 +58,8 @@ struct PassSampler : Sampler {
         if (!(pass.size = ring.length())) break;
       }
       const size_t wanted = std::min(call.count - call.filled, kDrawsAtOnce);
-      const size_t filled =
-          fetch(ring, window, {draws, deal(reader.seed, pass, window, draws, wanted)}, call.filled);
+      const size_t filled = fetch(
+          ring, window, {draws, next_slots(reader.seed, pass, window, draws, wanted)}, call.filled);
       fruitless &= filled == call.filled;
       call.filled = filled;
       if (filled < call.count) go_on_if_long(call, window);

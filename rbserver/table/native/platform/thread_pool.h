@@ -15,13 +15,13 @@ class ThreadPool {
   // Calls `task` with each number below `count`, on the caller's thread and up to `threads - 1`
   // more. `task` must not throw.
   static void run(size_t count, size_t threads, const std::function<void(size_t)>& task) {
-    ThreadPool* crew = threads > 1 && count > 1 ? get() : nullptr;
-    if (!crew || crew->taken_.exchange(true)) {
+    ThreadPool* pool = threads > 1 && count > 1 ? get() : nullptr;
+    if (!pool || pool->taken_.exchange(true)) {
       for (size_t i = 0; i < count; ++i) task(i);
       return;
     }
-    crew->lead(count, std::min({threads, count, kMostThreads}) - 1, task);
-    crew->taken_ = false;
+    pool->lead(count, std::min({threads, count, kMostThreads}) - 1, task);
+    pool->taken_ = false;
   }
 
  private:
@@ -30,10 +30,10 @@ class ThreadPool {
 
   static ThreadPool* get() {
     static atomic<ThreadPool*> current = (os::after_fork([] { current = nullptr; }), nullptr);
-    ThreadPool* crew = current.load();
-    if (crew) return crew;
+    ThreadPool* pool = current.load();
+    if (pool) return pool;
     auto fresh = std::make_unique<ThreadPool>();
-    return current.compare_exchange_strong(crew, fresh.get()) ? fresh.release() : crew;
+    return current.compare_exchange_strong(pool, fresh.get()) ? fresh.release() : pool;
   }
 
   void lead(size_t count, size_t helpers, const std::function<void(size_t)>& task) {
@@ -42,8 +42,8 @@ class ThreadPool {
     finished_ = 0;
     left_ = count;
     for (size_t i = 0; i < std::min(helpers, hired_); ++i) {
-      bells_[i].rings.fetch_add(1);
-      if (bells_[i].armed.load()) os::wake_all(bells_[i].rings);
+      futexes_[i].sequence.fetch_add(1);
+      if (futexes_[i].armed.load()) os::wake_all(futexes_[i].sequence);
     }
     work();
     while (finished_.load() < count) os::yield();
@@ -64,20 +64,20 @@ class ThreadPool {
     const os::SignalsBlocked blocked;  // They are for Python's threads.
     try {
       for (; hired_ < helpers; ++hired_)
-        std::thread(&ThreadPool::help, this, &bells_[hired_]).detach();
+        std::thread(&ThreadPool::help, this, &futexes_[hired_]).detach();
     } catch (const std::system_error&) {  // Then fewer threads do the work.
     }
   }
 
-  void help(Futex* bell) {
+  void help(Futex* futex) {
     for (;;) {
-      const u32 seen = bell->rings.load();
+      const u32 seen = futex->sequence.load();
       work();
       const i64 until = os::clock_ns() + kSpinNs;
-      while (bell->rings.load() == seen && os::clock_ns() < until) os::yield();
-      bell->armed = 1;
-      while (bell->rings.load() == seen) os::sleep_on(bell->rings, seen, 1e6);
-      bell->armed = 0;
+      while (futex->sequence.load() == seen && os::clock_ns() < until) os::yield();
+      futex->armed = 1;
+      while (futex->sequence.load() == seen) os::sleep_on(futex->sequence, seen, 1e6);
+      futex->armed = 0;
     }
   }
 
@@ -85,7 +85,7 @@ class ThreadPool {
   atomic<size_t> left_ = 0, finished_ = 0;
   const std::function<void(size_t)>* task_ = nullptr;
   size_t hired_ = 0;
-  Futex bells_[kMostThreads] = {};
+  Futex futexes_[kMostThreads] = {};
 };
 
 }  // namespace rb

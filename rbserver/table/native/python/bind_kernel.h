@@ -91,7 +91,7 @@ inline void bind_kernel(nb::module_& module) {
       .def("sleep",
            [](Kernel& self, bool writer, u32 ticket, double timeout_s) {
              const LongWork work;
-             os::sleep_on(self.ring.control->futexes[writer].rings, ticket, timeout_s);
+             os::sleep_on(self.ring.control->futexes[writer].sequence, ticket, timeout_s);
            })
       .def("wake_everyone", [](Kernel& self) { flow::wake_everyone(self.ring); })
       .def_rw("joined", &Kernel::joined)

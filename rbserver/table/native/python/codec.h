@@ -43,7 +43,7 @@ class Codec {
     return nb::cast(std::vector(inputs.lead().begin(), inputs.lead().end()));
   }
 
-  // Each of `rows` is a list of leaves with `axes` batch axes. Returns the columns in their carrier
+  // Each of `rows` is a list of leaves with `axes` batch axes. Returns the columns in their NumPy
   // types, with the rows along a new first axis; or None unless all of them fit.
   nb::object stack(const nb::list& rows, int axes) const {
     nb::list arrays;

@@ -42,9 +42,9 @@ inline std::vector<Column> columns_of(const std::vector<ColumnArgs>& fields) {
   use_numpy();
   const nb::object numpy_dtype = nb::module_::import_("numpy").attr("dtype");
   std::vector<Column> columns;
-  for (const auto& [type, carrier, shape] : fields) {
+  for (const auto& [type, numpy_type, shape] : fields) {
     const auto [code, bits, lanes] = type;
-    const nb::object dtype = numpy_dtype(carrier);
+    const nb::object dtype = numpy_dtype(numpy_type);
     if (nb::cast<int>(dtype.attr("itemsize")) * 8 != bits * lanes) {
       throw nb::value_error("a field's two types differ in width");
     }

@@ -4,10 +4,10 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "pick/splitting.h"
 #include "python/bind_kernel.h"
 #include "python/bind_reader.h"
 #include "python/codec.h"
+#include "python/splitting.h"
 #include "python/structure.h"
 
 namespace rb {
@@ -79,7 +79,7 @@ void bind_codec(nb::module_& module) {
       .def("stack", &Codec::stack)
       .def("unpack", &Codec::unpack)
       .def("interleave", &Codec::interleave);
-  module.def("deal", &deal_places);
+  module.def("assign", &assign_places);
 }
 
 void bind_translation(nb::module_& module) {

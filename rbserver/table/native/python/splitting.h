@@ -9,9 +9,9 @@
 namespace rb {
 
 // Gives each of `places` to one of `shares` at random, and returns an int64 array for each.
-inline nb::list deal_places(nb::handle places, std::vector<double> shares, u64 seed, u64 stream) {
+inline nb::list assign_places(nb::handle places, std::vector<double> shares, u64 seed, u64 stream) {
   View view;
-  if (!view_ids(places, view) || shares.empty()) throw nb::value_error("nothing to deal");
+  if (!view_ids(places, view) || shares.empty()) throw nb::value_error("nothing to assign");
   for (size_t i = 1; i < shares.size(); ++i) shares[i] += shares[i - 1];
   Random random(seed, stream);
   std::vector<std::vector<i64>> hands(shares.size());
