@@ -9,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from rbclient._handle.handle import Handle
+from rbclient._handle.updating import has_keys
 from rbclient._rows import arrays
 from rbclient._rows import shares as sharing
 from rbclient._rows.forms import FORMS
@@ -218,7 +219,7 @@ def _filled(like: Any, value: int, dtype: str) -> Any:
 
 def _share_of(info: Any, source: int) -> dict[str, Any]:
     """The info, with the other members' rows made into padding."""
-    if not hasattr(info, "keys") or "source" not in list(info.keys()):
+    if not has_keys(info) or "source" not in list(info.keys()):
         raise ArgumentError("The info has no 'source'. Pass the info that the Mix's sample() gave.")
     own, share = info["source"] == source, {key: info[key] for key in list(info.keys())}
     for key in ("row_id", "anchor_id"):

@@ -246,9 +246,7 @@ class Session:
         except (LookupError, TypeError):
             raise malformed("sampler state") from None
         reader.hasty = call.at_once
-        beta = values.real("beta", call.message.get("beta"))
-        if plan.sampler.has_beta:
-            plan.sampler._beta = beta
+        plan.sampler._set_beta(values.real("beta", call.message.get("beta")))
         plan.one_pass = call.flag("one_pass") and not table.header.on_full
         plan.unthrottled = _unthrottled(call)
         sampled = table.sample(reader, places, count, info, None, call.timeout)

@@ -121,8 +121,8 @@ def load_state_dict(handle: Handle, state: Mapping[str, Any]) -> None:
     floor = whole.counters().floor if same_rows else -1
     handle.reader.restart(seed, (calls, number, size, position, floor))
     handle.reader.loops, handle.reader.mixed = loops, mixed
-    if beta is not None and handle.picker.has_beta:
-        handle.picker._beta = beta
+    if beta is not None:
+        handle.picker._set_beta(beta)
     streams = _native.Streams()
     streams.unnamed_envs = envs
     streams.tails = [[env, id_, step, translation.new_id(row)] for env, id_, step, row in tails]

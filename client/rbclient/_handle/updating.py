@@ -18,9 +18,14 @@ from rbserver.table.schema import label
 _SHAPES_KEPT = 8
 
 
+def has_keys(info: Any) -> bool:
+    # torch 2.16 cannot guard a `hasattr` of a dict that is an input of the graph.
+    return isinstance(info, dict) or hasattr(info, "keys")
+
+
 def rows_of(info: Any) -> tuple[Any, bool]:
     """The rows that an info is about (None if it does not say), and whether those are slots."""
-    if not hasattr(info, "keys"):
+    if not has_keys(info):
         return info, True
     return (info["row_id"] if "row_id" in list(info.keys()) else None), False
 
@@ -29,7 +34,7 @@ def anchors_of(info: Any) -> tuple[Any, bool, Any]:
     """As `rows_of`, for the rows that were drawn; and any mask."""
     if type(info) is dict and "anchor_id" not in info:
         return info.get("row_id"), False, None
-    if hasattr(info, "keys") and "anchor_id" in list(info.keys()):
+    if has_keys(info) and "anchor_id" in list(info.keys()):
         return info["anchor_id"], False, info.get("mask")
     return *rows_of(info), None
 

@@ -65,6 +65,9 @@ class Picker(Sampler):
         """Raises a TypeError or a ValueError for data that is malformed."""
         return cls(*data)
 
+    def _set_beta(self, beta: float) -> None:
+        """Take a checked value from a call or a state_dict."""
+
     def priorities_to_keep(self) -> Priorities | None:
         """Those of a table that is made for this sampler."""
         return None

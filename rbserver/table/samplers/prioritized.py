@@ -38,6 +38,9 @@ class ByPriority(Picker):
     def from_wire(cls, data: Any) -> Self:
         return cls()
 
+    def _set_beta(self, beta: float) -> None:
+        self._beta = beta
+
     def priorities_to_keep(self) -> Priorities:
         return Priorities.checked(self.alpha, self.eps)
 
