@@ -269,7 +269,7 @@ class Draw:
     def _joined(self) -> _native.Sampled:
         request, reader, parts = self._request, self._reader, self._parts
         if not parts:
-            return Sampled(([], {}, 0))
+            return Sampled([], {}, 0)
         masses = [own.least_mass for own in reader.weights.values()] + [p.least_mass for p in parts]
         least = min(filter(None, masses), default=0.0)
         for part in parts if request.want_info else ():

@@ -150,12 +150,12 @@ class ShardedTable:
         if self._pipeline:
             if not home.near:
                 self._unflushed[home.number, home.attachment] = home
-            return Written((None, None))
-        slots = np.asarray(labels.index * self._members.count + home.number)
+            return Written(None, None)
+        slots = np.asarray(labels.slots * self._members.count + home.number)
         if not ids:
-            return Written((*_delivered([slots], (), plan.as_torch), None))
-        row_ids = np.asarray(self._members.row_ids(home, labels.row_id))
-        return Written(_delivered([slots, row_ids], (), plan.as_torch))
+            return Written(_delivered([slots], (), plan.as_torch)[0], None)
+        row_ids = np.asarray(self._members.row_ids(home, labels.row_ids))
+        return Written(*_delivered([slots, row_ids], (), plan.as_torch))
 
     def _move_to(self, home: Shard) -> None:
         """Streams end where their writer leaves, or they would jump the steps written elsewhere."""

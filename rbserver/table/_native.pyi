@@ -1,7 +1,7 @@
 """The C++ kernels. A call that can fail returns one of the statuses in place of its result."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Final, TypeAlias, overload
+from typing import Any, Final, NamedTuple, TypeAlias, overload
 
 HUGE_PAGE: Final[int]
 MAX_CLIENTS: Final[int]
@@ -99,19 +99,14 @@ class Translation:
     ) -> None: ...
     def new_id(self, old: int, /) -> int: ...
 
-class Sampled(tuple[list[Any], dict[str, Any], int]):
-    @property
-    def fields(self) -> list[Any]: ...
-    @property
-    def info(self) -> dict[str, Any]: ...
-    @property
-    def rows(self) -> int: ...
+class Sampled(NamedTuple):
+    fields: list[Any]
+    info: dict[str, Any]
+    rows: int
 
-class Written(tuple[Any, Any]):
-    @property
-    def index(self) -> Any: ...
-    @property
-    def row_id(self) -> Any: ...
+class Written(NamedTuple):
+    slots: Any
+    row_ids: Any
 
 class Reader:
     threads: int

@@ -70,9 +70,11 @@ class MappedTable(Attachment):
         streams, receipt = writer.streams if plan.linked else None, writer.receipt
         if self._is_queue:
             streams, receipt = None, receipt or _native.Receipt()
+        has_envs, has_steps = plan.axes
         request = (
             leaves,
-            *plan.axes,
+            has_envs,
+            has_steps,
             plan.raw_bits,
             streams,
             receipt,
@@ -145,7 +147,7 @@ class MappedTable(Attachment):
     def _sample_again(self, request: Any, timeout: float) -> _native.Sampled:
         result = self._persist(lambda: self._kernel.sample(*request), timeout, reader=request[0])
         if result is None and type(request[-1]) is tuple:
-            return Sampled(([], {}, 0))
+            return Sampled([], {}, 0)
         assert result is not None, "the kernel declined a request that Python had checked"
         return result
 

@@ -179,13 +179,13 @@ class RemoteTable:
         if not self._pipeline:
             answer = self._call(fields, frames, size, wait)[1]
             labels = self._labels[ids](answer, lead, plan.as_torch)
-            return Written((labels[0], labels[1] if ids else None))
+            return Written(labels[0], labels[1] if ids else None)
         fields["pipelined"] = True
         _flush_as_a_child_ends(os.getpid())
         owned = self._channels.own()
         with owned.lock:
             owned.channel.post(fields, frames, size, wait)
-        return Written((None, None))
+        return Written(None, None)
 
     def flush(self, timeout: float) -> None:
         self._channels.own()
@@ -257,7 +257,7 @@ class RemoteTable:
         if reader.weight:
             reader.weight = Weight(*reply["weight"])
         if (rows := reply["filled"] if plan.one_pass else count) is None:
-            return Sampled(([], {}, 0))
+            return Sampled([], {}, 0)
         return named(results(frames, (rows,), plan.as_torch), reader.names[info], rows)
 
     def get(self, row_ids: Any, places: Places | None, as_torch: bool) -> _native.Sampled:

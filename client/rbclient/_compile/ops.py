@@ -138,7 +138,7 @@ def _write(
         if direct := handle.table.write(
             plan, listed, None, priority, return_info, handle.write_timeout
         ):
-            return [*direct, _new_turn()] if return_info else [direct.index, _new_turn()]
+            return [*direct, _new_turn()] if return_info else [direct.slots, _new_turn()]
     wait = DEFAULT if timeout is None else timeout
     rows = known.unpack(leaves)
     if handle.form is None and known.origin[0]:  # The graph was traced for another buffer.
@@ -146,7 +146,7 @@ def _write(
     results = handle.writer.write(handle, rows, batched, streams, priority, return_info, wait)
     if handle.pipelined:
         return [turn.new_empty(0), _new_turn()]
-    if list(results.index.shape) != lead:  # The graph would misread the memory.
+    if list(results.slots.shape) != lead:  # The graph would misread the memory.
         raise SchemaError(
             "The rows were stored, but their number is unclear to compiled code. Give each field "
             "as tensors."

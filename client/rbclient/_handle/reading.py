@@ -193,7 +193,7 @@ class BatchReader:
                     self._ahead_of = form.key, count
                     ahead = self._ahead = self._prefetcher(handle, reader, form, count)
             sampled = self._take(handle, ahead, reader, form, count, wait)
-            sampled = sampled if return_info else Sampled((sampled.fields, {}, count))
+            sampled = sampled if return_info else Sampled(sampled.fields, {}, count)
         else:
             sampled = self._draw(handle, reader, form, count, return_info, wait, leaves)
         if leaves is not None:
@@ -232,7 +232,7 @@ class BatchReader:
         if copier:  # With `out`, the fields go straight there.
             fields = fields if out else copier.send(fields, form.on_host)
             info = dict(zip(info, copier.send(list(info.values()), ()), strict=True))
-        return Sampled((fields, info, rows))
+        return Sampled(fields, info, rows)
 
     def _prefetcher(
         self, handle: HandleBase, reader: Any, form: Form, count: int
@@ -252,7 +252,7 @@ class BatchReader:
             except BaseException as error:
                 if isinstance(error, _NOT_NOW) and reader.state == state:
                     return None
-                drawn = _Drawn(Sampled(([], {}, 0)), state, failure=error)
+                drawn = _Drawn(Sampled([], {}, 0), state, failure=error)
             if reader.state[1] != number:
                 reader.state = state
                 return None

@@ -23,7 +23,7 @@ from rbserver.table.fields import native_columns
 from rbserver.table.plans import Arrays, WritePlan, Written
 from rbserver.table.schema import Outline, Schema
 
-_UNKNOWN = Written((None, None))
+_UNKNOWN = Written(None, None)
 
 
 def no_info_in_pipeline() -> ArgumentError:
@@ -107,7 +107,7 @@ class RowWriter:
             return _UNKNOWN
         if handle.as_torch or handle.numpy:
             return result
-        return Written([own if own is None else arrays.to_tensor(own) for own in result])
+        return Written(*[own if own is None else arrays.to_tensor(own) for own in result])
 
     def _write_checked(
         self,
@@ -131,7 +131,7 @@ class RowWriter:
             if listed and not tree:
                 table.counter("length")  # Raises if closed.
                 nothing = [np.zeros((0,) * sum(axes), np.int64) for _ in range(2)]
-                return Written(map(arrays.to_tensor, nothing) if handle.as_torch else nothing)
+                return Written(*map(arrays.to_tensor, nothing) if handle.as_torch else nothing)
             with system.memory_explained():
                 form = handle.find_form()
                 rows = describe(handle, tree, batched)

@@ -99,12 +99,13 @@ void bind_mapping(nb::module_& module) {
 }
 
 void bind_results(nb::module_& module) {
-  static PyStructSequence_Field sampled[] = {{"fields", {}}, {"info", {}}, {"rows", {}}, {}};
-  static PyStructSequence_Field written[] = {{"index", {}}, {"row_id", {}}, {}};
-  static PyStructSequence_Desc types[] = {{"rbserver.Sampled", {}, sampled, 3},
-                                          {"rbserver.Written", {}, written, 2}};
-  module.attr("Sampled") = nb::handle(sampled_type = PyStructSequence_NewType(&types[0]));
-  module.attr("Written") = nb::handle(written_type = PyStructSequence_NewType(&types[1]));
+  const auto bind = [&](const char* name, const char* fields) {
+    nb::object type = nb::module_::import_("collections").attr("namedtuple")(name, fields);
+    module.attr(name) = type;
+    return reinterpret_cast<PyTypeObject*>(type.release().ptr());
+  };
+  sampled_type = bind("Sampled", "fields info rows");
+  written_type = bind("Written", "slots row_ids");
 }
 
 void bind_statuses(nb::module_& module) {

@@ -6,14 +6,14 @@
 
 namespace rb {
 
-// Named tuples, which cost a tenth of Python's own to make.
 inline PyTypeObject *sampled_type, *written_type;
 
+// A named tuple, made without a call to its type, which would cost a tenth of a small write.
 nb::object named(PyTypeObject* type, const auto&... items) {
-  nb::object made = nb::steal(PyStructSequence_New(type));
+  nb::object made = nb::steal(PyType_GenericAlloc(type, sizeof...(items)));
   if (!made) throw nb::python_error();
   Py_ssize_t place = 0;
-  (PyStructSequence_SetItem(made.ptr(), place++, Py_NewRef(items.ptr())), ...);
+  (PyTuple_SetItem(made.ptr(), place++, Py_NewRef(items.ptr())), ...);
   return made;
 }
 
