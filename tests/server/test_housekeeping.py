@@ -258,7 +258,7 @@ def test_any_number_of_connections_may_come_while_nobody_counts_them(tmp_path):
         import socket, sys, zmq
         from rbserver.service.connections import Connections
         with zmq.Context() as context, context.socket(zmq.ROUTER) as channel:
-            wires = Connections(channel, 10)
+            connections = Connections(channel, 10)
             channel.bind(f"ipc://{sys.argv[1]}")
             for _ in range(1500):
                 with socket.socket(socket.AF_UNIX) as client:
