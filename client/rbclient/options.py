@@ -1,5 +1,6 @@
 """A handle's own options, checked before any table is made or reached."""
 
+import copy
 import hashlib
 from collections.abc import Callable, Container
 from dataclasses import dataclass
@@ -124,7 +125,8 @@ class Options:
         options = {k: v for k, v in vars(self).items() if k not in (*fixed, "names_sampler")}
         for name in changes.keys() - options.keys():
             raise ArgumentError(f"A view takes no {name}=. {values.suggest(name, options)}")
-        options |= {"schema": None, "sampler": self.sampler if self.names_sampler else None}
+        own = copy.copy(self.sampler) if getattr(self.sampler, "has_beta", False) else self.sampler
+        options |= {"schema": None, "sampler": own if self.names_sampler else None}
         keeps_seed = getattr(changes.get("sampler", self.sampler), "copies_draw_alike", False)
         return Options.checked(
             **{**options, "seed": self.seed if keeps_seed else seed, **changes}, **fixed

@@ -128,3 +128,11 @@ def test_a_view_of_a_queue_takes_rows_but_looks_none_up():
     with pytest.raises(ArgumentError, match="queue"):
         queue.get([0])
     assert queue.view(output="numpy").sample(1).tolist() == [1]
+
+
+def test_a_view_has_its_own_beta():
+    rb = ReplayBuffer(4, sampler=Prioritized(beta=0.5))
+    view = rb.view()
+    assert view.sampler.beta == 0.5
+    view.sampler.beta = 1
+    assert rb.sampler.beta == 0.5

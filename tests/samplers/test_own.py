@@ -1,12 +1,13 @@
 """Samplers that users write."""
 
 import pickle
+import threading
 
 import numpy as np
 import pytest
 import torch
 
-from helpers import OPEN_PORT, in_thread
+from helpers import OPEN_PORT, in_thread, python
 from rbclient import (
     ArgumentError,
     Empty,
@@ -101,7 +102,7 @@ def test_it_sees_the_table_by_slot_and_cannot_change_it():
         (lambda table, count: [0.5] * count, ArgumentError, "integers"),
         (lambda table, count: 1 / 0, ArgumentError, r"Calling.pick\(\) raised ZeroDivisionError"),
         (lambda table, count: table.column("los"), ArgumentError, "names no one array"),
-        (lambda table, count: [9] * count, Empty, "in 64 tries"),
+        (lambda table, count: [9] * count, Empty, "in many tries"),
     ],
 )
 def test_a_bad_pick_is_explained_and_changes_nothing(pick, error, words):
@@ -139,3 +140,57 @@ def test_rows_stay_whole_beside_a_writer_and_the_handle_pickles(serve):
         assert (batch["x"] == batch["loss"][:, None]).all()
     writing.result()
     assert set(copy.sample(99)["loss"].tolist()) == {497, 498, 499}
+
+
+@pytest.mark.parametrize("window", WINDOWS, ids=lambda window: type(window).__name__)
+def test_a_row_that_replaces_a_pick_is_not_delivered(window):
+    def pick(table, count):
+        slots = np.flatnonzero(table.row_ids == 0)
+        if len(slots):
+            rb.extend(ROWS)  # As another process might, at this moment.
+        return [slots[0] if len(slots) else 11] * count
+
+    rb = filled(sampler=Calling(pick), window=window)
+    assert rb.sample(8, return_info=True)[1]["row_id"].reshape(8, -1)[:, 0].tolist() == [11] * 8
+
+
+def test_rare_windows_are_found_for_the_last_place_of_a_batch():
+    rng = np.random.default_rng(0)
+    sampler = Calling(lambda table, count: rng.integers(len(table), size=count))
+    rb = ReplayBuffer(52, sampler=sampler, window=Slice(50, end_key=None), layout="time")
+    rb.extend(torch.arange(52))
+    assert {int(rb.sample(1)[0, 0]) for _ in range(300)} == {0, 1, 2}
+
+
+def test_a_pick_that_would_wait_for_itself_is_refused():
+    def pick(table, count):
+        if threading.current_thread() is not threading.main_thread():
+            entered.set()
+            rb.state_dict()
+        return [0] * count
+
+    entered, rb = threading.Event(), filled(sampler=Calling(pick), prefetch=1)
+    rb.sample(1)
+    assert entered.wait(30)
+    with pytest.raises(ArgumentError, match="cannot wait for the handle"):
+        rb.sample(1)
+
+
+def test_the_interpreter_may_end_while_daemon_threads_pick():
+    code = """
+        import threading, time, rbclient
+        class Slow(rbclient.Sampler):
+            def pick(self, table, count, rng):
+                inside.set()
+                time.sleep(0.0001)
+                return [0] * count
+        def learn():
+            while True:
+                rb.sample(2)
+        inside, rb = threading.Event(), rbclient.ReplayBuffer(4, sampler=Slow(), output="numpy")
+        rb.add(1)
+        for _ in range(4):
+            threading.Thread(target=learn, daemon=True).start()
+        print(inside.wait())
+    """
+    assert python(code) == "True"

@@ -14,6 +14,8 @@ from rbclient import (
     Hindsight,
     NStep,
     Prioritized,
+    Recent,
+    Sampler,
     Slice,
     StorageError,
     Uniform,
@@ -307,3 +309,27 @@ def test_a_reader_of_short_fields_lapped_in_mid_copy_returns_whole_rows(table, w
     with table.victim(call, "field read", after) as victim:
         table.write(CAPACITY)
         assert end(victim, signal.SIGCONT) == 0
+
+
+@pytest.mark.parametrize("window", [None, NStep(3, 1.0)], ids=["rows", "returns"])
+def test_recent_passes_over_the_old_rows_in_a_dead_writers_slots(table, window):
+    table = table(CAPACITY)
+    with table.victim(WRITE, "ids taken") as victim:
+        end(victim, signal.SIGKILL)
+    first = table.rb.cursor
+    table.write(rows.ENVS)
+    learner = table.handle(sampler=Recent(3 * rows.ENVS), window=window)
+    drawn = learner.sample(300, return_info=True)[1]["row_id"]
+    assert set(drawn.tolist()) == set(range(first, first + rows.ENVS))
+
+
+def test_an_own_sampler_may_pick_the_rows_that_a_dead_writer_finished(table):
+    class Newest(Sampler):
+        def pick(self, table, count, rng):
+            return [table.row_ids.argmax()] * count
+
+    table = table(CAPACITY)
+    with table.victim(WRITE, "about to raise head") as victim:
+        end(victim, signal.SIGKILL)
+    _, info = table.handle(sampler=Newest()).sample(1, return_info=True)
+    assert info["row_id"].tolist() == [table.rb.cursor - 1]

@@ -48,5 +48,5 @@ def slots_of(table: Indexable, index: object) -> Any:
 def ids_of(name: str, given: object) -> Any:
     ids = arrays.integers(name, given)
     if ids.ndim > 2:
-        raise ArgumentError(f"{name} has {ids.ndim} axes, and 2 is the most. Flatten it.")
+        raise ArgumentError(f"{name} may have 2 axes at most, not {ids.ndim}. Use reshape(-1).")
     return ids

@@ -7,6 +7,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
+from rbserver.errors import ArgumentError
+
 T = TypeVar("T")
 
 _IDLE_S = 1.0  # Then the thread ends, so that its handle can be collected.
@@ -42,7 +44,7 @@ class Prefetcher(Generic[T]):
     def take(self, draw: Callable[[], T]) -> T:
         with self._changed:
             while self._drawing and not self._ready:
-                self._changed.wait()
+                self._wait()
             if self._ready:
                 self._want_more()
                 return self._ready.popleft()
@@ -64,7 +66,7 @@ class Prefetcher(Generic[T]):
         with self._changed:
             self._wanted = False
             while self._drawing:
-                self._changed.wait()
+                self._wait()
             return list(self._ready)
 
     def stop(self, timeout: float | None = None) -> list[T]:
@@ -82,6 +84,14 @@ class Prefetcher(Generic[T]):
     def after_fork(self) -> None:
         """The thread is missing, and the lock may be held."""
         self._changed, self._thread, self._drawing = threading.Condition(), None, False
+
+    def _wait(self) -> None:
+        if self._thread is threading.current_thread():
+            raise ArgumentError(
+                "A sampler's pick() cannot wait for the handle that is prefetching with it. Use "
+                "the table that pick() is given, or a view."
+            )
+        self._changed.wait()
 
     def _want_more(self) -> None:
         self._wanted = True

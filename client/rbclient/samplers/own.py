@@ -97,7 +97,7 @@ class OwnPicker(Picker):
         return self._sampler.priorities_to_keep() if isinstance(self._sampler, Picker) else None
 
     def why_empty(self) -> str:
-        return f"no slot that {self._name} gave in 64 tries can be read. Have it pick others."
+        return f"no slot that {self._name} gave in many tries can be read. Have it pick others."
 
     def _pick(self, count: int, *branch: int) -> Any:
         assert self._table

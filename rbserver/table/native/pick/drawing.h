@@ -84,8 +84,23 @@ inline Status explain_nothing(const Ring& ring, Status otherwise) {
 
 constexpr u64 kRowsBetweenChecks = 1 << 16, kBytesBetweenChecks = 1 << 20;
 
+// In rows visited. It is less than the table's length if only a few new rows can be anchors.
+u64 scan_cost(const Ring& ring, const auto& window) {
+  const u64 anchors = ring.head() - window.first_anchor(), steps = window.spec().length;
+  const u64 length = ring.length();
+  return window.first_anchor() && anchors < length / steps ? anchors * steps : length;
+}
+
 template <class Window>
 void scan(const Call& call, Window& window, auto found) {
+  const Ring& ring = call.ring;
+  if (const u64 length = ring.length(); scan_cost(ring, window) < length) {
+    for (i64 id = window.first_anchor(), end = ring.head(); id < end; ++id) {
+      if (window.rows_visited() > kRowsBetweenChecks) call.go_on();
+      if (window.fits(ring.slot_of(id))) found(ring.slot_of(id));
+    }
+    return;
+  }
   for (u64 first = 0, end = call.ring.length(); first < end; first += kRowsBetweenChecks) {
     if (first) call.go_on();
     window.scan(first, std::min(first + kRowsBetweenChecks, end), found);

@@ -37,11 +37,11 @@ class Candidates {
 
 inline u64 plain_leaf(bool can_be_drawn) { return leaf::make(0, can_be_drawn); }
 
-// `pick(draws)` draws blindly among `choices` slots, and `leaf_of(slot)` gives each one's mass.
-// Draws that miss are made again, until the misses have cost as much as a scan of those would. If
+// `pick(draws)` draws slots blindly, and `leaf_of(slot)` gives each one's mass. Draws that miss
+// are made again, until the misses have visited as many rows as a scan would: `scan_rows`. If
 // they cost more than `patience` rows first, it returns with the batch unfilled.
 template <class Window>
-Status draw_independently(Call& call, Window& window, Random& random, u64 choices, auto pick,
+Status draw_independently(Call& call, Window& window, Random& random, u64 scan_rows, auto pick,
                           auto leaf_of, u64 patience = ~u64{0}) {
   constexpr int kFruitlessScans = 4;
   Candidates candidates;
@@ -62,7 +62,7 @@ Status draw_independently(Call& call, Window& window, Random& random, u64 choice
     wasted += (window.rows_visited() - visited) * (draws.size() - hits) / draws.size();
     if (wasted > 4096 && call.reader.hasty) return kContended;
     if (wasted > 4096) call.go_on();
-    if (wasted <= choices + 16 || !call.left()) continue;
+    if (wasted <= scan_rows + 16 || !call.left()) continue;
 
     if (++scans > kFruitlessScans) return kContended;
     if (const Status status = candidates.find(call, window, leaf_of)) return status;

@@ -20,10 +20,9 @@ struct RecentSampler : Sampler {
     const auto pick = [&](std::span<Draw> draws) {
       for (Draw& draw : draws) draw = {ring.slot_of(newest - random.below(choices)), 0};
     };
-    const auto leaf_of = [&](u64 slot) {
-      return plain_leaf(ring.slot_of(newest - slot) < choices);
-    };
-    return draw_independently(call, window, random, choices, pick, leaf_of);
+    window.only_anchors(newest + 1 - choices, INT64_MAX);
+    const auto leaf_of = [&](u64 slot) { return plain_leaf(window.present({slot, 0})); };
+    return draw_independently(call, window, random, scan_cost(ring, window), pick, leaf_of);
   }
 
   u64 last;

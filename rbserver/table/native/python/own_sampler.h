@@ -15,10 +15,12 @@ struct OwnSampler : Sampler {
   explicit OwnSampler(const Args& args) : pick(get<0>(args)) {}
 
   Status draw(Call& call, auto& window) const {
-    constexpr int kFruitlessRounds = 64;
-    for (int round = 0, fruitless = 0; call.left(); ++round) {
-      if (fruitless == kFruitlessRounds) return explain_nothing(call.ring, kStarved);
-      std::vector<Draw> draws = parking_at_exit([&] { return ask(call, round); });
+    constexpr u64 kFruitlessRounds = 64, kFruitlessPicks = 1024;  // It gives up after both.
+    for (u64 round = 0, fruitless = 0; call.left(); ++round) {
+      if (fruitless >= kFruitlessRounds && fruitless * call.left() >= kFruitlessPicks)
+        return explain_nothing(call.ring, kStarved);
+      window.only_anchors(0, first_unwritten(call.ring));
+      std::vector<Draw> draws = ask(call, round);
       const size_t before = call.filled;
       for (size_t first = 0; first < draws.size(); first += kDrawsAtOnce) {
         const auto some =
@@ -31,9 +33,21 @@ struct OwnSampler : Sampler {
     return kOk;
   }
 
-  std::vector<Draw> ask(const Call& call, int round) const {
-    const nb::gil_scoped_acquire gil;
-    const nb::object slots = pick(call.left(), call.reader.seed, call.number, round);
+  // A writer that has stopped or died leaves whole rows past the head, which `pick` sees too.
+  static i64 first_unwritten(const Ring& ring) {
+    i64 id = ring.head();
+    for (Seen seen; ring.see(ring.slot_of(id), id, seen);) id = seen.id + 1;
+    return id;
+  }
+
+  // Each step that can meet the interpreter's exit is parked before any destructor runs.
+  std::vector<Draw> ask(const Call& call, u64 round) const {
+    std::optional<nb::gil_scoped_acquire> gil;
+    parking_at_exit([&] { gil.emplace(); });
+    const nb::tuple args = nb::make_tuple(call.left(), call.reader.seed, call.number, round);
+    const nb::object slots =
+        nb::steal(parking_at_exit([&] { return PyObject_CallObject(pick.ptr(), args.ptr()); }));
+    if (!slots) throw nb::python_error();
     View view;
     if (!view_ids(slots, view) || view.elements > call.left()) throw nb::value_error("bad picks");
     std::vector<Draw> draws;

@@ -83,6 +83,13 @@ class WindowBase {
   const Batch& batch() const { return batch_; }
   const WindowSpec& spec() const { return common_; }
 
+  // From now on, a draw counts only if its row has one of these ids. A slot can hold another row
+  // than the sampler meant: the last lap's, or one that has just replaced it.
+  void only_anchors(i64 first, i64 end) {
+    choosy_ = true, first_anchor_ = first, end_anchor_ = end;
+  }
+  i64 first_anchor() const { return first_anchor_; }
+
   bool present(const Draw& draw) {
     Seen seen;
     const bool found = ring_.see(draw.slot, oldest_, seen);
@@ -114,12 +121,13 @@ class WindowBase {
   // A prioritized draw counts only for the row whose mass it was drawn by, and only once
   // `len` includes that row.
   bool drawn_fairly(const Draw& draw, bool found, const Seen& seen) const {
-    if (!tree_) return found;
-    if (!found) tree_->mend(draw.slot);
-    return found && has_its_mass(draw, seen);
+    if (!choosy_) return found;
+    if (!found && tree_) tree_->mend(draw.slot);
+    return found && is_meant(draw, seen);
   }
 
-  [[gnu::always_inline]] bool has_its_mass(const Draw& draw, const Seen& seen) const {
+  [[gnu::always_inline]] bool is_meant(const Draw& draw, const Seen& seen) const {
+    if (!tree_) return seen.id >= first_anchor_ && seen.id < end_anchor_;
     return draw.slot < length_ && leaf::mass(draw.leaf) > 0 &&
            tree_->is_tag_of(leaf::tag(draw.leaf), seen);
   }
@@ -190,6 +198,8 @@ class WindowBase {
   Walker walker_;
   Moves moves_;
   std::vector<Seen> rows_;
+  bool choosy_ = tree_;  // Whether a whole row may yet be the wrong one.
+  i64 first_anchor_ = 0, end_anchor_ = INT64_MAX;
   bool updated_ = false;  // An update spoiled the last copy.
 };
 

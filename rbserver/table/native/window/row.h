@@ -58,7 +58,7 @@ class RowWindow : public WindowBase {
     moves_.copy(rows, kGroup, place);
 #pragma GCC unroll 4
     for (size_t i = 0; i < kGroup; ++i) {
-      if (!ring_.intact(rows[i]) || (tree_ && !has_its_mass(draws[i], rows[i]))) return false;
+      if (!ring_.intact(rows[i]) || (choosy_ && !is_meant(draws[i], rows[i]))) return false;
     }
     label(rows, kGroup, place);
     for (size_t i = 0; batch_.masses && i < kGroup; ++i)
