@@ -136,3 +136,29 @@ def test_a_view_has_its_own_beta():
     assert view.sampler.beta == 0.5
     view.sampler.beta = 1
     assert rb.sampler.beta == 0.5
+
+
+def test_a_closed_view_refuses_every_call(make):
+    rb = make(8, sampler=Prioritized())
+    rb.extend(rows(0, 4))
+    view = rb.view(sampler=WithoutReplacement())
+    loop = view.batches(1)
+    next(loop)
+    _, info = view.sample(1, return_info=True)
+    view.close()
+    view.close()
+    for call in (
+        lambda: next(loop),
+        lambda: view.sample(1),
+        lambda: view.extend(rows(4, 1)),
+        lambda: view.update_priority(info, 1),
+        lambda: view.get([0]),
+        lambda: view[0],
+        lambda: len(view),
+        view.clear,
+        view.stats,
+        view.view,
+    ):
+        with pytest.raises(Closed):
+            call()
+    assert repr(view) and len(rb) == 4

@@ -1,7 +1,7 @@
 """A table, and this process's way of writing and reading it."""
 
 import contextlib
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -17,9 +17,22 @@ from rbserver import values
 from rbserver.errors import ArgumentError, Closed, NoSuchRow
 from rbserver.table import kernel_errors, meters, system
 from rbserver.table.interface import Counter, Table
-from rbserver.table.mapped import MappedTable
 from rbserver.table.plans import Arrays
-from rbserver.table.stores import MemoryStore
+
+
+class _GivenBack:
+    """A closed view's table, which stays open for others. It refuses every call."""
+
+    def __init__(self, table: Table) -> None:
+        self._table = table
+
+    def __getattr__(self, name: str) -> Any:
+        if callable(found := getattr(self._table, name)):
+            raise Closed("This view is closed. Make a new one.")
+        return found
+
+    def close(self) -> None:
+        pass
 
 
 class Handle(HandleBase):
@@ -137,8 +150,5 @@ class Handle(HandleBase):
         if self.borrowed:
             with contextlib.suppress(Closed):
                 self.table.flush(self.write_timeout)
-            self.table, self.borrowed = (
-                MappedTable(MemoryStore(self.table.header), served=False),
-                False,
-            )
+            self.table, self.borrowed = cast(Table, _GivenBack(self.table)), False
         self.table.close()
