@@ -50,7 +50,11 @@ def build(outline: Outline, leaves: list[Any], lead: tuple[int, ...] | None) -> 
     if kind != "dict":
         return items if kind == "list" else (*items,)
     source = {key: items.pop(0) for key in keys}
-    return source if lead is None else sys.modules["tensordict"].TensorDict(source, lead)
+    if lead is None:
+        return source
+    import tensordict  # Dynamo's view of sys.modules lacks what was loaded as it traced.
+
+    return tensordict.TensorDict(source, lead)
 
 
 def each(tree: Any, change: Callable[[Any], Any]) -> Any:
