@@ -15,6 +15,9 @@ nanobind_add_module(_native NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS rbserver/ta
 target_include_directories(_native PRIVATE rbserver/table/native)
 # Fused multiply-adds round differently, and seeded results must not depend on the CPU.
 target_compile_options(_native PRIVATE -Wall -Wextra -ffp-contract=off)
+# Every sampler is compiled for every window. That would use up GCC's allowance for inlining, and
+# leave calls in the loops over rows.
+target_compile_options(_native PRIVATE $<$<CXX_COMPILER_ID:GNU>:--param=inline-unit-growth=300>)
 
 find_package(Threads REQUIRED)
 target_link_libraries(_native PRIVATE Threads::Threads)

@@ -155,6 +155,9 @@ class ReplayBuffer:
             reader, form = handle.reader, handle.form
             if keys is not None or form is None or not form.readable:
                 form, timeout = reader.form_for(handle, count, keys, timeout)
+            if out is None and transform is None and not return_info:
+                sampled = reader.sample(handle, form, count, False, timeout)
+                return form.assemble(sampled.fields, sampled.rows)
             raw_out = out if transform is None else None
             fields, info, rows = reader.sample(
                 handle, form, count, bool(return_info), timeout, raw_out

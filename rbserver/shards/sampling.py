@@ -111,17 +111,19 @@ class Draw:
 
     def run(self) -> _native.Sampled:
         reader = self._reader
-        with turn(reader.lock, self._request.timeout):
-            before = reader.state if reader.rule else None
-            self._call, reader.calls = reader.calls, reader.calls + 1
-            if before:
-                try:
-                    self._fill(self._fill_from_pass)
-                except BaseException:
-                    reader.state = before
-                    raise
-        if not before:
+        if not reader.rule:
+            with reader.lock:
+                self._call, reader.calls = reader.calls, reader.calls + 1
             self._fill(self._fill_independently)
+            return self._joined()
+        with turn(reader.lock, self._request.timeout):
+            before = reader.state
+            self._call, reader.calls = reader.calls, reader.calls + 1
+            try:
+                self._fill(self._fill_from_pass)
+            except BaseException:
+                reader.state = before
+                raise
         return self._joined()
 
     def _fill(self, attempt: Callable[[dict[int, Shard]], bool]) -> None:
@@ -166,10 +168,10 @@ class Draw:
         have jumped it takes one round trip.
         """
         reader = self._reader
-        known = reader.weights
-        if known.keys() != shards.keys():
-            known = self._members.call(shards.values(), lambda shard: shard.table.weigh())
-        shares, willing = self._shares(known), {number: shards[number] for number in known}
+        guess = reader.weights
+        if guess.keys() != shards.keys():
+            guess = self._members.call(shards.values(), lambda shard: shard.table.weigh())
+        shares, willing = self._shares(guess), {number: shards[number] for number in guess}
         first_round = True
         while willing and len(self._unfilled):
             hands = self._split(self._unfilled, shares)
@@ -178,7 +180,8 @@ class Draw:
             if first_round:
                 reader.weights = known
             willing = {n: shards[n] for n, (rows, _) in answers.items() if rows or n not in hands}
-            now = self._shares({number: known[number] for number in willing})
+            weights = {number: known[number] for number in willing}
+            now = shares if first_round and weights == guess else self._shares(weights)
             left = []
             for number, hand in hands.items():
                 if number not in willing:
@@ -192,11 +195,10 @@ class Draw:
             self._unfilled = np.concatenate(left) if left else self._unfilled[:0]
             grown = {n: now[n] - shares[n] for n in willing if first_round and now[n] > shares[n]}
             shares, first_round = grown or now, False
-        weights = reader.weights.values()
-        starved = len(self._unfilled) and isinstance(self._refusal, Empty)
-        has_share = (reader.plan.sampler.shard_share(weight, reader.shards) for weight in weights)
-        if starved and any(weight.length for weight in weights) and not any(has_share):
-            raise kernel_errors.no_mass()
+        if len(self._unfilled) and isinstance(self._refusal, Empty):
+            held, share = reader.weights.values(), reader.plan.sampler.shard_share
+            if any(w.length for w in held) and not any(share(w, reader.shards) for w in held):
+                raise kernel_errors.no_mass()
         return not len(self._unfilled)
 
     def _sample_and_weigh(self, hands: dict[int, Any], shard: Shard) -> tuple[Any, Weight]:
@@ -270,11 +272,12 @@ class Draw:
         request, reader, parts = self._request, self._reader, self._parts
         if not parts:
             return Sampled([], {}, 0)
-        masses = [own.least_mass for own in reader.weights.values()] + [p.least_mass for p in parts]
-        least = min(filter(None, masses), default=0.0)
-        for part in parts if request.want_info else ():
-            if part.least_mass > least:
-                reader.plan.sampler.rebase(part.rows.info, least / part.least_mass)
+        if request.want_info:
+            masses = [w.least_mass for w in reader.weights.values()] + [p.least_mass for p in parts]
+            least = min(filter(None, masses), default=0.0)
+            for part in parts:
+                if part.least_mass > least:
+                    reader.plan.sampler.rebase(part.rows.info, least / part.least_mass)
         gaps = self._unfilled  # Those of a short batch are closed up.
         pairs = [
             (

@@ -130,19 +130,14 @@ class MappedTable(Attachment):
     ) -> _native.Sampled:
         """`out` may be a tuple that nobody has checked. Unless all of it fits, no row is read."""
         plan = reader.plan
-        request = (
-            reader,
-            places,
-            count,
-            plan.sampler._beta,
-            plan.one_pass,
-            not plan.unthrottled,
-            info,
-            plan.as_torch,
-            out,
+        beta, paced = plan.sampler._beta, not plan.unthrottled
+        result = self._kernel.sample(
+            reader, places, count, beta, plan.one_pass, paced, info, plan.as_torch, out
         )
-        result = self._kernel.sample(*request)
-        return result if type(result) is Sampled else self._sample_again(request, wait)
+        if type(result) is Sampled:
+            return result
+        request = reader, places, count, beta, plan.one_pass, paced, info, plan.as_torch, out
+        return self._sample_again(request, wait)
 
     def _sample_again(self, request: Any, timeout: float) -> _native.Sampled:
         result = self._persist(lambda: self._kernel.sample(*request), timeout, reader=request[0])

@@ -61,6 +61,8 @@ def info_of(sampler: Picker, window: type[WindowPlan]) -> tuple[Info, ...]:
 
 def named(arrays: Arrays, names: Sequence[str], rows: int) -> _native.Sampled:
     """From fields and then info."""
+    if not names:
+        return Sampled(arrays, {}, rows)
     first = len(arrays) - len(names)
     return Sampled(arrays[:first], dict(zip(names, arrays[first:], strict=True)), rows)
 

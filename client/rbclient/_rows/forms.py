@@ -58,6 +58,7 @@ class Form:
         self._decoded_outline = schema.outline_with_parts(schema.varying.keys() - texts)
         self.keys = list(schema.entries) if whole else None  # That select it.
         self.readable = False  # Until it is checked.
+        self._builders: tuple[Callable[..., Any], Callable[..., Any] | None] | None = None
         self._selections: dict[tuple[Any, ...], Form] = {}
         shape = schema.row_outline, schema.entries, self.output, window_shape, info, device
         identity = repr((shape, whole and whole.key))
@@ -110,15 +111,15 @@ class Form:
             arrays.require("tensordict", 'pass output="torch"')
         self.readable = True
 
-    @functools.cached_property
-    def _builders(self) -> tuple[Callable[..., Any], Callable[..., Any] | None]:
+    def _make_builders(self) -> tuple[Callable[..., Any], Callable[..., Any] | None]:
         self.check_readable()
         wrap = _tensordict_maker() if self.output == "tensordict" else None
-        return _native.Structure(self._decoded_outline).build, wrap
+        self._builders = _native.Structure(self._decoded_outline).build, wrap
+        return self._builders
 
     def build(self, leaves: Arrays, axes: int) -> Any:
         """A tree of these arrays, which have so many batch axes."""
-        build, wrap = self._builders
+        build, wrap = self._builders or self._make_builders()
         shape = wrap and leaves[0].shape[:axes]
         return build(self._decode(leaves) if self.texts else leaves, wrap, shape)
 
@@ -135,7 +136,7 @@ class Form:
         """A sample's fields, as the caller gets them. A known `count` saves reading their shape."""
         if self.texts or count is None:
             return self.build(fields, 1 + len(self.window_shape))
-        build, wrap = self._builders
+        build, wrap = self._builders or self._make_builders()
         return build(fields, wrap, wrap and _batch_size(count, self.window_shape))
 
     def to_tensors(self, results: Arrays, places: Places | None = None) -> Arrays:
