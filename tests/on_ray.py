@@ -1,5 +1,6 @@
 """Run by test_ray.py, with a scratch folder. One cluster serves for all, since it starts slowly."""
 
+import doctest
 import gc
 import os
 import signal
@@ -118,6 +119,7 @@ if __name__ == "__main__":
             )
         with ray.init(cluster.address, _node_ip_address="127.0.0.1"):
             cluster.wait_for_nodes()
+            assert doctest.testmod(sys.modules[serve.__module__], extraglobs={"ray": ray}) == (0, 2)
             check(cluster, Path(sys.argv[1]))
     finally:
         cluster.shutdown()

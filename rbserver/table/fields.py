@@ -29,6 +29,8 @@ class Field:
     shape: tuple[int, ...]
     dtype: str
 
+    holds_strings = False  # Whether users write and read it as `str`, which stays on the host.
+
     def __init__(self, shape: Sequence[int] | int = (), dtype: Any = "float32") -> None:
         dims = shape if isinstance(shape, list | tuple) else (shape,)
         sizes = tuple(whole("Each size in a field's shape", dim) for dim in dims)
@@ -63,6 +65,8 @@ class Text:
     """
 
     max_bytes: int
+
+    holds_strings = True
 
     def __init__(self, max_bytes: int = DEFAULT_TEXT_BYTES) -> None:
         object.__setattr__(self, "max_bytes", whole("max_bytes", max_bytes, 1, _MAX_ELEMENTS))
@@ -112,6 +116,8 @@ class Ragged:
     dtype: str
     shape: tuple[int, ...]
     _pad_bits: bytes
+
+    holds_strings = False
 
     def __init__(
         self, max_len: int, dtype: Any = "float32", shape: Sequence[int] | int = (), pad: Any = 0

@@ -324,3 +324,17 @@ def test_the_calls_compile_with_the_private_shortcuts_off():
     files = ["tests/compiling/test_compile.py", "tests/compiling/test_compile_features.py"]
     env = {**os.environ, "RBSERVER_TORCH_SHORTCUTS": "0"}
     assert " passed" in python(code, "-q", "-k", chosen, *files, env=env, cwd=ROOT)
+
+
+@pytest.mark.slow
+def test_a_trace_may_be_the_first_to_load_tensordict():
+    code = """
+        import sys, torch, rbclient
+
+        rb = rbclient.ReplayBuffer(4, output="tensordict")
+        rb.extend({"x": torch.ones(4)})
+        assert "tensordict" not in sys.modules
+        batch = torch.compile(lambda: rb.sample(2), backend="eager", fullgraph=True)()
+        print(type(batch).__name__, batch["x"].tolist())
+    """
+    assert python(code) == "TensorDict [1.0, 1.0]"

@@ -1,8 +1,9 @@
-"""The examples in docstrings run. Those of integrations need a cluster, an env or a dataset."""
+"""The examples in docstrings run. Ray's need a cluster, so on_ray.py runs those."""
 
 import doctest
 import importlib
 
+import numpy as np
 import pytest
 import torch
 
@@ -14,12 +15,14 @@ SOURCES = [*(ROOT / "client/rbclient").rglob("*.py"), *(ROOT / "rbserver").rglob
 MODULES = [
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removeprefix("client.")
     for path in sorted(SOURCES)
-    if ">>> " in path.read_text() and "integrations" not in path.parts
+    if ">>> " in path.read_text() and path.name != "ray.py"
 ]
 
 
 @pytest.mark.parametrize("module", MODULES)
-def test_the_examples_run(module):
-    names = {**vars(rbclient), "rbclient": rbclient, "rbserver": rbserver, "torch": torch}
-    failed, tried = doctest.testmod(importlib.import_module(module), extraglobs=names)
+def test_the_examples_run(module, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    own = importlib.import_module(module)
+    names = dict(vars(rbclient), rbclient=rbclient, rbserver=rbserver, torch=torch, np=np)
+    failed, tried = doctest.testmod(own, globs=names | vars(own))
     assert (failed, tried > 0) == (0, True)

@@ -22,7 +22,6 @@ from rbclient._torch import detect
 from rbclient.options import DEFAULT
 from rbserver.errors import ArgumentError, ReplayError, SchemaError
 from rbserver.table import _native
-from rbserver.table.fields import Text
 from rbserver.table.schema import Outline, Path, label, paths_of
 
 P = ParamSpec("P")
@@ -56,7 +55,7 @@ def lengths_vary(token: torch.Tensor, has_strings: bool) -> bool:
     """Strings do not count, or the answer would change when they fix the schema."""
     form = tokens.handle_of(token).find_form()
     entries = form.schema.varying.values() if form else ()
-    return any(not (has_strings and isinstance(entry, Text)) for entry in entries)
+    return any(not (has_strings and entry.holds_strings) for entry in entries)
 
 
 @at_trace_time

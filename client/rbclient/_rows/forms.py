@@ -13,7 +13,6 @@ from rbclient._rows import arrays
 from rbserver.errors import ArgumentError
 from rbserver.table import _native, system, text
 from rbserver.table.dtypes import in_numpy
-from rbserver.table.fields import Text
 from rbserver.table.info import Info
 from rbserver.table.plans import Arrays, Places
 from rbserver.table.schema import Outline, Path, Schema, label
@@ -51,7 +50,7 @@ class Form:
         draw_bytes = math.prod(window_shape) * (schema.row_bytes + 32)
         self.largest_batch = system.total_memory() // draw_bytes
         self.smallest_shared = _SHARED_BYTES // draw_bytes
-        texts = [path for path, entry in schema.varying.items() if isinstance(entry, Text)]
+        texts = [path for path, entry in schema.varying.items() if entry.holds_strings]
         #: Where the bytes of each text are; its lengths come next. Both stay on the host.
         self.texts = schema.places_of((*path, "bytes") for path in texts)
         self.on_host = {place + part for place in self.texts for part in (0, 1)}

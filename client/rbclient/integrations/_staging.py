@@ -70,7 +70,7 @@ def conformed(fields: Any, value: Any, count: int, path: Path) -> Any:
         return parts if isinstance(fields, dict) else tuple(parts.values())
     array: Any
     shape: tuple[int, ...]
-    if isinstance(fields, Text):
+    if fields.holds_strings:
         array, shape = np.array(value, object), (count,)
         for text in array.flat:
             if not isinstance(text, str) or len(text.encode(errors="replace")) > fields.max_bytes:
@@ -128,9 +128,9 @@ class Staging:
         self._thread: int | None = None
         system.watch_forks(self)
 
-    def _empty(self, field: Field | Text) -> Any:
+    def _empty(self, field: Any) -> Any:
         lead = (len(self._everyone), self._steps + 2)
-        if isinstance(field, Text):
+        if field.holds_strings:
             return np.full(lead, "", object)
         return np.zeros(lead + field.shape, field.dtype)
 

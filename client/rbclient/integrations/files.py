@@ -69,7 +69,9 @@ def import_rows(
     `ndim` is its storage's. Of HDF5 or .npz, `keys` are the arrays or groups to take, and `end_key`
     marks where episodes end: by default it is found by name, and None means nowhere.
 
-    >>> import_rows(rb, "hopper-medium-v2.hdf5")
+    >>> np.savez("demos.npz", obs=np.zeros((3, 4)), done=[False, False, True])
+    >>> import_rows(ReplayBuffer(1000), "demos.npz")
+    3
     """
     require_buffer("buffer", buffer)
     source = as_path("path", path)
@@ -143,7 +145,10 @@ def export_rows(
     By default, the suffix .npz, .h5 or .hdf5 chooses the format, and a path with none is the folder
     of a TorchRL checkpoint.
 
-    >>> export_rows(rb, "run/replay.npz")
+    >>> rb = ReplayBuffer(1000)
+    >>> index = rb.extend({"obs": torch.zeros(3, 4)})
+    >>> export_rows(rb, "replay.npz")
+    3
     """
     require_buffer("buffer", buffer)
     target = as_path("path", path)

@@ -31,7 +31,7 @@ def record(
     `steps_per_write` steps, and on the wrapper's `flush()` and `close()`. `autoreset` is for an
     env that does not say how it resets itself, or says it wrongly.
 
-    >>> envs = record(gym.make_vec("CartPole-v1", 4), rb)
+    >>> envs = record(gym.make_vec("CartPole-v1", 4), ReplayBuffer(1000))
     """
     if not isinstance(env, gym.Env | VectorEnv):
         raise ArgumentError(f"env must be a Gymnasium Env or VectorEnv, not {values.show(env)}.")

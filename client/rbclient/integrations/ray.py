@@ -239,8 +239,11 @@ def serve(
     `config` and `settings` are as for `rbserver.start`, and describe one shard. The actors end
     with this job.
 
-    >>> with serve(capacity=1_000_000, shards=4) as replay:
-    ...     ray.get([collect.remote(replay) for _ in range(100)])
+    >>> collect = ray.remote(lambda replay: replay.connect(output="numpy").add({"reward": 1.0}))
+    >>> with serve(capacity=1000, shards=2) as replay:
+    ...     slots = ray.get([collect.remote(replay) for _ in range(4)])
+    ...     len(replay.connect())
+    4
     """
     _require_ray()
     for name in sorted(settings.keys() & {"listen", "keys", "insecure", "rights"}):

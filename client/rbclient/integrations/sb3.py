@@ -34,6 +34,7 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
     With `address` (and `table` and `key`, as for `connect`) the rows go to a served table, whose
     own capacity then holds. `buffer` is the `rbclient.ReplayBuffer` underneath.
 
+    >>> from stable_baselines3 import SAC
     >>> model = SAC("MlpPolicy", "Pendulum-v1", replay_buffer_class=ReplayBuffer)
     """
 

@@ -45,6 +45,7 @@ class ReplayBuffer:
     With `address` (and `table` and `key`, as for `connect`) the rows are a served table's. `envs`
     is for a storage with ndim=2 that this process reads but does not write.
 
+    >>> from torchrl.data import LazyTensorStorage
     >>> rb = ReplayBuffer(storage=LazyTensorStorage(1000), batch_size=32)
     """
 

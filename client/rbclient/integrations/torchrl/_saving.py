@@ -25,7 +25,6 @@ from rbclient.integrations import _records
 from rbclient.integrations.torchrl._loading import METADATA, VERSION, regular
 from rbserver.errors import ArgumentError, Empty, FormatError
 from rbserver.table import system
-from rbserver.table.fields import Text
 from rbserver.table.schema import Schema, label
 from rbserver.table.settings import Priorities
 
@@ -199,7 +198,7 @@ def _check_keys(schema: Schema, as_tensordict: bool) -> None:
         if as_tensordict:
             fits = not {"shape", "device", "_type"} & set(path)
         else:
-            fits = not (isinstance(entry, Text) or any(c in str(key) for key in path for c in "./"))
+            fits = not (entry.holds_strings or any(c in str(key) for key in path for c in "./"))
         if not fits:
             raise ArgumentError(
                 f"A TorchRL checkpoint would lose {label(path)}. Export it as .npz or HDF5."
@@ -216,7 +215,7 @@ def _storage_of(
 ) -> Any:
     schema, envs = table.schema, like.envs or 1
     _check_keys(schema, like.tensordict or schema.tensordict)
-    if any(isinstance(entry, Text) for entry in schema.varying.values()):
+    if any(entry.holds_strings for entry in schema.varying.values()):
         storage = theirs.LazyTensorStorage(capacity, ndim=like.ndim)  # The other keeps one string.
     else:
         storage = theirs.LazyMemmapStorage(capacity, ndim=like.ndim, scratch_dir=scratch)

@@ -188,7 +188,7 @@ inline std::array<u64, 3> audit_slots(const Ring& ring, const Tree* tree, bool r
   if (repair) raise_to(ring.control->cursor, std::max(ring.head(), ring.floor()));
   if (repair && tree) tree->rebuild();
   for (const Field& field : ring.fields) {
-    if (repair && field.frames) field.frames->repair();
+    if (repair) repair_storage(field);
   }
   return {rows, held, wrong};
 }

@@ -65,6 +65,10 @@ inline void each_part_elsewhere(const Field& field, const char* row, auto found)
   }
 }
 
+inline void repair_storage(const Field& field) {
+  if (field.frames) field.frames->repair();
+}
+
 inline void gather_frames(const Field& field, const char* row, char* __restrict to) {
   const size_t bytes = field.frames->bytes, stack = field.stack, part = bytes / field.outer;
   RB_STEP("about to read frames");

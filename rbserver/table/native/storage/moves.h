@@ -20,7 +20,7 @@ class Moves {
       for (size_t i = 0; i < ring.fields.size(); ++i) {
         const Field& field = ring.fields[i];
         if (!columns[i] || field.bytes < width || field.bytes >= wider) continue;
-        if (field.frames || field.bytes > kLongest) return;
+        if (!field.in_row() || field.bytes > kLongest) return;
         for (size_t next = 0; next < field.bytes; next += width) {
           if (count == kMost) return;
           const size_t at = std::min(next, field.bytes - width);  // The last may overlap.
