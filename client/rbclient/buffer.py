@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 
 from rbclient._handle import checkpoints, opening, updating
 from rbclient._handle.handle import Handle
-from rbclient._rows import targets
+from rbclient._rows import arrays, targets
 from rbclient._torch import recomputing
 from rbclient._torch.detect import is_tracing, untraced
 from rbclient.options import DEFAULT, Options, Timeout, branch_seed, refuse_setting
@@ -28,8 +28,8 @@ Output = Literal["torch", "tensordict", "numpy"]
 class ReplayBuffer:
     """A ring of rows. Made directly, it belongs to this process; `connect` gives a shared one.
 
-    With `path`, the table lives in that folder and outlasts the process. Threads may share a
-    buffer. docs/api.md describes each option.
+    With `path`, the table lives in that folder and outlasts the process. With `resident`, it lives
+    on `device`. Threads may share a buffer. docs/api.md describes each option.
 
     >>> rb = ReplayBuffer(1_000_000)
     >>> index = rb.extend({"obs": torch.zeros(64, 4), "reward": torch.ones(64)})
@@ -58,6 +58,7 @@ class ReplayBuffer:
         device: Any = None,
         prefetch: int | None = None,
         transform: Callable[[Any], Any] | None = None,
+        resident: bool = False,
     ) -> None:
         options = Options.checked(
             sampler=sampler,
@@ -71,14 +72,19 @@ class ReplayBuffer:
             device=device,
             prefetch=prefetch,
             transform=transform,
+            resident=resident,
         )
-        settings: dict[str, object] = {
+        given: dict[str, object] = {
             "capacity": capacity,
             "kind": kind,
             "on_full": on_full,
             "frames": frames,
         }
-        self._start(opening.open_own(settings, path, if_exists, recover, options), None)
+        settings = opening.settings_of(given, options)
+        if options.resident:
+            self._start(_resident().open_table(settings, path, options), None)
+        else:
+            self._start(opening.open_own(settings, path, if_exists, recover, options), None)
 
     def _start(self, handle: Handle, served_at: tuple[Any, str] | None) -> None:
         self._handle = handle
@@ -101,7 +107,7 @@ class ReplayBuffer:
     ) -> Any:
         """Write one row, or one step of every env if the layout has envs. Returns as `extend`."""
         handle = self._handle
-        write = _traced().write if is_tracing() else handle.writer.write
+        write = _traced(handle).write if is_tracing() else handle.writer.write
         results = write(handle, row, False, streams, priority, bool(return_info), timeout)
         return _with_info(results) if return_info else results[0]
 
@@ -120,13 +126,14 @@ class ReplayBuffer:
         refused or times out stores nothing. A handle with `pipeline=True` returns None.
         """
         handle = self._handle
-        write = _traced().write if is_tracing() else handle.writer.write
+        write = _traced(handle).write if is_tracing() else handle.writer.write
         results = write(handle, rows, True, streams, priority, bool(return_info), timeout)
         return _with_info(results) if return_info else results[0]
 
     def flush(self, *, timeout: Timeout = DEFAULT) -> None:
         """Wait until every pipelined write is stored, or raise the error that one of them met."""
-        (_traced().flush if is_tracing() else Handle.flush)(self._handle, timeout)
+        handle = self._handle
+        (_traced(handle).flush if is_tracing() else type(handle).flush)(handle, timeout)
 
     def sample(
         self,
@@ -146,8 +153,8 @@ class ReplayBuffer:
         handle = self._handle
         transform = handle.transform
         if is_tracing():
-            result = _traced().sample(handle, batch_size, keys, bool(return_info), timeout)
-            fill = None if out is None else _traced().fill
+            result = _traced(handle).sample(handle, batch_size, keys, bool(return_info), timeout)
+            fill = None if out is None else _traced(handle).fill
         else:
             if handle.autograd and handle.autograd.is_bw:
                 recomputing.refuse(recomputing.CHECKPOINTS)
@@ -188,7 +195,7 @@ class ReplayBuffer:
         [batch], or [batch, length] to be reduced over each slice's real steps.
         """
         handle, (rows, by_slot, mask) = self._handle, updating.anchors_of(info)
-        update = _traced().update_priority if is_tracing() else handle.updater.update_priority
+        update = _traced(handle).update_priority if is_tracing() else handle.updater.update_priority
         update(handle, rows, by_slot, mask, priority, reduce)
 
     def update(self, info: Any, fields: Any) -> None:
@@ -203,7 +210,7 @@ class ReplayBuffer:
         >>> rb.update(info, {"latent": batch["obs"].sum(1)})
         """
         handle = self._handle
-        update = _traced().update if is_tracing() else handle.updater.update
+        update = _traced(handle).update if is_tracing() else handle.updater.update
         update(handle, *updating.rows_of(info), fields)
 
     def get(self, row_ids: Any, keys: list[NestedKey] | None = None) -> tuple[Any, Any]:
@@ -216,15 +223,28 @@ class ReplayBuffer:
         (tensor([9, 0]), tensor([ True, False]))
         """
         if is_tracing():
-            return _traced().get(self._handle, row_ids, keys)  # type: ignore[no-any-return]
+            return _traced(self._handle).get(self._handle, row_ids, keys)  # type: ignore[no-any-return]
         form, fields, valid = self._handle.get(row_ids, keys)
         return form.build(fields, valid.ndim), valid
 
     def get_priority(self, info: Any) -> Any:
         """The priorities of sampled rows, or of bare slots; NaN for a row that was replaced."""
-        rows, by_slot, _ = updating.anchors_of(info)
-        get = _traced().get_priority if is_tracing() else Handle.get_priority
-        return get(self._handle, rows, by_slot)
+        handle, (rows, by_slot, _) = self._handle, updating.anchors_of(info)
+        get = _traced(handle).get_priority if is_tracing() else type(handle).get_priority
+        return get(handle, rows, by_slot)
+
+    @untraced
+    def check(self) -> None:
+        """Wait for a resident table's device, and raise for what its calls have found wrong.
+
+        >>> rb = ReplayBuffer(1000, resident=True, schema=Field())
+        >>> rb.sample(2)
+        tensor([nan, nan])
+        >>> rb.check()  # doctest: +ELLIPSIS
+        Traceback (most recent call last):
+        rbserver.errors.Empty: A sample found the table empty. ...
+        """
+        self._handle.check()
 
     @untraced
     def view(self, **options: Any) -> "ReplayBuffer":
@@ -288,8 +308,12 @@ class ReplayBuffer:
 
     def _count(self, name: Counter) -> int:
         if is_tracing():
-            return _traced().count(self._handle, name)  # type: ignore[no-any-return]
+            return _traced(self._handle).count(self._handle, name)  # type: ignore[no-any-return]
         return self._handle.table.counter(name)
+
+    def _counter(self, name: Counter) -> Any:
+        handle = self._handle
+        return (_traced(handle).counter if is_tracing() else type(handle).counter)(handle, name)
 
     def __len__(self) -> int:
         return self._count("length")
@@ -307,12 +331,12 @@ class ReplayBuffer:
     @property
     def length(self) -> Any:
         """`len` at this moment, as a 0-d int64 tensor."""
-        return (_traced().counter if is_tracing() else Handle.counter)(self._handle, "length")
+        return self._counter("length")
 
     @property
     def cursor(self) -> Any:
         """The next row id at this moment, as a 0-d int64 tensor."""
-        return (_traced().counter if is_tracing() else Handle.counter)(self._handle, "cursor")
+        return self._counter("cursor")
 
     @property
     def capacity(self) -> int:
@@ -429,10 +453,26 @@ class _Lift:
             self._handle.lifts.remove(self)
 
 
-def _traced() -> Any:
-    from rbclient._compile.calls import CALLS  # It imports torch.
-
+def _traced(handle: Handle) -> Any:
+    """These modules import torch, as does the next function's."""
+    if handle.resident:
+        from rbclient._compile.resident import CALLS
+    else:
+        from rbclient._compile.calls import CALLS
     return CALLS
+
+
+def _resident() -> Any:
+    arrays.require("torch", "leave out resident=True")
+    from rbclient._compile import joining_resident
+
+    return joining_resident()
+
+
+def _new_handle(table: Any, options: Options, served: bool, beside: Handle | None = None) -> Handle:
+    if options.resident or (beside and beside.resident):
+        return _resident().open_handle(table, options, served, beside)  # type: ignore[no-any-return]
+    return Handle(table, options, served=served)
 
 
 def _with_info(results: Any) -> tuple[Any, dict[str, Any]]:
@@ -441,12 +481,15 @@ def _with_info(results: Any) -> tuple[Any, dict[str, Any]]:
 
 def sibling(buffer: ReplayBuffer, **changes: Any) -> ReplayBuffer:
     """Another handle on the same attachment, with other `Options`. Closing either closes both."""
-    return _on_table_of(buffer, replace(buffer._handle.options, schema=None, **changes))
+    options = replace(buffer._handle.options, schema=None, **changes)
+    return _on_table_of(
+        buffer, replace(options, resident=options.resident and options.output != "numpy")
+    )
 
 
 def _on_table_of(buffer: ReplayBuffer, options: Options) -> ReplayBuffer:
     handle, other = buffer._handle, ReplayBuffer.__new__(ReplayBuffer)
-    other._start(Handle(handle.table, options, served=handle.served), buffer._served_at)
+    other._start(_new_handle(handle.table, options, handle.served, handle), buffer._served_at)
     return other
 
 
@@ -461,7 +504,7 @@ def require_buffer(name: str, given: object) -> ReplayBuffer:
 
 def _connect(address: object, table: str | None, options: Options) -> ReplayBuffer:
     buffer = ReplayBuffer.__new__(ReplayBuffer)
-    buffer._start(*opening.open_served(address, table, options))
+    buffer._start(*opening.open_served(address, table, options, _new_handle))
     return buffer
 
 
@@ -483,6 +526,7 @@ def connect(
     key: str | os.PathLike[str] | None = None,
     pipeline: bool = False,
     local: bool = False,
+    resident: bool = False,
 ) -> ReplayBuffer:
     """Attach to a served table, waiting for a server that is still starting.
 
@@ -491,7 +535,8 @@ def connect(
     from `rbserver keygen` (by default $RBSERVER_KEY), and with `pipeline` a write returns None
     without waiting for the server: it is known to be stored only after `flush()`.
 
-    A list of addresses is one table in shards, of which `local` reads only this machine's.
+    A list of addresses is one table in shards, of which `local` reads only this machine's. With
+    `resident`, batches come from a mirror of the table on `device`.
 
     >>> with rbserver.start(capacity=1000) as server:
     ...     rb = connect(server.address)
@@ -511,6 +556,7 @@ def connect(
         key=key,
         pipeline=pipeline,
         local=local,
+        resident=resident,
     )
     return _connect(address, table, options)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import operator
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
@@ -104,10 +105,12 @@ class Mix:
     def _sample_traced(self, count: int, keys: Any, return_info: bool, timeout: Timeout) -> Any:
         """A graph's shapes are fixed. So where shares are rounded, each member's rows are padded to
         its largest count, and the padding is then left out."""
-        from rbclient._compile import calls  # It imports torch.
+        from rbclient._compile import calls, constants  # It imports torch.
 
         most, parts = sharing.most(self._ends, count), {}
         rounded = sum(most) > count
+        if rounded and any(member._handle.resident for member in self._members):
+            constants.refuse_rounding(operator.index(count))
         if rounded:
             counts, places = calls.share_out(self._members[0]._handle, self._ends, count)
         for source, member in enumerate(self._members):

@@ -3,7 +3,7 @@
 import copy
 import hashlib
 from collections.abc import Callable, Container
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from types import EllipsisType
 from typing import Any, Final, TypeAlias, cast
 
@@ -48,6 +48,7 @@ class Options:
     prefetch: int = 0
     transform: Callable[[Any], Any] | None = None
     local: bool = False
+    resident: bool = False
 
     @classmethod
     def checked(
@@ -67,6 +68,7 @@ class Options:
         key: object = None,
         pipeline: Any = False,
         local: Any = False,
+        resident: Any = False,
     ) -> "Options":
         if transform is not None and not callable(transform):
             raise ArgumentError(
@@ -75,6 +77,10 @@ class Options:
         if output == "numpy" and device is not None and str(device) != "cpu":
             raise ArgumentError(
                 'NumPy arrays have no device. Leave out device=, or output="numpy".'
+            )
+        if output == "numpy" and resident:
+            raise ArgumentError(
+                'resident=True gives torch tensors. Leave it out, or output="numpy".'
             )
         device = None if output == "numpy" else device
         devices.resolved(device)
@@ -115,6 +121,7 @@ class Options:
             prefetch=0 if prefetch is None else values.whole("prefetch", prefetch, 0, 1024),
             transform=transform,
             local=values.flag("local", local),
+            resident=values.flag("resident", resident),
         )
         checked.picker().check_seed(checked.seed)
         return checked
@@ -122,7 +129,8 @@ class Options:
     def changed(self, changes: dict[str, Any], seed: int | None) -> "Options":
         """For another handle on the same connection, with that seed unless it is given one."""
         fixed = {"key": self.key, "pipeline": self.pipeline, "local": self.local}
-        options = {k: v for k, v in vars(self).items() if k not in (*fixed, "names_sampler")}
+        names = [own.name for own in fields(self) if own.name not in (*fixed, "names_sampler")]
+        options = {name: getattr(self, name) for name in names}
         for name in changes.keys() - options.keys():
             raise ArgumentError(f"A view takes no {name}=. {values.suggest(name, options)}")
         own = copy.copy(self.sampler) if getattr(self.sampler, "has_beta", False) else self.sampler

@@ -67,7 +67,7 @@ def read(table: WholeTable, reader: Reader) -> _native.Translation:
 
 def restore(table: WholeTable, reader: Reader, saved: Saved) -> _native.Translation:
     with progress_bar("Loading", reader.records_size) as progress:
-        return table.restore(saved, reader.chunks(progress))
+        return table.restore(saved, lambda: reader.chunks(progress))
 
 
 def save(table: WholeTable, folder: Path, metadata: object = None) -> None:

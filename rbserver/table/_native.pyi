@@ -108,7 +108,18 @@ class Written(NamedTuple):
     slots: Any
     row_ids: Any
 
+class Staging:
+    """The rows that a mirror lacks, which the last call for it has met."""
+
+    references: list[int]  # The fields that a sample gives as references; see staging.h.
+    def __init__(self, stamps: Any, /) -> None:
+        """Of the mirror's rows, by slot: an int64 array that the caller keeps right."""
+
+    def take(self) -> tuple[Any, Any, Any]:
+        """Their slots, their stamps, and their bytes, in NumPy."""
+
 class Reader:
+    staging: Staging
     threads: int
     hasty: bool  # Give up rather than scan.
     state: tuple[int, ...]  # Calls made, and the pass's number, size, position and floor.
@@ -211,6 +222,7 @@ class Kernel:
         raw_bits: bool,
     ) -> int: ...
     def clear(self, at_least: int, reserved: int, /) -> tuple[int] | int: ...
+    def stage(self, staging: Staging, first_id: int, end_id: int, /) -> tuple[None] | int: ...
     def export_slots(self, first: int, count: int, out: memoryview, /) -> tuple[int] | int: ...
     def restore(
         self, translation: Translation, records: memoryview, count: int, /

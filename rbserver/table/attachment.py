@@ -22,7 +22,7 @@ AT_ONCE = -1.0  # A timeout that does not even wait for a writer to let go of a 
 
 CLOSED = "This handle is closed. Make a new one."
 GONE = "The table no longer exists: its server stopped, or it was replaced. Connect again."
-_FORKED = (
+FORKED = (
     "A single-process ReplayBuffer cannot be used after fork. To share a table, start a server "
     "with rbserver.start() and use connect(server.address)."
 )
@@ -64,7 +64,7 @@ class Attachment:
         if self._served:
             self._kernel.joined = False
         else:
-            self.detach(_FORKED)
+            self.detach(FORKED)
 
     def detach(self, why: str = CLOSED) -> None:
         """Drop the mappings and the client number, as soon as calls in flight have ended."""

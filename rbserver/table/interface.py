@@ -5,7 +5,7 @@ method. Timeouts are seconds, possibly infinite. A method that returns None or F
 has changed nothing: the caller converts its arrays to exactly the expected types and calls again.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, Protocol, TypeAlias
 
 from rbserver.table import _native
@@ -116,8 +116,10 @@ class WholeTable(Table, Protocol):
     def export_slots(self, first: int, count: int, out: memoryview) -> int:
         """Fill `out` with a record for each whole row in these slots, and return how many."""
 
-    def restore(self, saved: Saved, chunks: Iterable[memoryview]) -> _native.Translation:
-        """Replace the rows and counters by saved ones. `chunks` are whole records."""
+    def restore(
+        self, saved: Saved, chunks: Callable[[], Iterable[memoryview]]
+    ) -> _native.Translation:
+        """Replace the rows and counters by saved ones. `chunks()` goes through whole records."""
 
     def streams(self) -> _native.Streams:
         """The calling thread's, to read."""

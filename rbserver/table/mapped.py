@@ -161,6 +161,9 @@ class MappedTable(Attachment):
         memory = self.header.sections["slots"].of(self._store.map_data(schema))
         return memory.toreadonly(), schema, self.header.storage(schema).schema
 
+    def stage(self, staging: _native.Staging, first_id: int, end_id: int) -> None:
+        self._persist(lambda: self._kernel.stage(staging, first_id, end_id), 0)
+
     def oldest(self) -> int:
         """Rows with lower ids are dead."""
         return max(self._kernel.floor, self._kernel.head - self._kernel.length())
@@ -252,9 +255,11 @@ class MappedTable(Attachment):
             schema.require_same(saved.schema, "the snapshot")
         return Load(self._kernel, self._call, self.header, schema, saved)
 
-    def restore(self, saved: Saved, chunks: Iterable[memoryview]) -> _native.Translation:
+    def restore(
+        self, saved: Saved, chunks: Callable[[], Iterable[memoryview]]
+    ) -> _native.Translation:
         load = self.begin_load(saved)
-        for chunk in chunks:
+        for chunk in chunks():
             load.add(chunk)
         load.end()
         return load.translation

@@ -354,12 +354,14 @@ class RemoteTable:
         out[: len(frames[0])] = frames[0].buffer
         return int(reply["count"])
 
-    def restore(self, saved: Saved, chunks: Iterable[memoryview]) -> _native.Translation:
+    def restore(
+        self, saved: Saved, chunks: Callable[[], Iterable[memoryview]]
+    ) -> _native.Translation:
         fields, frames = payloads.describe_saved(saved)
         self._check_size(0, max(saved.record_bytes, sum(map(len, frames))))
         self._channels.flush(self._timeout)
         runs = self._call({"op": "begin_load", **fields}, frames)[1][0]
-        for chunk in chunks:
+        for chunk in chunks():
             self._call({"op": "load"}, [bytes(chunk)], len(chunk))
         self._call({"op": "end_load"})
         return _native.Translation(payloads.unpack_integers(runs.buffer, 3), [], 0.0, 0.0)

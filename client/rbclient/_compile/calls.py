@@ -104,6 +104,13 @@ def share_out(handle: Handle, ends: tuple[int, ...], count: int) -> list[Any]:
     return _call(torch.ops.rbserver.share_out, handle, list(ends), count)
 
 
+def batch_size_of(handle: Handle, given: Any) -> Any:
+    count: Any = handle.batch_size if given is None else given
+    if not isinstance(count, int) or count is True or count < 1:
+        return constants.checked_batch_size(handle.token, count)
+    return count
+
+
 def sample(
     handle: Handle,
     batch_size: Any,
@@ -113,9 +120,7 @@ def sample(
     real: Tensor | None = None,
 ) -> Any:
     """With `real`, only that many rows are drawn, and the rest are padding."""
-    count: Any = handle.batch_size if batch_size is None else batch_size
-    if not isinstance(count, int) or count is True or count < 1:
-        count = constants.checked_batch_size(handle.token, count)
+    count = batch_size_of(handle, batch_size)
     seconds = None if timeout is ... else _seconds(timeout)
     prepare_sample(handle.token, seconds)
     listed = keys is not None and isinstance(keys, list)

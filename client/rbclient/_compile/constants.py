@@ -10,13 +10,13 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
-import numpy as np
 import torch
 
 from rbclient._compile import ops
 from rbclient._handle import tokens, writing
 from rbclient._rows import joining
 from rbclient._rows.forms import FORMS
+from rbclient._rows.stand_ins import NUMBERS, stand_in
 from rbclient._rows.trees import build
 from rbclient._torch import detect
 from rbclient.options import DEFAULT
@@ -28,8 +28,6 @@ P = ParamSpec("P")
 T = TypeVar("T")
 # For each leaf: a dtype and a shape, "str" and its value, or the name of another type.
 Kinds: TypeAlias = tuple[tuple[Any, Any], ...]
-
-_NUMBERS = {"bool": False, "int": 0, "float": 0.0, "complex": 0j}
 
 
 def _passing_through(kind: type[ReplayError]) -> type[ReplayError]:
@@ -63,7 +61,7 @@ def prepare_write(
     token: torch.Tensor, outline: Outline, leaves: Kinds, batched: bool, origin: ops.Origin
 ) -> bool:
     """Check a write from its leaves' kinds and shapes, and fix the schema."""
-    tree = build(outline, [_stand_in(*leaf) for leaf in leaves], None)
+    tree = build(outline, [stand_in(*leaf) for leaf in leaves], None)
     ops.fix_schema(tokens.handle_of(token), tree, batched, origin)
     return True
 
@@ -74,7 +72,7 @@ def name_dense_tree(token: torch.Tensor, outline: Outline, rows: Any, batched: b
     handle, origin = tokens.handle_of(token), (False, ())
     if handle.find_form() is None:
         lead = (1,) * sum(handle.axes[batched])
-        leaves = [_stand_in(dtype, (*lead, *shape)) for dtype, *shape in rows]
+        leaves = [stand_in(dtype, (*lead, *shape)) for dtype, *shape in rows]
         ops.fix_schema(handle, build(outline, leaves, None), batched, origin)
     return _name(outline, (), {}, origin, (outline,))
 
@@ -83,9 +81,9 @@ def name_dense_tree(token: torch.Tensor, outline: Outline, rows: Any, batched: b
 def name_tree(outline: Outline, leaves: Kinds, origin: ops.Origin) -> str:
     """Name the way in which an op puts a tree together again."""
     for path, (kind, _) in zip(paths_of(outline), leaves, strict=True):
-        if isinstance(kind, str) and kind not in (*_NUMBERS, "str"):
+        if isinstance(kind, str) and kind not in (*NUMBERS, "str"):
             raise SchemaError(f"Nothing was written: {label(path)} is a {kind}. Make it a tensor.")
-    numbers = tuple(place for place, (kind, _) in enumerate(leaves) if kind in _NUMBERS)
+    numbers = tuple(place for place, (kind, _) in enumerate(leaves) if kind in NUMBERS)
     strings = {place: text for place, (kind, text) in enumerate(leaves) if kind == "str"}
     return _name(outline, numbers, strings, origin)
 
@@ -94,15 +92,6 @@ def _name(outline: Outline, *details: Any) -> str:
     name = hashlib.blake2b(repr((outline, details)).encode(), digest_size=10).hexdigest()
     ops.TREE_SPECS[name] = ops.TreeSpec(_native.Structure(outline), *details)
     return name
-
-
-def _stand_in(kind: torch.dtype | str, detail: Any) -> object:
-    if kind == "str":
-        return detail
-    if isinstance(kind, str):  # Any other name is of a type that a table refuses.
-        return _NUMBERS[kind] if kind in _NUMBERS else type(kind, (), {})()
-    one = torch.from_numpy(np.zeros(kind.itemsize, np.uint8)).view(kind)
-    return one.reshape(()).expand(detail)
 
 
 @at_trace_time
@@ -149,3 +138,17 @@ def refuse_out(path: Path) -> bool:
 @at_trace_time
 def checked_batch_size(token: torch.Tensor, count: object) -> int:
     return int(tokens.handle_of(token).checked_batch_size(count))
+
+
+@at_trace_time
+def refuse_rounding(count: int) -> bool:
+    raise ArgumentError(
+        f"The shares of this Mix do not divide a batch of {count:,}, and compiled code cannot "
+        "round them for a resident table. Choose a batch size that they divide."
+    )
+
+
+@at_trace_time
+def ask(token: torch.Tensor, name: str, *constants: Any) -> Any:
+    """Of a resident handle."""
+    return getattr(tokens.handle_of(token).checks, name)(tokens.handle_of(token), *constants)

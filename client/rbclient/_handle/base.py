@@ -19,6 +19,8 @@ from rbserver.table.schema import BatchShapes, Path, Schema
 class HandleBase:
     """Their methods take it as an argument, so that they form no cycle with it."""
 
+    resident = False  # Whether its table is on a device. A mirror's is not.
+
     def __init__(self, table: Table, options: Options, *, served: bool) -> None:
         options.check_kind(table.header)
         options.around.check_capacity(table.header.capacity)

@@ -21,7 +21,8 @@ _WORD = 2**64 - 1
 
 
 def dumps(handle: Handle, path: object, metadata: object) -> None:
-    sharded.save(handle.table, as_path("A snapshot's path", path), metadata)
+    with handle.exclusively():
+        sharded.save(handle.table, as_path("A snapshot's path", path), metadata)
 
 
 def loads(handle: Handle, path: object) -> Any:
@@ -44,7 +45,8 @@ def _loading(handle: Handle) -> Iterator[Callable[[Reader], None]]:
             handle.options.window.plan_for(reader.schema)
 
     handle.reader.pause()
-    yield approve
+    with handle.exclusively():
+        yield approve
     handle.reader.drop_prefetched()
     handle.find_form()
 
@@ -71,9 +73,11 @@ def state_dict(handle: Handle) -> dict[str, Any]:
     """Only one array and plain values, so that `torch.load(weights_only=True)` takes it."""
     whole = sharded.whole(handle.table, "state_dict()")
     position, stream = handle.reader.position(), io.BytesIO()
-    transfer.write(whole, stream, None)
+    with handle.exclusively():
+        transfer.write(whole, stream, None)
+        streams = whole.streams()
     table = np.frombuffer(stream.getbuffer(), np.uint8)
-    sampler, streams = handle.picker, whole.streams()
+    sampler = handle.picker
     return {
         "version": VERSION,
         "table": table if handle.numpy else arrays.to_tensor(table),

@@ -36,13 +36,10 @@ class _GivenBack:
 
 
 class Handle(HandleBase):
-    def __init__(self, table: Table, options: Options, *, served: bool) -> None:
+    def __init__(self, table: Table, options: Options, *, served: bool, mirror: Any = None) -> None:
         super().__init__(table, options, served=served)
         self.borrowed = False  # Whether the table is another handle's to close.
-        self.reader = BatchReader(self)
-        self.writer = RowWriter(self)
-        self.updater = Updater()
-
+        self._make_parts(mirror)
         if options.schema:
             table.fix_schema(options.schema).require_same(options.schema, "schema=")
         if self.find_form() and options.window:
@@ -50,6 +47,11 @@ class Handle(HandleBase):
         self._reading = table.meters()
         system.watch_forks(self)
         tokens.register(self)
+
+    def _make_parts(self, mirror: Any) -> None:
+        self.reader = BatchReader(self, mirror)
+        self.writer = RowWriter(self)
+        self.updater = Updater()
 
     def after_fork(self) -> None:
         self.reader.after_fork(self)
@@ -65,7 +67,7 @@ class Handle(HandleBase):
             )
         self.table.cut_streams(None if ids is None else arrays.integers("ids", ids))
 
-    def _reading_form(self, keys: Any = None) -> Form:
+    def reading_form(self, keys: Any = None) -> Form:
         assert self.form
         form = self.form if keys is None else self.form.select(keys)
         form.check_readable()
@@ -94,7 +96,7 @@ class Handle(HandleBase):
         ids = indexing.ids_of("row_ids", row_ids)
         if self.find_form() is None:
             raise NoSuchRow("The table is empty and has no schema, so there is no row to get.")
-        form = self._reading_form(keys)
+        form = self.reading_form(keys)
         found = self.table.get(ids, form.places, self.as_torch)
         return form, self._delivered(form, found.fields), self._own(found.info["valid"])
 
@@ -114,7 +116,7 @@ class Handle(HandleBase):
         slots = indexing.slots_of(self.table, index)
         if self.find_form() is None:
             raise NoSuchRow("The index is out of range: the table holds 0 rows.")
-        form = self._reading_form()
+        form = self.reading_form()
         return form.build(self._delivered(form, self.table.read(slots, self.as_torch)), slots.ndim)
 
     def latest(self, newer_than: object, return_info: bool) -> Any:
@@ -123,7 +125,7 @@ class Handle(HandleBase):
             raise kernel_errors.not_for_queues("latest()")
         results = None
         if self.form or self.find_form():
-            form = self._reading_form()
+            form = self.reading_form()
             results = self.table.latest(seen, self.as_torch)
         if results is None:
             return (None, None) if return_info else None
@@ -139,7 +141,16 @@ class Handle(HandleBase):
 
     def stats(self) -> meters.Figures:
         before, self._reading = self._reading, self.table.meters()
-        return meters.report(before, self._reading)
+        mirror = self.reader.mirror
+        copied = {"mirrored_bytes": mirror.copied_bytes} if mirror else {}
+        return meters.report(before, self._reading) | copied
+
+    def check(self) -> None:
+        self.table.counter("length")
+
+    def exclusively(self) -> contextlib.AbstractContextManager[Any]:
+        """Keeps this process's other threads out, if a save or a load needs that."""
+        return contextlib.nullcontext()
 
     def clear(self) -> None:
         self.reader.drop_prefetched()
@@ -151,4 +162,5 @@ class Handle(HandleBase):
             with contextlib.suppress(Closed):
                 self.table.flush(self.write_timeout)
             self.table, self.borrowed = cast(Table, _GivenBack(self.table)), False
+        self.reader.mirror = None
         self.table.close()

@@ -1,6 +1,7 @@
 """Making a table of one's own, or finding a served one."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 from rbclient._handle.handle import Handle
@@ -17,10 +18,7 @@ from rbserver.values import as_path
 from rbserver.wire.address import Endpoint, parse
 
 
-def open_own(
-    given: dict[str, object], path: object, if_exists: str, recover: bool, options: Options
-) -> Handle:
-    values.choice("if_exists", if_exists, ("resume", "error", "replace"))
+def settings_of(given: dict[str, object], options: Options) -> Settings:
     settings = dataclasses.replace(
         Settings.checked({key: value for key, value in given.items() if value is not None}),
         priorities=options.picker().priorities_to_keep(),
@@ -28,6 +26,13 @@ def open_own(
     )
     options.around.check_capacity(settings.capacity)
     options.check_kind(Header.of(settings))
+    return settings
+
+
+def open_own(
+    settings: Settings, path: object, if_exists: str, recover: bool, options: Options
+) -> Handle:
+    values.choice("if_exists", if_exists, ("resume", "error", "replace"))
     if path is None:
         store = MemoryStore(Header.of(settings))
         return Handle(MappedTable(store, served=False), options, served=False)
@@ -45,7 +50,7 @@ def open_own(
 
 
 def open_served(
-    where: object, table: str | None, options: Options
+    where: object, table: str | None, options: Options, make: Callable[..., Handle]
 ) -> tuple[Handle, tuple[Any, str]]:
     """The handle, and the address and table name that would find it again."""
     timeouts = (CONNECT_S, WAIT_S) if options.timeout is DEFAULT else (options.timeout,) * 2
@@ -54,7 +59,7 @@ def open_served(
         where, table, options, timeouts
     )
     try:
-        return Handle(found, options, served=True), place
+        return make(found, options, served=True), place
     except BaseException:
         found.close()
         raise

@@ -21,7 +21,7 @@ from rbserver.table.mapped import MappedTable
 from rbserver.table.plans import Arrays, ReadPlan, Sampled
 from rbserver.table.schema import Schema
 
-_LOOP_PASSES = 2**61  # Loops number their passes from here, and `sample` from 0.
+LOOP_PASSES = 2**61  # Loops number their passes from here, and `sample` from 0.
 #: What a draw that may not wait meets, and the caller's own draw will meet again if it lasts.
 _NOT_NOW = (WaitTimeout, Unreachable, Finished, Closed)
 
@@ -34,15 +34,16 @@ class _Drawn(NamedTuple):
 
 
 class BatchReader:
-    def __init__(self, handle: HandleBase) -> None:
+    def __init__(self, handle: HandleBase, mirror: Any = None) -> None:
         options = handle.options
+        self.mirror = mirror
         self.seed = secrets.randbits(64) if options.seed is None else options.seed % 2**64
         self.loops = 0  # Passes begun by iteration.
         self.mixed = 0  # Batches with rounded shares, of the mixtures that begin with this handle.
         self.cursor: Any = None  # Made by the first sample, from `seed` and `_first_state`.
         self._first_state: tuple[int, ...] | None = None
         self._copier = devices.DeviceCopier(handle.device) if handle.device else None
-        self._plain = not (options.prefetch or self._copier)
+        self._plain = not (options.prefetch or self._copier or mirror)
         self._ahead: Prefetcher[_Drawn] | None = None
         self._before_taken: tuple[int, ...] = ()  # The state before the last batch that it gave.
         self._ahead_of = "", 0  # Its form and batch size.
@@ -213,15 +214,18 @@ class BatchReader:
         """At the end of a pass of its own, the arrays may be short, or the lists empty."""
         copier, finisher, into = self._copier, self._finisher, out
         if copier:
-            into = copier.staging(form.specs(count)) if copier.pins else None
+            into = copier.staging(form.specs(count)) if copier.pins and not self.mirror else None
         places = finisher.needs(form.places) if finisher else form.places
         into = into if handle.as_torch or handle.numpy else None
-        fields, info, rows = handle.table.sample(
-            reader, places, count, want_info or finisher is not None, into, wait
-        )
+        want_all = want_info or finisher is not None
+        if mirror := self.mirror:
+            on_host = finisher.places if finisher else ()
+            fields, info, rows = mirror.sample(reader, places, count, want_all, on_host, wait)
+        else:
+            fields, info, rows = handle.table.sample(reader, places, count, want_all, into, wait)
         if rows < count:
             fields, info = [own[:rows] for own in fields], {k: v[:rows] for k, v in info.items()}
-        if not (handle.as_torch or handle.numpy):
+        if not (handle.as_torch or handle.numpy or mirror):
             fields, info = (
                 handle.on_host(fields, places),
                 {k: arrays.to_tensor(v) for k, v in info.items()},
@@ -295,7 +299,7 @@ class BatchReader:
         # A pass of its own, which other loops and `sample` cannot cut short.
         reader = self._new_reader(handle, handle.wait_for_form(DEFAULT).schema, one_pass=True)
         self.loops += 1
-        reader.state, reader.threads = (0, _LOOP_PASSES + self.loops, 0, 0, 0), _threads()
+        reader.state, reader.threads = (0, LOOP_PASSES + self.loops, 0, 0, 0), _threads()
         request, wait = (reader, form, count), handle.read_timeout
         draw = partial(self._draw, handle, *request, return_info, wait)
         with contextlib.ExitStack() as stack:

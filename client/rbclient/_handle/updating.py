@@ -13,7 +13,7 @@ from rbserver import values
 from rbserver.errors import ArgumentError, NoSuchRow, SchemaError
 from rbserver.table import kernel_errors, system
 from rbserver.table.plans import Arrays, Places
-from rbserver.table.schema import label
+from rbserver.table.schema import Schema, label
 
 _SHAPES_KEPT = 8
 
@@ -46,6 +46,26 @@ def checked_targets(targets: Any, by_slot: bool) -> Any:
             "or an array of slots."
         )
     return arrays.integers("The slots" if by_slot else "The row ids", targets)
+
+
+def described(handle: HandleBase, fields: Any, axes: int) -> tuple[Schema, Rows]:
+    """The table's schema, and the fields of an update, if it has them."""
+    if (form := handle.find_form()) is None:
+        raise NoSuchRow("The table is empty, so there is no row to update.")
+    if isinstance(fields, dict) and not fields:
+        raise SchemaError('update() was given no field. Name one, as in {"latent": z}.')
+    rows = Rows(fields, axes, form.schema)
+    for path in rows.schema.entries.keys() - form.schema.entries.keys():
+        raise SchemaError(f"The update has {label(path)}, but the table has {form.schema.known()}.")
+    return form.schema, rows
+
+
+def check_lead(named: tuple[int, ...], given: tuple[int, ...]) -> None:
+    if named != given:
+        raise SchemaError(
+            f"The info names {list(named)} rows, but the fields lead with {list(given)}. Give a "
+            "value for each row, or slice info['row_id'] alike."
+        )
 
 
 class _Shape(NamedTuple):
@@ -101,23 +121,11 @@ class Updater:
             raise ArgumentError(
                 f"The rows have {targets.ndim} axes, and 2 is the most. Flatten them."
             )
-        if (form := handle.find_form()) is None:
-            raise NoSuchRow("The table is empty, so there is no row to update.")
-        if isinstance(fields, dict) and not fields:
-            raise SchemaError('update() was given no field. Name one, as in {"latent": z}.')
-        rows = Rows(fields, targets.ndim, form.schema)
-        for path in rows.schema.entries.keys() - form.schema.entries.keys():
-            raise SchemaError(
-                f"The update has {label(path)}, but the table has {form.schema.known()}."
-            )
-        if rows.lead != targets.shape:
-            raise SchemaError(
-                f"The info names {list(targets.shape)} rows, but the fields lead with "
-                f"{list(rows.lead)}. Give a value for each row, or slice info['row_id'] alike."
-            )
-        part = form.schema.only(rows.schema.entries)
+        schema, rows = described(handle, fields, targets.ndim)
+        check_lead(targets.shape, rows.lead)
+        part = schema.only(rows.schema.entries)
         kernel_errors.check_update(handle.table.header, part.paths)
-        places, leaves = form.schema.places_of(part.paths), rows.conform(part)
+        places, leaves = schema.places_of(part.paths), rows.conform(part)
         if not handle.table.update(targets, by_slot, places, leaves, True):
             raise SchemaError("The fields changed while they were being written. Write a copy.")
         if all(shape[:2] != (targets.ndim, places) for shape in self._shapes):

@@ -47,7 +47,7 @@ class Form:
         self.device = device
         self.field_count = len(schema.fields)
         self.places = whole.schema.places_of(schema.paths) if whole else None
-        draw_bytes = math.prod(window_shape) * (schema.row_bytes + 32)
+        self.draw_bytes = draw_bytes = math.prod(window_shape) * (schema.row_bytes + 32)
         self.largest_batch = system.total_memory() // draw_bytes
         self.smallest_shared = _SHARED_BYTES // draw_bytes
         texts = [path for path, entry in schema.varying.items() if entry.holds_strings]

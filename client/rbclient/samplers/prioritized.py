@@ -1,6 +1,12 @@
+import weakref
+from typing import Any
+
 from rbclient._torch.detect import untraced
 from rbserver import values
 from rbserver.table.samplers.prioritized import ByPriority
+
+#: Those that keep a sampler's `beta` on a device, where a graph reads it.
+BETA_WATCHERS: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 class Prioritized(ByPriority):
@@ -22,7 +28,12 @@ class Prioritized(ByPriority):
     @beta.setter
     @untraced
     def beta(self, value: float) -> None:
-        self._beta = values.real("beta", value)
+        self._set_beta(values.real("beta", value))
+
+    def _set_beta(self, beta: float) -> None:
+        self._beta = beta
+        for watcher in list(BETA_WATCHERS):
+            watcher.beta_changed(self)
 
     def __repr__(self) -> str:
         return f"Prioritized(alpha={self.alpha}, beta={self.beta}, eps={self.eps})"

@@ -23,5 +23,5 @@ class Window:
         return WindowPlan()
 
     def finisher(self, schema: Schema, numpy: bool) -> Any:
-        """What completes a batch in Python, if anything: it has `needs(places)` and `apply`."""
+        """What completes a batch in Python, if anything does, such as a `Rewarder`."""
         return None

@@ -27,6 +27,11 @@ class Rewarder:
             for prefix in prefixes
         ]
 
+    @property
+    def places(self) -> Places:
+        """Of the fields that `apply` reads or writes."""
+        return self._reward, *self._arguments[0], *self._arguments[1]
+
     def needs(self, places: Places | None) -> Places | None:
         """`places`, and after them whatever else their reward is computed from."""
         if places is None or self._reward not in places:

@@ -31,6 +31,10 @@ class WindowPlan:
         """The most rows that one draw copies from."""
         return 1
 
+    def source_of(self, place: int) -> int | None:
+        """Fields with the same number are copied from the same rows. None if it is no such copy."""
+        return 0
+
     def kernel_args(self, schema: Schema, stored: Schema, capacity: int) -> tuple[Any, ...]:
         """`stored` is the schema as the slots hold it."""
         return ()

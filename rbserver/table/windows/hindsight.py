@@ -19,6 +19,9 @@ class HindsightPlan(WindowPlan):
     added_info = (Info("hindsight", "bool"),)
     walks_far = True
 
+    def source_of(self, place: int) -> int | None:
+        return None if any(place in pair for pair in self.goals) else 0
+
     def kernel_args(self, schema: Schema, stored: Schema, capacity: int) -> tuple[Any, ...]:
         goals = dict(self.goals)
         achieved = [goals.get(place, -1) for place in range(len(schema.fields))]

@@ -26,6 +26,9 @@ class NStepPlan(WindowPlan):
     def steps(self) -> int:
         return self.n
 
+    def source_of(self, place: int) -> int | None:
+        return None if place in self.rewards else int(place in self.from_last_step)
+
     def kernel_args(self, schema: Schema, stored: Schema, capacity: int) -> tuple[Any, ...]:
         if any(stored.fields[place] != schema.fields[place] for place in self.rewards):
             raise ArgumentError("NStep cannot sum a reward that frames= names. Leave it out there.")

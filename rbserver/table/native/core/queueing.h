@@ -4,6 +4,7 @@
 #include "core/queue.h"
 #include "core/write.h"
 #include "window/fetching.h"
+#include "window/row.h"
 
 namespace rb {
 

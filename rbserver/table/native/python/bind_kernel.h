@@ -5,6 +5,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "python/bind_staging.h"
 #include "python/read_calls.h"
 #include "python/table_calls.h"
 #include "python/write_calls.h"
@@ -63,6 +64,7 @@ inline void bind_kernel(nb::module_& module) {
       .def("clear", &calls::clear)
       .def("export_slots", &calls::export_slots)
       .def("restore", &calls::restore)
+      .def("stage", &stage)
       .def("audit", &calls::audit)
       .def("raise_head", [](Kernel& self, i64 head) { raise_to(self.ring.control->head, head); })
       .def("stuck_slots", &calls::stuck_slots)

@@ -161,6 +161,7 @@ NB_MODULE(_native, module) {
   bind_translation(module);
   bind_results(module);
   bind_statuses(module);
+  bind_staging(module);
   bind_reader(module);
   bind_kernel(module);
 }

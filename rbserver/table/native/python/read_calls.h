@@ -8,10 +8,24 @@
 
 namespace rb::calls {
 
+// The rows as a mirror's read sees them, with references in place of some fields.
+struct MirrorView {
+  MirrorView(const Kernel& kernel, Staging& staging) : columns(kernel.columns) {
+    staging.begin(kernel.ring);
+    ring = staging.view();
+    for (const size_t place : staging.references) columns[place] = {kernel.int64, {}};
+  }
+
+  Ring ring;
+  std::vector<Column> columns;
+};
+
 // `labelled` outputs have slots and row ids in their info.
 inline Outputs make_outputs(Kernel& self, const Places& places, Shape lead, bool labelled,
-                            bool as_torch, const Offer& out = {}) {
-  Outputs outputs(self.ring, self.columns, places, lead, as_torch, out);
+                            bool as_torch, const Offer& out = {},
+                            const MirrorView* view = nullptr) {
+  Outputs outputs(view ? view->ring : self.ring, view ? view->columns : self.columns, places, lead,
+                  as_torch, out);
   outputs.batch.from_disk = self.on_disk && self.coldness.cold();
   if (labelled) {
     outputs.add("index", self.int64, lead, outputs.batch.slots);
@@ -58,9 +72,15 @@ nb::object sample_with(Kernel& self, Reader& reader, Kind& sampler,
   }
   if (const Status status = flow::admit_sample(self.ring, paced)) return fail(status);
 
-  Outputs outputs = make_outputs(self, places, each_step, want_info, as_torch, out);
+  std::unique_ptr<MirrorView> view;
+  if (reader.staging) {
+    HeldStaging& staging = nb::cast<HeldStaging&>(reader.staging);
+    if (!staging.suits(self.ring) || !given.is_none()) return fail(kMismatch);
+    view = std::make_unique<MirrorView>(self, staging);
+  }
+  Outputs outputs = make_outputs(self, places, each_step, want_info, as_torch, out, view.get());
   Batch& batch = outputs.batch;
-  batch.threads = reader.threads;
+  batch.threads = view ? 1 : reader.threads.load();
   if (want_info) {
     if (Kind::kByMass) outputs.add("priority_weight", self.float32, each_draw, batch.masses);
     Batch::Info* next = batch.infos;
@@ -77,10 +97,11 @@ nb::object sample_with(Kernel& self, Reader& reader, Kind& sampler,
   size_t filled;
   Status status;
   {
-    LongWork work(batch.from_disk || Spec::kWalksFar ? SIZE_MAX
-                                                     : count * rows_each * outputs.row_cost());
+    LongWork work(batch.from_disk || Spec::kWalksFar || view
+                      ? SIZE_MAX
+                      : count * rows_each * outputs.row_cost());
     const i64 disk_reads = self.on_disk ? os::disk_reads() : 0;
-    Call call{self.ring,
+    Call call{view ? view->ring : self.ring,
               Kind::kByMass ? self.tree() : nullptr,
               reader,
               size_t(count),

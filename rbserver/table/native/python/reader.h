@@ -31,9 +31,16 @@ struct Planned {
 using AnyWindow = std::variant<Planned<RowWindow>, Planned<SliceWindow>, Planned<NStepWindow>,
                                Planned<HindsightWindow>>;
 
+struct HeldStaging : private Memory, Staging {
+  explicit HeldStaging(nb::handle stamps)
+      : Memory(stamps, 0, alignof(u64)),
+        Staging({reinterpret_cast<const u64*>(data()), size() / sizeof(u64)}) {}
+};
+
 struct Reader : Progress {
   AnySampler sampler;
   AnyWindow window;
+  nb::object staging;  // Null, or a mirror's HeldStaging, which takes one call at a time.
 
   std::unique_lock<Mutex> lock_with_gil() {
     LongWork work(0);

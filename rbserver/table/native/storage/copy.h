@@ -8,6 +8,7 @@
 #endif
 
 #include "storage/frames.h"
+#include "storage/staging.h"
 
 namespace rb {
 
@@ -118,6 +119,9 @@ inline void gather_field(const Ring& ring, const Field& field, const Seen* rows,
   if (!column) return;
   const size_t bytes = field.bytes, stride = ring.stride;
   const char* first = ring.row(0) + field.offset;
+  for (; field.staging && count; --count) {
+    reinterpret_cast<i64*>(column)[place++] = field.staging->reference(*rows++);
+  }
   for (; field.frames && count; --count) {
     gather_frames(field, ring.row(rows++->slot), column + place++ * bytes);
   }

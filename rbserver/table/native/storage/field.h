@@ -6,6 +6,7 @@
 namespace rb {
 
 class FrameRing;
+class Staging;
 
 struct Field {
   size_t offset;  // Within the stored row.
@@ -16,8 +17,12 @@ struct Field {
   const FrameRing* frames = nullptr;
   size_t stack = 0, outer = 0;
 
-  bool in_row() const { return !frames; }
-  size_t stored_bytes() const { return frames ? stack * sizeof(i64) : bytes; }
+  // In a mirror's view, a field with `staging` is read as a reference to its row.
+  Staging* staging = nullptr;
+  size_t own_bytes = 0;
+
+  bool in_row() const { return !frames && !staging; }
+  size_t stored_bytes() const { return staging ? own_bytes : frames ? stack * sizeof(i64) : bytes; }
 };
 
 }  // namespace rb

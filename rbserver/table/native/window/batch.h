@@ -43,7 +43,8 @@ class Lines {
     add(0, 1);
     for (size_t i = 0; i < ring.fields.size(); ++i) {
       const Field& field = ring.fields[i];
-      if (batch.columns[i]) add(sizeof(Slot) + field.offset, field.stored_bytes());
+      if (batch.columns[i] && !field.staging)
+        add(sizeof(Slot) + field.offset, field.stored_bytes());
     }
   }
 

@@ -131,6 +131,7 @@ class SliceWindow : public WindowBase {
     }
     for (const auto& [i, element] : spec_.fillers) {
       const size_t bytes = ring_.fields[i].bytes;
+      if (ring_.fields[i].staging) continue;
       for (size_t at = 0; batch_.columns[i] && at < count * bytes; at += element.size()) {
         std::ranges::copy(element, batch_.columns[i] + place * bytes + at);
       }
