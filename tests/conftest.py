@@ -15,7 +15,8 @@ from helpers import MODES, OPEN_PORT
 from rbclient import Prioritized, ReplayBuffer, connect
 from rbserver.wire.address import Address
 
-SLOW_MODES = ("file", "tcp")  # Each has quick tests of its own.
+SLOW_MODES = ("file", "tcp", "mirror")  # Each has quick tests of its own.
+MORE_MODES = {"resident": ["resident", "mirror"], "mirror": ["mirror"]}  # By a test's mark.
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -72,15 +73,24 @@ def name():
     shutil.rmtree(Address.named(name).folder, ignore_errors=True)
 
 
-@pytest.fixture(
-    params=[pytest.param(m, marks=[pytest.mark.slow] * (m in SLOW_MODES)) for m in MODES]
-)
+def pytest_generate_tests(metafunc):
+    marks = list(metafunc.definition.iter_markers())
+    is_given = any(mark.name == "parametrize" and mark.args[0] == "make" for mark in marks)
+    if "make" in metafunc.fixturenames and not is_given:
+        modes = MODES + [mode for mark in marks for mode in MORE_MODES.get(mark.name, ())]
+        modes += ["resident", "mirror"] * bool(os.environ.get("ALLRES"))
+        cases = [pytest.param(m, marks=[pytest.mark.slow] * (m in SLOW_MODES)) for m in modes]
+        metafunc.parametrize("make", cases, indirect=True)
+
+
+@pytest.fixture
 def make(request, tmp_path, serve, cleanup):
-    """Makes buffers, in each of the four modes."""
+    """Makes buffers, in each mode."""
     numbers = itertools.count()
 
     def make(capacity, **options):
-        if request.param in ("served", "tcp"):
+        options["resident"] = request.param in ("resident", "mirror")
+        if request.param in ("served", "tcp", "mirror"):
             settings = dict(OPEN_PORT) if request.param == "tcp" else {}
             if isinstance(sampler := options.get("sampler"), Prioritized):
                 settings["alpha"] = 0.6 if sampler.alpha is None else sampler.alpha

@@ -489,6 +489,7 @@ def sibling(buffer: ReplayBuffer, **changes: Any) -> ReplayBuffer:
 
 def _on_table_of(buffer: ReplayBuffer, options: Options) -> ReplayBuffer:
     handle, other = buffer._handle, ReplayBuffer.__new__(ReplayBuffer)
+    handle.table.schema()  # Raises if it is closed.
     other._start(_new_handle(handle.table, options, handle.served, handle), buffer._served_at)
     return other
 

@@ -3,6 +3,7 @@
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -13,10 +14,14 @@ import rbserver
 from helpers import assert_distribution, in_fork
 from rbclient import ArgumentError, Empty, ReplayBuffer, Slice, WithoutReplacement, connect
 
+EITHER = pytest.mark.parametrize(
+    "kind", [ReplayBuffer, partial(ReplayBuffer, resident=True)], ids=["host", "resident"]
+)
+
 
 def holding(rows, batch_size=None, capacity=None, make=ReplayBuffer, **sampler):
     sampler = WithoutReplacement(**sampler)
-    rb = make(capacity or rows, sampler=sampler, batch_size=batch_size, output="numpy", seed=0)
+    rb = make(capacity or rows, sampler=sampler, batch_size=batch_size, seed=0)
     rb.extend(np.arange(rows))
     return rb
 
@@ -34,38 +39,43 @@ def test_iteration_ends_with_the_pass_and_each_pass_is_shuffled_anew(make):
     assert passes[0] != passes[1]
 
 
+@EITHER
 @given(st.integers(1, 700), st.integers(1, 300), st.booleans(), st.booleans())
-def test_a_pass_has_each_row_once(rows, batch_size, shuffle, drop_last):
-    rb = holding(rows, batch_size, rows + 5, shuffle=shuffle, drop_last=drop_last)
+def test_a_pass_has_each_row_once(kind, rows, batch_size, shuffle, drop_last):
+    rb = holding(rows, batch_size, rows + 5, shuffle=shuffle, drop_last=drop_last, make=kind)
     for _ in range(2):
         values = one_pass(rb)
         assert len(values) == len(set(values)) == rows - drop_last * (rows % batch_size)
         assert shuffle or values == list(range(len(values)))
 
 
+@EITHER
 @given(st.integers(1, 40), st.lists(st.integers(1, 100), min_size=1, max_size=6), st.booleans())
-def test_sample_is_always_full_and_runs_on_into_the_next_pass(rows, sizes, drop_last):
-    rb = holding(rows, drop_last=drop_last)
+def test_sample_is_always_full_and_runs_on_into_the_next_pass(kind, rows, sizes, drop_last):
+    rb = holding(rows, drop_last=drop_last, make=kind)
     values = np.concatenate([rb.sample(size) for size in sizes])
     assert len(values) == sum(sizes)
     for start in range(0, len(values), rows):
         assert len(set(values[start:][:rows])) == len(values[start:][:rows])
 
 
-def test_every_order_is_equally_likely():
-    orders = holding(4).sample(4 * 24_000).reshape(-1, 4) @ 4 ** np.arange(4)
+@EITHER
+def test_every_order_is_equally_likely(kind):
+    orders = holding(4, make=kind).sample(4 * 24_000).numpy().reshape(-1, 4) @ 4 ** np.arange(4)
     assert len(set(orders)) == 24
     assert_distribution(orders, dict.fromkeys(set(orders.tolist()), 1))
 
 
-def test_places_and_neighbours_are_uniform_in_a_larger_table():
-    passes = holding(300).sample(300 * 6000).reshape(-1, 300)
+@EITHER
+def test_places_and_neighbours_are_uniform_in_a_larger_table(kind):
+    passes = holding(300, make=kind).sample(300 * 6000).numpy().reshape(-1, 300)
     assert_distribution(passes[:, 0], dict.fromkeys(range(300), 1))
     assert_distribution((passes[:, 1] - passes[:, 0]) % 300, dict.fromkeys(range(1, 300), 1))
 
 
-def test_a_new_loop_starts_a_whole_pass():
-    rb = holding(10, 3)
+@EITHER
+def test_a_new_loop_starts_a_whole_pass(kind):
+    rb = holding(10, 3, make=kind)
     next(iter(rb))
     assert sorted(one_pass(rb)) == list(range(10))
 
@@ -95,8 +105,9 @@ def test_ranks_get_disjoint_equal_shares(rows, world_size, sliced):
             assert set(dealt) <= valid
 
 
-def test_a_pass_covers_the_slots_that_were_filled_when_it_began():
-    rb = holding(4, 2, capacity=6, shuffle=False)
+@EITHER
+def test_a_pass_covers_the_slots_that_were_filled_when_it_began(kind):
+    rb = holding(4, 2, capacity=6, shuffle=False, make=kind)
     batches = iter(rb)
     assert next(batches).tolist() == [0, 1]
     rb.extend(np.arange(4, 9))
@@ -104,8 +115,9 @@ def test_a_pass_covers_the_slots_that_were_filled_when_it_began():
     assert one_pass(rb) == [6, 7, 8, 3, 4, 5]
 
 
-def test_a_clear_ends_the_pass():
-    rb = holding(6, 2)
+@EITHER
+def test_a_clear_ends_the_pass(kind):
+    rb = holding(6, 2, make=kind)
     batches = iter(rb)
     next(batches)
     rb.clear()
@@ -121,8 +133,9 @@ def test_a_loop_ends_with_its_pass_even_if_the_limiter_would_hold_it_back(serve)
     assert sorted(one_pass(rb)) == list(range(8))
 
 
-def test_a_loop_is_whole_whatever_else_the_handle_does():
-    rb = holding(10, 2)
+@EITHER
+def test_a_loop_is_whole_whatever_else_the_handle_does(kind):
+    rb = holding(10, 2, make=kind)
     outer = []
     for batch in rb:
         rb.sample(3)

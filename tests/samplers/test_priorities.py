@@ -1,5 +1,7 @@
 """Prioritized sampling follows TorchRL's maths, in one tree that every process shares."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -9,6 +11,9 @@ from hypothesis import strategies as st
 from helpers import FORK, assert_distribution, folder_of, in_fork
 from rbclient import ArgumentError, Empty, NoSuchRow, Prioritized, ReplayBuffer, connect
 from tables import assert_tree_exact, tree_of
+
+RESIDENT = partial(ReplayBuffer, resident=True)
+EITHER = pytest.mark.parametrize("kind", [ReplayBuffer, RESIDENT], ids=["host", "resident"])
 
 
 def filled(make, priorities, capacity=None, alpha=1, beta=1, eps=0):
@@ -23,10 +28,11 @@ def weights_by_row(rb, count=2000):
 
 
 @pytest.mark.parametrize(("alpha", "eps"), [(1, 0), (0.6, 1e-8), (0.5, 0.5), (2, 0)])
-@pytest.mark.parametrize("rows", [1, 8, 9, 65, 600])
-def test_draws_and_weights_follow_the_masses(rows, alpha, eps):
+@pytest.mark.parametrize("rows", [1, 8, 9, 65, 600, 1100])
+@EITHER
+def test_draws_and_weights_follow_the_masses(kind, rows, alpha, eps):
     priorities = np.random.default_rng(rows).uniform(0.5, 3, rows)
-    rb = filled(ReplayBuffer, priorities, rows + 3, alpha, 0.4, eps)
+    rb = filled(kind, priorities, rows + 3, alpha, 0.4, eps)
     masses = (priorities + eps) ** alpha
     batch, info = rb.sample(200_000, return_info=True)
     assert_distribution(batch, dict(enumerate(masses)))
@@ -48,8 +54,9 @@ def test_masses_are_powers_to_a_floats_precision(tmp_path, alpha):
     assert_tree_exact(tmp_path)
 
 
-def test_draws_within_a_batch_are_independent():
-    rb = filled(ReplayBuffer, [1.0, 1.0])
+@EITHER
+def test_draws_within_a_batch_are_independent(kind):
+    rb = filled(kind, [1.0, 1.0])
     pairs = [int(a * 2 + b) for a, b in (rb.sample(2) for _ in range(4000))]
     assert_distribution(pairs, dict.fromkeys(range(4), 1))
 
@@ -92,20 +99,22 @@ def test_an_update_for_a_replaced_row_is_dropped_and_counted(make):
     assert (weights_by_row(rb), rb.stale_updates) == ({1: 1, 2: 0.25}, 1)
 
 
-def test_of_duplicates_the_last_wins():
-    rb = filled(ReplayBuffer, [1.0, 1.0])
+@EITHER
+def test_of_duplicates_the_last_wins(kind):
+    rb = filled(kind, [1.0, 1.0])
     rb.update_priority(torch.tensor([0, 0, 0]), torch.tensor([8.0, 1.0, 2.0]))
     assert weights_by_row(rb) == {0: 0.5, 1: 1}
 
 
 @pytest.mark.parametrize("bad", [float("nan"), float("inf"), -1.0, 1e300])
-def test_a_bad_priority_is_refused_whole(bad):
-    rb = filled(ReplayBuffer, [2.0, 2.0, 2.0])
+@EITHER
+def test_a_bad_priority_is_refused_whole(kind, bad):
+    rb = filled(kind, [2.0, 2.0, 2.0])
     for priority in ([1, bad, 1], torch.tensor([1, bad, 1], dtype=torch.float64)):
         with pytest.raises(ArgumentError, match="finite"):
-            rb.update_priority(torch.arange(3), priority)
+            rb.update_priority(torch.arange(3), priority), rb.check()
         with pytest.raises(ArgumentError, match="finite"):
-            rb.extend(torch.arange(3), priority=priority)
+            rb.extend(torch.arange(3), priority=priority), rb.check()
     assert (weights_by_row(rb), rb.cursor) == ({0: 1, 1: 1, 2: 1}, 3)
     fresh = ReplayBuffer(3, sampler=Prioritized(1))
     with pytest.raises(ArgumentError, match="finite"):
@@ -113,11 +122,12 @@ def test_a_bad_priority_is_refused_whole(bad):
     assert fresh.schema is None
 
 
-def test_bad_targets_are_refused_whole():
-    rb = filled(ReplayBuffer, [1.0, 1.0], capacity=4)
+@EITHER
+def test_bad_targets_are_refused_whole(kind):
+    rb = filled(kind, [1.0, 1.0], capacity=4)
     for targets in ([0, 2], [0, -1], {"row_id": torch.tensor([0, 99])}):
         with pytest.raises(NoSuchRow):
-            rb.update_priority(targets, [5.0, 5.0])
+            rb.update_priority(targets, [5.0, 5.0]), rb.check()
     for targets, priority in [
         ([0, 1], [1.0] * 3),
         ([0, 1], torch.ones(2, 2)),
@@ -127,7 +137,7 @@ def test_bad_targets_are_refused_whole():
         ({"index": [0]}, [1.0]),
     ]:
         with pytest.raises(ArgumentError):
-            rb.update_priority(targets, priority)
+            rb.update_priority(targets, priority), rb.check()
     assert weights_by_row(rb) == {0: 1, 1: 1}
 
 
@@ -136,11 +146,12 @@ def test_rows_of_priority_zero_are_never_drawn(make):
     assert weights_by_row(rb) == {1: 1, 3: 1}
     rb.update_priority([1, 3], [0, 0])
     with pytest.raises(Empty, match="priority 0"):
-        rb.sample(1)
+        rb.sample(1), rb.check()
 
 
-def test_alpha_zero_is_uniform():
-    rb = filled(ReplayBuffer, [0, 1, 1000], alpha=0)
+@EITHER
+def test_alpha_zero_is_uniform(kind):
+    rb = filled(kind, [0, 1, 1000], alpha=0)
     assert_distribution(rb.sample(9000), {0: 1, 1: 1, 2: 1})
     assert set(weights_by_row(rb).values()) == {1}
 
@@ -156,8 +167,9 @@ def test_alpha_zero_is_uniform():
         pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="GPU")),
     ],
 )
-def test_priorities_come_in_many_forms(priority):
-    rb = filled(ReplayBuffer, [1.0, 1.0])
+@EITHER
+def test_priorities_come_in_many_forms(kind, priority):
+    rb = filled(kind, [1.0, 1.0])
     if isinstance(priority, str):
         priority = torch.tensor([1.0, 4.0], device="cuda")
     rb.update_priority(torch.arange(2), priority)
@@ -202,11 +214,12 @@ ACTION = (
 )
 
 
+@EITHER
 @settings(max_examples=60)
 @given(st.integers(1, 80), st.lists(ACTION, max_size=10))
-def test_the_tree_behaves_as_a_dict_of_priorities_does(tmp_path_factory, capacity, actions):
-    path = tmp_path_factory.mktemp("tree")
-    rb = ReplayBuffer(capacity, path=path, sampler=Prioritized(1, 1, 0), output="numpy", seed=0)
+def test_the_tree_behaves_as_a_dict_of_priorities_does(tmp_path_factory, kind, capacity, actions):
+    path = None if kind is RESIDENT else tmp_path_factory.mktemp("tree")
+    rb = kind(capacity, path=path, sampler=Prioritized(1, 1, 0), seed=0)
     model, ids, largest, stale = {}, [], None, 0
     for action, *arguments in actions:
         if action == "clear":
@@ -227,12 +240,16 @@ def test_the_tree_behaves_as_a_dict_of_priorities_does(tmp_path_factory, capacit
                 if row in model:
                     model[row], largest = priority, max(largest or 0, priority)
         assert rb.stale_updates == stale
-        if ids:
+        if model:
+            assert rb.get_priority({"row_id": list(model)}).tolist() == list(model.values())
+        if ids and path:
             assert assert_tree_exact(path) == sum(model.values())
         if any(model.values()):
             _, info = rb.sample(50, return_info=True)
             least = min(filter(None, model.values()))
-            assert np.allclose(info["priority_weight"], [least / model[i] for i in info["row_id"]])
+            assert np.allclose(
+                info["priority_weight"], [least / model[i] for i in info["row_id"].tolist()]
+            )
 
 
 def test_totals_are_exact_after_racing_writes_and_updates(serve):

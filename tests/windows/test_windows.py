@@ -58,30 +58,46 @@ WRITE = st.tuples(
 HISTORY = st.tuples(WRITE, st.lists(WRITE | st.tuples(st.integers(0, 1), st.integers(0, 2))))
 
 
-def replay(address, capacity, history):
-    """Plays a history into a table and a model. Each row's `t` is its id in the model."""
-    model = Model(capacity)
-    writers = [connect(address, f"t{capacity}", layout="env_time", output="numpy") for _ in "ab"]
-    writers[0].clear()
-    for writer, envs, *rest in (history[0], *history[1][:12]):
+PLACES = [pytest.param("mirror", marks=pytest.mark.slow), "resident", "served"]
+
+
+def replay(address, place, capacity, history, **options):
+    """Plays a history into a table and a model, and gives a handle with those options.
+
+    Each row's `t` is its id in the model.
+    """
+    model, history = Model(capacity), (history[0], *history[1][:12])
+    if place == "resident":  # It has one writer, whose envs step together.
+        sampler, every = Prioritized(1), list(range(len(history[0][1])))
+        table = ReplayBuffer(capacity, layout="env_time", sampler=sampler, resident=True)
+        history = [(0, every, *rest) if rest else (0, envs) for _, envs, *rest in history]
+        writers, rb = [table], table.view(**options)
+    else:
+        writers = [connect(address, f"t{capacity}", layout="env_time") for _ in "ab"]
+        writers[0].clear()
+        rb = connect(address, f"t{capacity}", timeout=0, resident=place == "mirror", **options)
+    for writer, envs, *rest in history:
         if not rest:
             writers[writer].new_stream([envs])
             model.cut((writer, envs))
             continue
         count, period = rest
         t, done = np.zeros((2, len(envs), count), np.int64)
-        for step, (place, env) in itertools.product(range(count), enumerate(envs)):
-            done[place, step] = (len(model.rows) * 7 + 3) % period == 0
-            t[place, step] = model.write((writer, env), done[place, step])
+        for step, (n, env) in itertools.product(range(count), enumerate(envs)):
+            done[n, step] = (len(model.rows) * 7 + 3) % period == 0
+            t[n, step] = model.write((writer, env), done[n, step])
         rows = {"t": t, "next_t": t + 1, "reward": np.float32(t), "done": done == 1}
         rows["truncated"] = rows["done"] & (t % 2 == 0)
-        writers[writer].extend(rows, streams=envs, priority=t % 3 + 1)
-    return model
+        writers[writer].extend(
+            rows, streams=None if place == "resident" else envs, priority=t % 3 + 1
+        )
+    return model, rb
 
 
 SAMPLERS = st.sampled_from([Uniform(), Prioritized(beta=1), WithoutReplacement()])
 
 
+@pytest.mark.parametrize("place", PLACES)
 @settings(max_examples=250)
 @given(
     st.sampled_from([5, 12, 40]),
@@ -90,15 +106,15 @@ SAMPLERS = st.sampled_from([Uniform(), Prioritized(beta=1), WithoutReplacement()
     st.integers(1, 5),
     st.sampled_from([None, "short", "tail"]),
 )
-def test_slices_are_the_models(tables, capacity, history, sampler, length, pad):
-    model = replay(tables, capacity, history)
+def test_slices_are_the_models(tables, place, capacity, history, sampler, length, pad):
     window, slide = Slice(length, pad=pad), isinstance(sampler, Prioritized)
-    rb = connect(tables, f"t{capacity}", sampler=sampler, window=window, seed=0, timeout=0)
+    model, rb = replay(tables, place, capacity, history, sampler=sampler, window=window, seed=0)
     expected = {r.id: ids for r in model.stored if (ids := model.slice_at(r, length, pad, slide))}
     if not expected:
         longest = max(len(model.episode(row)[0]) for row in model.stored)
-        with pytest.raises(Empty, match=f"longest run is {longest}"):
-            rb.sample(1)
+        why = "valid slice" if place == "resident" else f"longest run is {longest}"
+        with pytest.raises(Empty, match=why):
+            rb.sample(1), rb.check()
         return
     offset = int(rb.cursor) - len(model.rows)
     for count in (1, 3000):  # Blind draws, and the scan that follows many misses.
@@ -118,13 +134,15 @@ def test_slices_are_the_models(tables, capacity, history, sampler, length, pad):
         assert np.allclose(info["priority_weight"], least / (np.array(anchors) % 3 + 1))
 
 
+@pytest.mark.parametrize("place", PLACES)
 @settings(max_examples=100)
 @given(st.sampled_from([5, 12, 40]), HISTORY, SAMPLERS, st.integers(1, 6))
-def test_n_step_returns_are_the_models(tables, capacity, history, sampler, n):
-    model = replay(tables, capacity, history)
+def test_n_step_returns_are_the_models(tables, place, capacity, history, sampler, n):
     window = NStep(n, 0.5)
-    rb = connect(tables, f"t{capacity}", sampler=sampler, window=window, seed=0, output="numpy")
-    batch, info = rb.sample(2000, return_info=True)
+    model, rb = replay(tables, place, capacity, history, sampler=sampler, window=window, seed=0)
+    batch, info = (
+        {k: v.numpy() for k, v in own.items()} for own in rb.sample(2000, return_info=True)
+    )
     expected = {}
     for row in model.stored:
         ids = model.slice_at(row, n, "tail", False)

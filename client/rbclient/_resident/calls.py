@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rbclient._resident.memory import stored
 from rbclient._resident.ring import Ring
 from rbclient._rows.trees import batch_shapes, is_non_tensor, is_tensordict, take_apart
 
@@ -85,7 +86,8 @@ class Calls:
         """As the fields at those places, and whether that lost nothing."""
         if handle.key != key:  # Never so, but a graph is then not used for another schema.
             self.ask(handle, "refuse", "The schema has changed. Call again.")
-        ring, values, losses = handle.ring, [], list[Tensor]()
+        ring, values = handle.ring, []
+        losses: list[Tensor] = []
         for leaf, place in zip(leaves, places, strict=True):
             dtype = ring.dtypes[place]
             values.append(_cast(self.field(handle, place, leaf), dtype, losses))
@@ -164,7 +166,7 @@ class Calls:
         if reads.linked and (ring.unlinked or not ring.envs):
             self.ask(handle, "refuse_window")
         slots, found = draws.pick(ring, reads.anchors, count)
-        return self.read(handle, slots, found, places, want_info)
+        return self.read(handle, stored(slots), found, places, want_info)
 
     def read(
         self, handle: Any, slots: Tensor, found: Tensor, places: tuple[int, ...], want_info: bool

@@ -25,6 +25,13 @@ def not_resident(what: str, advice: str = "Leave out resident=True") -> Argument
     return ArgumentError(f"A resident table takes no {what}. {advice}.")
 
 
+def not_varying(path: Path) -> ArgumentError:
+    return not_resident(
+        f"text or ragged field, such as {label(path)}",
+        "Give it a fixed shape, or mirror a served table",
+    )
+
+
 def _is_checkable(given: torch.dtype, held: torch.dtype) -> bool:
     """Whether a device can tell that this cast has lost nothing."""
     return (
@@ -38,6 +45,9 @@ def _is_checkable(given: torch.dtype, held: torch.dtype) -> bool:
 
 def _tree(described: Any) -> Any:
     outline, kinds = described
+    for path, (kind, _) in zip(paths_of(outline), kinds, strict=True):
+        if kind.kind in "UT" if isinstance(kind, np.dtype) else kind == "str":
+            raise not_varying(path)
     return build(outline, [stand_in(*kind) for kind in kinds], None)
 
 

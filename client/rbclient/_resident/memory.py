@@ -51,3 +51,11 @@ def zeros(specs: Sequence[Spec], device: str, what: str) -> list[Tensor]:
 def filled(value: float, dtype: torch.dtype, device: str, shape: tuple[int, ...] = ()) -> Tensor:
     with torch.inference_mode(False):
         return torch.full(shape, value, dtype=dtype, device=device)
+
+
+def stored(values: Tensor) -> Tensor:
+    """Inductor would work a long formula out again wherever it is used. It cannot see past this."""
+    if not torch.compiler.is_compiling():
+        return values
+    places = torch.arange(values.shape[0], device=values.device)
+    return torch.empty_like(values).index_put_((places,), values)

@@ -66,7 +66,7 @@ class Mirror:
             if not (size and len(slots)):
                 fields.append(column.new_empty((len(slots), *column.shape[1:])))
                 continue
-            bits = torch.from_numpy(np.ascontiguousarray(rows[:, offset : offset + size]))
+            bits = torch.from_numpy(rows[:, offset : offset + size].flatten())
             fields.append(self._sent(bits).view(column.dtype).view(-1, *column.shape[1:]))
             self.copied_bytes += bits.numel()
         return slots, stamps, fields

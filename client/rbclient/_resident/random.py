@@ -6,6 +6,8 @@ So a seed gives the same draws eager, compiled and captured, on any device. Prod
 import torch
 from torch import Tensor
 
+from rbclient._resident.memory import stored
+
 _ROUNDS = 6
 
 
@@ -24,11 +26,13 @@ def shuffled(places: Tensor, sizes: Tensor, keys: Tensor) -> Tensor:
     that the next reaches the others. Unlike a Feistel network, it never leaves the range.
     """
     bits = (sizes.double() + 0.5).log2().long()
-    mask, half = (1 << bits) - 1, ((bits + 1) >> 1).clamp(min=1)
-    for turn in range(_ROUNDS):
-        keys = hashed(keys + 1)
+    half = bits >> 1
+    mask, low_mask = (1 << bits) - 1, (1 << half) - 1
+    each_round = hashed(hashed(keys) + torch.arange(_ROUNDS, device=places.device)[:, None])
+    for turn, keys in enumerate(stored(each_round)):
         if turn % 2 == 0:
             places = (places + (keys >> 1)) % sizes
         mixed = (places * ((keys >> 31) | 1) + (keys >> 9)) & mask
-        places = sizes - 1 - torch.where(places <= mask, mixed ^ (mixed >> half), places)
+        mixed = mixed ^ ((((mixed >> half) + keys) * keys >> 40) & low_mask)
+        places = stored(sizes - 1 - torch.where(places <= mask, mixed, places))
     return places

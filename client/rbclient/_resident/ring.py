@@ -31,7 +31,8 @@ class Ring:
         self.slots = capacity + _SPARE_ROWS
         self.alpha, self.eps = priorities or (0.0, 0.0)
         self.masses: Any = Tree(self.slots, device, with_least=True) if priorities else None
-        self.largest = memory.filled(-1, torch.float64, device)  # Priority; -1 before any.
+        # The largest priority, or -1. It has an axis: compiled writes to a 0-d float64 get lost.
+        self.largest = memory.filled(-1, torch.float64, device, (1,))
         self.cursor, self.floor, self.skipped, self.sample_count, self.stale_updates, self.edits = (
             memory.filled(0, torch.int64, device) for _ in range(6)
         )
@@ -48,7 +49,9 @@ class Ring:
         self.dtypes = tuple(map(memory.dtype_of, schema.fields))
         for column, dtype in zip(self.columns, self.dtypes, strict=True):
             if (dtype.is_floating_point and "float4" not in str(dtype)) or dtype.is_complex:
-                column[self.poison] = torch.tensor(torch.nan).to(dtype).view(column.dtype)
+                column[self.poison] = (
+                    torch.tensor(torch.nan, device="cpu").to(dtype).view(column.dtype)
+                )
 
     def fix_envs(self, envs: int) -> None:
         #: Whether each env's next row begins a stream.
@@ -129,7 +132,7 @@ class Ring:
             masses, fits = self._checked_masses(priority)
             sound = fits if sound is None else sound & fits
         elif self.masses is not None:
-            largest = torch.where(self.largest < 0, 1, self.largest)
+            largest = torch.where(self.largest < 0, 1, self.largest)[0]
             masses = self.mass_of(largest).clamp(max=torch.finfo(torch.float32).max).expand(lead)
 
         targets = slots

@@ -66,7 +66,7 @@ class PrioritizedDraws(UniformDraws):
 
     def __init__(self, sampler: Any, seed: int, device: str) -> None:
         super().__init__(sampler, seed, device)
-        self.beta = memory.filled(sampler.beta, torch.float64, device)
+        self.beta = memory.filled(sampler.beta, torch.float64, device, (1,))
 
     def set_beta(self, beta: float) -> None:
         self.beta.fill_(beta)

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from rbclient._resident import records
-from rbclient._resident.checks import not_resident
+from rbclient._resident.checks import not_varying
 from rbclient._resident.ring import CUT, Ring
 from rbserver.errors import (
     ArgumentError,
@@ -28,7 +28,7 @@ from rbserver.table.header import Header
 from rbserver.table.interface import Counter
 from rbserver.table.plans import Arrays, Sampled
 from rbserver.table.records import Counters, Saved
-from rbserver.table.schema import Schema, label
+from rbserver.table.schema import Schema
 
 _NO_DATA = "Its floats were NaN and its row ids -1."
 #: For each of the ring's `FAULTS`, with causes before their effects.
@@ -100,11 +100,8 @@ class ResidentTable:
         return self._schema
 
     def checked_schema(self, schema: Schema) -> Schema:
-        for path, entry in schema.varying.items():
-            raise not_resident(
-                f"text or ragged field, such as {label(path)} ({entry})",
-                "Pad it to a fixed shape, or mirror a served table",
-            )
+        for path in schema.varying:
+            raise not_varying(path)
         return schema
 
     def fix_schema(self, schema: Schema) -> Schema:
