@@ -10,7 +10,7 @@ LOWEST := $(addprefix --extra ,torch tensordict ray sb3 gymnasium datasets)
 NEEDS_NEWER := not (torchrl or README or arrow or parquet or e8m0 or float4 or pythons_casts or test_ale)
 ALL_CPP := $(NATIVE) tests/variant/steps.h benchmarks/read_floor.cpp
 
-.PHONY: demo test test-slow test-newest test-lowest test-all lint format chaos bench clean
+.PHONY: demo test test-slow test-newest test-lowest test-all lint format chaos bench gpu clean
 .SECONDARY:
 
 demo: .venv/.has-demo .venv/.built
@@ -67,9 +67,19 @@ bench: .venv-bench/.has-bench .venv-bench/.built .venv-reverb/.has-reverb
 	.venv-bench/bin/python benchmarks/shards.py
 	.venv-bench/bin/python benchmarks/counters.py
 	.venv-bench/bin/python benchmarks/feeding.py
+	.venv-bench/bin/python benchmarks/resident.py
 	.venv-bench/bin/python benchmarks/fields.py
 	.venv-bench/bin/python benchmarks/disk.py
 	.venv-bench/bin/python benchmarks/pong.py
+
+# Every CUDA test and benchmark. It needs the CUDA build of torch that the benchmarks have.
+gpu: .venv-bench/.has-bench .venv-bench/.built
+	.venv-bench/bin/python -c "import sys, torch; sys.exit(not torch.cuda.is_available() and 'make gpu needs a CUDA device.')"
+	.venv-bench/bin/python -m pip install --quiet $(TOOLS)
+	.venv-bench/bin/python -m pytest tests/handle tests/resident tests/rows tests/samplers -k "cuda or gpu" $(ARGS)
+	.venv-bench/bin/python benchmarks/feeding.py
+	.venv-bench/bin/python benchmarks/resident.py cuda
+	.venv-bench/bin/python examples/fast_td3.py
 
 clean:
 	rm -rf .venv .venv-* build dist

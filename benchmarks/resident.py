@@ -3,6 +3,7 @@
 A step writes one state row for each of 1,024 envs, and samples 3-step returns.
 """
 
+import itertools
 import statistics
 import sys
 
@@ -120,7 +121,7 @@ def fastest(step, device):
 def turn_of(step, device):
     for _ in range(5):
         step()
-    if device == "cpu":
+    if device != "cuda":
         return timed(step)
 
     def ten():
@@ -128,7 +129,8 @@ def turn_of(step, device):
             step()
         torch.cuda.synchronize()
 
-    return lambda turn=timed(ten): turn() / 10
+    turn = timed(ten)
+    return lambda: turn() / 10
 
 
 def measured(steps, device):
@@ -156,7 +158,7 @@ def steps_table(device):
             if name != "Compiled":
                 column[f"{name} over compiled"] = f"{ratio(own, times['Compiled']).median:.2f}x"
         columns.append(column)
-    print(f"\nOn {device}, where compiled means {'that' if device == 'cpu' else 'captured too'}:\n")
+    print(f"\nOn {device}{'' if device == 'cpu' else ', where what compiles whole is captured'}:\n")
     lines = [[name, *(column[name] for column in columns)] for name in columns[0]]
     print(report.table(["Batch", *(f"{count:,}" for count in BATCHES)], lines))
     for rb in small, large, prioritized:
@@ -165,13 +167,17 @@ def steps_table(device):
 
 
 def mirror_table(device):
-    """With state rows, and with those of a humanoid, whose observations have 376 numbers."""
+    """With state rows, and with those of a humanoid, whose observations have 376 numbers.
+
+    On "meta" nothing is copied to a device, so that gives the host's share of each call.
+    """
     lines, count = [], BATCHES[-1]
-    for width in 17, 376:
+    for width, n in itertools.product((17, 376), (1, STEPS)):
         rows = rows_on("cpu") | {key: torch.randn(ENVS, width) for key in ("obs", "next_obs")}
         with rbserver.start(capacity=CAPACITY // 4) as server:
             writer = filled(rbclient.connect(server.address, layout="env"), rows, CAPACITY // 4)
-            options, steps = {"window": rbclient.NStep(STEPS, GAMMA), "device": device}, {}
+            options = {"window": rbclient.NStep(n, GAMMA) if n > 1 else None, "device": device}
+            steps = {}
             for resident in False, True:
                 rb = rbclient.connect(server.address, resident=resident, **options)
                 steps[resident] = lambda rb=rb, writer=writer, rows=rows: (
@@ -180,12 +186,12 @@ def mirror_table(device):
                 )
             host, mirror = measured(steps, device).values()
         cells = [f"{statistics.median(own):,.0f}" for own in (host, mirror)]
-        lines.append([str(width), *cells, f"{ratio(host, mirror).median:.2f}x"])
+        lines.append([f"{width}, {n}", *cells, f"{ratio(host, mirror).median:.1f}x"])
     print(f"\nA served table, and {count:,} rows on {device}:\n")
-    print(report.table(["Observation", "Host table, µs", "Mirror, µs", "Speed-up"], lines))
+    print(report.table(["Observation, steps", "Host table, µs", "Mirror, µs", "Speed-up"], lines))
 
 
 for device in sys.argv[1:] or ["cpu", "cuda"][: 1 + torch.cuda.is_available()]:
     torch.set_num_threads(1 if device == "cpu" else torch.get_num_threads())
     steps_table(device)
-    mirror_table(device)
+    mirror_table("meta" if device == "cpu" else device)

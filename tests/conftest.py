@@ -75,10 +75,9 @@ def name():
 
 def pytest_generate_tests(metafunc):
     marks = list(metafunc.definition.iter_markers())
-    is_given = any(mark.name == "parametrize" and mark.args[0] == "make" for mark in marks)
+    is_given = any(mark.name == "parametrize" and "make" in mark.args[0] for mark in marks)
     if "make" in metafunc.fixturenames and not is_given:
         modes = MODES + [mode for mark in marks for mode in MORE_MODES.get(mark.name, ())]
-        modes += ["resident", "mirror"] * bool(os.environ.get("ALLRES"))
         cases = [pytest.param(m, marks=[pytest.mark.slow] * (m in SLOW_MODES)) for m in modes]
         metafunc.parametrize("make", cases, indirect=True)
 

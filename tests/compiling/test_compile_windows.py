@@ -40,6 +40,7 @@ def check(compiler, make, sampler, window, backend):
 @pytest.mark.parametrize("window", WINDOWS)
 @pytest.mark.parametrize("sampler", SAMPLERS)
 @pytest.mark.wide
+@pytest.mark.mirror
 def test_every_combination_equals_eager(compiler, make, sampler, window):
     check(compiler, make, SAMPLERS[sampler], WINDOWS[window], "aot_eager")
 

@@ -23,6 +23,7 @@ from rbclient import (
 )
 
 
+@pytest.mark.resident
 def test_a_write_larger_than_the_capacity_keeps_its_newest_rows(make):
     rb = make(4)
     assert rb.extend(torch.arange(10)).tolist() == [0, 1, 2, 3, 0, 1, 2, 3, 0, 1]
@@ -68,6 +69,7 @@ def test_uniform_draws_are_uniform(written):
     assert_distribution(singles, dict.fromkeys(stored, 1))
 
 
+@pytest.mark.resident
 def test_seeds_reproduce(make):
     def draws(seed):
         rb = make(1000, seed=seed)
@@ -86,6 +88,7 @@ def test_unseeded_buffers_differ():
     assert buffers[0].sample(16).tolist() != buffers[1].sample(16).tolist()
 
 
+@pytest.mark.resident
 def test_length_and_cursor_are_copies(make):
     rb = make(4)
     rb.extend(torch.arange(3))
@@ -96,6 +99,7 @@ def test_length_and_cursor_are_copies(make):
         assert getattr(rb, name) == 3
 
 
+@pytest.mark.resident
 def test_indexing(make):
     rb = make(10)
     with pytest.raises(IndexError):
@@ -114,6 +118,7 @@ def test_indexing(make):
             rb[wrong]
 
 
+@pytest.mark.resident
 def test_latest_gives_only_what_is_newer(make):
     rb = make(4)
     assert rb.latest() is None
@@ -161,6 +166,7 @@ def test_finish_stops_writes_and_waits_until_a_clear(make):
         rb.sample(1)
 
 
+@pytest.mark.resident
 def test_a_closed_handle_says_so(make):
     with make(4) as rb:
         rb.add(1)

@@ -39,6 +39,7 @@ def sampled(rb):
     return rb.stats()["sample_count"]
 
 
+@pytest.mark.mirror
 def test_a_prefetched_pass_gives_each_value_once(make):
     rb = make(10, sampler=WithoutReplacement(), batch_size=2, prefetch=3)
     rb.extend(torch.arange(10))
@@ -74,6 +75,7 @@ def test_a_state_dict_counts_only_the_batches_that_were_handed_over():
     assert torch.equal(rest, torch.cat([rb.sample(2) for _ in range(9)]))
 
 
+@pytest.mark.mirror
 def test_errors_and_waits_reach_the_caller(make):
     rb = make(10, prefetch=2, timeout=30, sampler=Prioritized(eps=0))
     with pytest.raises(Empty, match="is empty"):
@@ -132,6 +134,7 @@ def halved(batch):
 
 
 @pytest.mark.parametrize("options", [{}, {"prefetch": 2}, {"output": "numpy"}], ids=str)
+@pytest.mark.mirror
 def test_out_is_filled_and_returned(make, options):
     rows = {"obs": torch.randn(9, 3), "next": {"n": torch.arange(9)}}
     rb = make(9, **options)

@@ -99,6 +99,7 @@ def test_both_compile_whole(compiler, output, backend):
     assert (compiler.graphs, compiler.breaks) == (1, 0)
 
 
+@pytest.mark.mirror
 def test_a_view_reads_the_same_table_its_own_way_and_closes_alone(make):
     rb = make(8, layout="time", batch_size=3, seed=0)
     view = rb.view(window=Slice(2, end_key=None), sampler=WithoutReplacement(shuffle=False))
@@ -138,6 +139,7 @@ def test_a_view_has_its_own_beta():
     assert rb.sampler.beta == 0.5
 
 
+@pytest.mark.mirror
 def test_a_closed_view_refuses_every_call(make):
     rb = make(8, sampler=Prioritized())
     rb.extend(rows(0, 4))

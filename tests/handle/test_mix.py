@@ -47,6 +47,7 @@ def test_each_member_gives_its_share(output):
 
 
 @pytest.mark.parametrize("window", [None, Slice(2)], ids=["rows", "slices"])
+@pytest.mark.mirror
 def test_updates_go_back_to_their_own_member_in_any_order(make, window):
     plain = filled(ReplayBuffer, 0, window=window)
     one, two = (filled(make, n, sampler=Prioritized(1, 1, 0), window=window) for n in (100, 200))

@@ -43,6 +43,7 @@ def latent(t):
     return t[..., None] + torch.tensor([0.25, 0.5, 0.75])
 
 
+@pytest.mark.resident
 def test_only_the_sampled_rows_and_the_named_fields_change(make):
     for sampler, window in zip(SAMPLERS, [None, Slice(7, pad="short"), NStep(2)], strict=True):
         rb = make(20, layout="time", sampler=sampler(), window=window, seed=0)
@@ -58,6 +59,7 @@ def test_only_the_sampled_rows_and_the_named_fields_change(make):
         assert (rb.stale_updates, rb.write_count, rb.cursor) == (0, 20, 20)
 
 
+@pytest.mark.resident
 def test_replaced_and_cleared_rows_are_skipped_and_counted(make):
     rb = make(4)
     _, info = rb.extend(steps(0, 4), return_info=True)
@@ -70,6 +72,7 @@ def test_replaced_and_cleared_rows_are_skipped_and_counted(make):
     assert (rb[:]["reward"].tolist(), rb.stale_updates) == ([1, 1, 1], 7)
 
 
+@pytest.mark.resident
 def test_links_and_priorities_stay(make):
     rb = make(10, layout="time", sampler=Prioritized(1, 1, 0), window=Slice(3, pad="tail"), seed=0)
     _, info = rb.extend(steps(0, 10), priority=torch.arange(10.0), return_info=True)
@@ -80,6 +83,7 @@ def test_links_and_priorities_stay(make):
     assert torch.equal(batch["state"]["c"].long(), batch["t"])
 
 
+@pytest.mark.resident
 def test_bare_slots_single_rows_and_parts_of_windows(make):
     rb = make(10, layout="time", window=Slice(5), seed=0)
     rb.extend(steps(0, 10))
@@ -141,6 +145,7 @@ def test_queues_and_shared_frames_refuse(make):
     assert (rb[:]["z"].tolist(), rb[:]["obs"].unique().tolist()) == ([2, 2], [1])
 
 
+@pytest.mark.resident
 def test_updates_are_in_snapshots(make, tmp_path):
     rb, other = make(4), make(4)
     rb.extend(steps(0, 4))

@@ -68,6 +68,14 @@ def test_two_sac_learners_share_a_table_and_swing_the_pendulum_up():
     assert float(re.search(r"Solved: a mean return of (-[\d.]+)", output)[1]) >= -200
 
 
+@pytest.mark.long
+def test_td3_swings_the_pendulum_up_in_one_graph_with_a_resident_table():
+    with background(EXAMPLES / "fast_td3.py") as td3:
+        output, errors = td3.communicate(timeout=280)
+    assert td3.returncode == 0, errors
+    assert float(re.search(r"Solved: a mean return of (-[\d.]+?)\.$", output)[1]) >= -175
+
+
 @pytest.mark.slow
 def test_atari_dqn_runs_and_its_collectors_stay_light():
     options = ("--updates", 3, "--capacity", 2000, "--min-size", 200, "--collectors", 1, "--eager")

@@ -39,7 +39,13 @@ def test_every_sampler_and_window_equals_the_host_through_updates_clears_and_loa
     pairs = [
         [
             connect(
-                address, sampler=sampler(), window=window, seed=0, timeout=0, resident=choice, prefetch=ahead
+                address,
+                sampler=sampler(),
+                window=window,
+                seed=0,
+                timeout=0,
+                resident=choice,
+                prefetch=ahead,
             )
             for choice, ahead in ((False, 0), (True, prefetch))
         ]

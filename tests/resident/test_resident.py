@@ -331,6 +331,16 @@ def test_closing_ends_its_views_and_a_fork_may_not_use_it():
             call()
 
 
+def test_get_gives_zeros_and_get_priority_nan_for_rows_that_are_gone():
+    rb = ReplayBuffer(2, resident=True, sampler=Prioritized(0.5))
+    rb.extend({"x": torch.tensor([7, 8, 9]), "y": torch.ones(3)}, priority=[1, 4, 9])
+    rows, valid = rb.get([[2, 0], [-1, 3]], keys=["x"])
+    assert (rows.keys(), rows["x"].tolist()) == ({"x"}, [[9, 0], [0, 0]])
+    assert valid.tolist() == [[True, False], [False, False]]
+    assert rb.get_priority({"row_id": [0, 1, 2, 3]}).nan_to_num(-1).tolist() == [-1, 4, 9, -1]
+    assert rb.get_priority([0, 1, 2, -1]).nan_to_num(-1).tolist() == [9, 4, -1, -1]
+
+
 def test_it_mixes_with_a_host_table():
     offline, online = ReplayBuffer(4), ReplayBuffer(4, resident=True, sampler=Prioritized(1))
     offline.add(0.0), online.add(1.0)

@@ -24,6 +24,7 @@ def suggested_schema(error):
     return eval(re.search(r"schema=(.*)$", str(error.value))[1], {"Field": Field})
 
 
+@pytest.mark.resident
 def test_extreme_values_keep_their_dtypes_and_bits(make):
     row = {
         "byte": torch.tensor([255], dtype=torch.uint8),
@@ -70,6 +71,7 @@ def test_fields_of_any_width_are_gathered_as_indexing_would(widths, seed):
         assert np.array_equal(got, column[info["index"]])
 
 
+@pytest.mark.resident
 def test_samples_come_in_the_containers_of_the_first_write(make):
     rb = make(4)
     rb.add({"a": (1, [2.0, np.float64(3)]), 7: {"deep": True}, "hollow": {}})
@@ -81,6 +83,7 @@ def test_samples_come_in_the_containers_of_the_first_write(make):
     assert [x.tolist() for x in leaves] == [[1, 1], [2, 2], [3, 3], [True, True]]
 
 
+@pytest.mark.resident
 def test_a_state_dict_round_trips(make):
     source, copy = (
         torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.BatchNorm1d(4)) for _ in "ab"
@@ -97,6 +100,7 @@ def nested(start, count):
     return TensorDict({"x": values, "next": {"x": values + 100}}, [count])
 
 
+@pytest.mark.resident
 def test_tensordicts_of_every_kind_and_dicts_share_a_schema(make, tmp_path):
     rb = make(20)
     rb.extend(nested(0, 2))
@@ -213,6 +217,7 @@ def test_bytes_are_not_mistaken_for_a_type_of_their_width():
     assert rb[rb.add(np.uint16(3))].item() == 3
 
 
+@pytest.mark.resident
 def test_a_missing_or_extra_key_is_refused_by_name(make):
     rb = make(4)
     rb.add({"a": 1, "b": 2})
@@ -223,6 +228,7 @@ def test_a_missing_or_extra_key_is_refused_by_name(make):
     assert (len(rb), rb.cursor) == (1, 1)
 
 
+@pytest.mark.resident
 def test_another_shape_is_refused_with_both_shapes(make):
     rb = make(4)
     rb.add({"obs": torch.zeros(3)})

@@ -64,6 +64,7 @@ def assert_rows(batch, last=None, real=None):
     assert ragged["length"].reshape(-1).tolist() == [i % 5 for i in last]
 
 
+@pytest.mark.mirror
 def test_every_sampler_and_window_gives_each_row_its_own(make):
     for sampler, window in [
         (Uniform(), None),

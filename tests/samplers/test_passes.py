@@ -30,6 +30,7 @@ def one_pass(rb):
     return [value for batch in rb for value in batch.tolist()]
 
 
+@pytest.mark.resident
 def test_iteration_ends_with_the_pass_and_each_pass_is_shuffled_anew(make):
     rb = holding(10, 2, make=make)
     passes = [[batch.tolist() for batch in rb] for _ in range(2)]

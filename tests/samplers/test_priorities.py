@@ -78,6 +78,7 @@ def test_a_parent_that_lags_behind_its_leaves_skews_no_draw(tmp_path):
     )
 
 
+@pytest.mark.resident
 def test_a_new_row_gets_the_largest_priority_given_so_far(make):
     rb = make(8, sampler=Prioritized(1, 1, 0), seed=0)
     rb.add(0)
@@ -89,6 +90,7 @@ def test_a_new_row_gets_the_largest_priority_given_so_far(make):
     assert weights_by_row(rb) == {0: 0.25, 1: 0.5, 2: 1, 3: 1 / 16}
 
 
+@pytest.mark.resident
 def test_an_update_for_a_replaced_row_is_dropped_and_counted(make):
     rb = make(2, sampler=Prioritized(1, 1, 0), seed=0)
     _, info = rb.add(0, return_info=True)
@@ -141,6 +143,7 @@ def test_bad_targets_are_refused_whole(kind):
     assert weights_by_row(rb) == {0: 1, 1: 1}
 
 
+@pytest.mark.resident
 def test_rows_of_priority_zero_are_never_drawn(make):
     rb = filled(make, [0, 1, 0, 1])
     assert weights_by_row(rb) == {1: 1, 3: 1}

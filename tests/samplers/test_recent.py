@@ -10,6 +10,7 @@ def steps(first, count):
     return {"t": t, "reward": t.float(), "next_t": t + 1, "done": t % 5 == 4}
 
 
+@pytest.mark.resident
 def test_it_is_uniform_over_the_newest_rows_as_the_table_fills_wraps_and_clears(make):
     rb, written = make(10, sampler=Recent(last=6), seed=0), 0
     for count in (4, 4, 5, 0, 2):
@@ -24,6 +25,7 @@ def test_it_is_uniform_over_the_newest_rows_as_the_table_fills_wraps_and_clears(
     ("window", "firsts"),
     [(Slice(3), [992, 995, 996, 997]), (Slice(5), [995]), (NStep(2), range(992, 1000))],
 )
+@pytest.mark.resident
 def test_windows_start_at_one_of_them(make, window, firsts):
     rb = make(97, sampler=Recent(8), window=window, layout="time", seed=0)
     for first in range(0, 1000, 50):

@@ -58,6 +58,7 @@ def assert_same(ours, theirs):
 
 @pytest.mark.parametrize("window", [None, Slice(5), Slice(120, pad="short"), NStep(3)], ids=repr)
 @pytest.mark.wide
+@pytest.mark.mirror
 def test_every_sampler_and_window_gives_what_a_plain_table_gives(make, window):
     rows = play(3, 700)
     for sampler in (Uniform, Prioritized, WithoutReplacement):
@@ -120,6 +121,7 @@ def test_whatever_is_written_the_rows_held_are_exactly_the_newest(capacity, vari
     assert len(said) <= 1
 
 
+@pytest.mark.mirror
 def test_rows_that_share_nothing_are_fewer_and_the_table_says_so(make):
     rb = make(1000, frames=[Frames("obs")], sampler=Prioritized(), timeout=0)
     obs = torch.randn(900, 4, 5)

@@ -45,6 +45,7 @@ def loaded(path, capacity=100, **options):
     return rb
 
 
+@pytest.mark.resident
 def test_a_buffer_that_was_never_written(make, tmp_path):
     make(4).dumps(tmp_path / "s")
     rb = make(4)
@@ -56,6 +57,7 @@ def test_a_buffer_that_was_never_written(make, tmp_path):
     assert len(rb) == 0
 
 
+@pytest.mark.resident
 def test_loading_twice_gives_each_row_once_and_needs_the_snapshot_no_more(make, tmp_path):
     rb = make(8)
     for _ in range(2):
@@ -88,6 +90,7 @@ def test_priorities_are_translated_between_tables(tmp_path):
     assert_distribution(loaded(tmp_path, sampler=Prioritized(), seed=0).sample(9000), {0: 1, 1: 1})
 
 
+@pytest.mark.resident
 def test_the_cursor_slots_counters_and_metadata_arrive(make, tmp_path):
     rb = make(4, sampler=Prioritized())
     _, info = rb.extend(torch.arange(10), return_info=True)

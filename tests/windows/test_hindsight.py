@@ -58,6 +58,7 @@ def check(batch, info):
 
 
 @pytest.mark.parametrize("sampler", [Uniform, Prioritized, WithoutReplacement])
+@pytest.mark.mirror
 def test_future_goals_are_uniform_over_the_rest_of_the_episode(make, sampler):
     rb = filled(make, her(ratio=0.75), sampler=sampler())
     batch, info = rb.sample(8000, return_info=True)

@@ -158,6 +158,7 @@ def test_n_step_returns_are_the_models(tables, place, capacity, history, sampler
 
 
 @pytest.mark.parametrize("writes", [[41], [8] * 6])
+@pytest.mark.resident
 def test_each_env_keeps_its_newest_steps_in_order(make, writes):
     rb = make(100, layout="env_time", window=Slice(33, end_key=None), seed=0)
     for first, count in zip(itertools.accumulate([0, *writes]), writes, strict=False):
@@ -240,6 +241,7 @@ def test_envs_that_cannot_be_told_apart_are_refused():
         ReplayBuffer(4).add(1, streams=[0])
 
 
+@pytest.mark.resident
 def test_short_episodes_come_only_with_padding(make):
     long = {(2, 3, 4, 5), (3, 4, 5, 6), (4, 5, 6, 7)}
     for pad, expected in ((None, long), ("short", {*long, (0, 1)})):
@@ -335,6 +337,7 @@ def test_a_sample_that_fails_changes_no_later_draw():
     assert torch.equal(early.sample(4)["t"], late.sample(4)["t"])
 
 
+@pytest.mark.resident
 def test_n_step_keeps_envs_apart_and_needs_a_layout_to(make):
     def written(**layout):
         rb = make(100, window=NStep(3, 1.0), seed=0, **layout)

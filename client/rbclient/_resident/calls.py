@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rbclient._resident.memory import stored
+from rbclient._resident.memory import sources
 from rbclient._resident.ring import Ring
 from rbclient._rows.trees import batch_shapes, is_non_tensor, is_tensordict, take_apart
 
@@ -166,7 +166,7 @@ class Calls:
         if reads.linked and (ring.unlinked or not ring.envs):
             self.ask(handle, "refuse_window")
         slots, found = draws.pick(ring, reads.anchors, count)
-        return self.read(handle, stored(slots), found, places, want_info)
+        return self.read(handle, sources(slots), found, places, want_info)
 
     def read(
         self, handle: Any, slots: Tensor, found: Tensor, places: tuple[int, ...], want_info: bool

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rbserver.errors import StorageError
-from rbserver.table import system
+from rbserver.table import _native, system
 from rbserver.table.fields import Field
 
 Spec: TypeAlias = tuple[tuple[int, ...], torch.dtype]
@@ -33,13 +33,21 @@ def column_spec(field: Field, rows: int) -> Spec:
     )
 
 
+def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: str) -> Tensor:
+    size = math.prod(shape) * dtype.itemsize
+    if device != "cpu" or size < _native.HUGE_PAGE:
+        return torch.zeros(shape, dtype=dtype, device=device)
+    # Torch's own memory has small pages, and each row that is drawn would miss the TLB.
+    return torch.frombuffer(system.map_memory(size), dtype=dtype).view(shape).detach()
+
+
 def zeros(specs: Sequence[Spec], device: str, what: str) -> list[Tensor]:
     """All of them, or an error that says how much they need."""
     needed = sum(math.prod(shape) * dtype.itemsize for shape, dtype in specs)
     if needed < (system.free_memory() if device == "cpu" else 2**63):
         try:
             with torch.inference_mode(False):
-                return [torch.zeros(shape, dtype=dtype, device=device) for shape, dtype in specs]
+                return [_zeros(shape, dtype, device) for shape, dtype in specs]
         except torch.OutOfMemoryError:
             pass
     raise StorageError(
@@ -59,3 +67,8 @@ def stored(values: Tensor) -> Tensor:
         return values
     places = torch.arange(values.shape[0], device=values.device)
     return torch.empty_like(values).index_put_((places,), values)
+
+
+def sources(slots: Tensor) -> Tensor:
+    """Slots to copy rows by. A CPU overlaps its cache misses only in a loop that does no more."""
+    return stored(slots) if slots.is_cpu else slots

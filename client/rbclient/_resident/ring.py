@@ -86,7 +86,9 @@ class Ring:
 
     def read(self, place: int, slots: Tensor) -> Tensor:
         column, dtype = self.columns[place], self.dtypes[place]
-        rows = column.index_select(0, slots.reshape(-1)).view((*slots.shape, *column.shape[1:]))
+        rows = column.index_select(0, memory.sources(slots.reshape(-1))).view(
+            (*slots.shape, *column.shape[1:])
+        )
         return rows if rows.dtype == dtype else rows.view(dtype)
 
     def _store(self, place: int, slots: Tensor, values: Tensor) -> None:
@@ -141,7 +143,7 @@ class Ring:
         if sound is not None:
             targets = torch.where(sound, targets, self.sink)
             slots, ids = torch.where(sound, slots, -1), torch.where(sound, ids, -1)
-        targets = targets.reshape(-1)
+        targets = memory.sources(targets.reshape(-1))
         for place, own in enumerate(values):
             self._store(place, targets, own.reshape((count, *own.shape[len(lead) :])))
         self._mark(targets, order.reshape(-1), envs, sound)

@@ -46,7 +46,8 @@ def capture_guard() -> Callable[[], None] | None:
             raise ArgumentError(
                 "A ReplayBuffer was called while a CUDA graph was being captured, and each replay "
                 "would skip the call and reuse one batch. Call rb.sample(out=batch) before each "
-                'replay, outside the graph, or use torch.compile(mode="reduce-overhead").'
+                'replay, outside the graph, or use torch.compile(mode="reduce-overhead"), or a '
+                "ReplayBuffer(..., resident=True), which can be captured."
             )
 
     return guard

@@ -119,8 +119,10 @@ inline void gather_field(const Ring& ring, const Field& field, const Seen* rows,
   if (!column) return;
   const size_t bytes = field.bytes, stride = ring.stride;
   const char* first = ring.row(0) + field.offset;
-  for (; field.staging && count; --count) {
-    reinterpret_cast<i64*>(column)[place++] = field.staging->reference(*rows++);
+  if (field.staging) {
+    for (size_t i = 0; i < count; ++i)
+      reinterpret_cast<i64*>(column)[place + i] = field.staging->reference(rows[i]);
+    return;
   }
   for (; field.frames && count; --count) {
     gather_frames(field, ring.row(rows++->slot), column + place++ * bytes);

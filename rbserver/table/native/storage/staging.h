@@ -16,6 +16,8 @@ class Staging {
   // `stamps` are those of the mirror's rows, by slot. No call here changes them.
   explicit Staging(std::span<const u64> stamps) : stamps_(stamps) {}
 
+  const u64* stamps() const { return stamps_.data(); }
+
   bool suits(const Ring& ring) const {
     return stamps_.size() == ring.capacity &&
            std::ranges::all_of(references, [&](size_t i) { return i < ring.fields.size(); });
@@ -40,11 +42,7 @@ class Staging {
   // 1 + the slot if the mirror has this row, or else ~(its place among the staged ones). It is 0,
   // which stands for padding, only if the row is no longer intact, as the window will then find.
   i64 reference(const Seen& row) {
-    if (stamps_[row.slot] == row.stamp) return row.slot + 1;
-    const auto known = newest_.find(row.slot);
-    if (known != newest_.end() && staged[known->second].stamp == row.stamp) return ~known->second;
-    if (!stage(row)) return 0;
-    return ~(newest_[row.slot] = staged.size() - 1);
+    return stamps_[row.slot] == row.stamp ? row.slot + 1 : staged_reference(row);
   }
 
   // Of the ids from `first` to `end`, those that are whole and that the mirror lacks.
@@ -64,7 +62,13 @@ class Staging {
   size_t row_bytes = 0;
 
  private:
-  [[gnu::noinline]] bool stage(const Seen& row) {
+  [[gnu::noinline]] i64 staged_reference(const Seen& row) {
+    const auto known = newest_.find(row.slot);
+    if (known != newest_.end() && staged[known->second].stamp == row.stamp) return ~known->second;
+    return stage(row) ? ~(newest_[row.slot] = staged.size() - 1) : 0;
+  }
+
+  bool stage(const Seen& row) {
     const size_t start = rows.size();
     rows.resize(start + row_bytes);
     char* to = rows.data() + start;

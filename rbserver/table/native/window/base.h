@@ -8,6 +8,7 @@
 //                       row a bounded number of times
 #pragma once
 
+#include <ranges>
 #include <tuple>
 #include <utility>
 
@@ -69,7 +70,7 @@ class WindowBase {
         floor_(ring.floor()),
         oldest_(ring.oldest()),
         length_(ring.length()),
-        lines_(ring, batch),
+        lines_(ring, batch, spec.episodes.ends | std::views::transform(&Scalar::offset)),
         walker_(ring, spec.episodes, Spec::kWalksFar ? std::nullopt : std::optional(lines_),
                 oldest_),
         moves_(ring, batch.columns) {}

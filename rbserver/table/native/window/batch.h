@@ -3,7 +3,7 @@
 
 #include <concepts>
 
-#include "core/ring.h"
+#include "storage/staging.h"
 
 namespace rb {
 
@@ -35,7 +35,9 @@ struct Batch {
 class Lines {
  public:
   // The count is the same for every row, however it lies, so that the loop's end is predicted.
-  Lines(const Ring& ring, const Batch& batch) : slots_(ring.slots), stride_(ring.stride) {
+  // `marks` are the offsets of what a window reads beside the batch's fields.
+  Lines(const Ring& ring, const Batch& batch, auto marks)
+      : slots_(ring.slots), stride_(ring.stride) {
     if (batch.has_every_field) {
       add(0, std::min<size_t>(stride_, 512));
       return;
@@ -43,7 +45,9 @@ class Lines {
     add(0, 1);
     for (size_t i = 0; i < ring.fields.size(); ++i) {
       const Field& field = ring.fields[i];
-      if (batch.columns[i] && !field.staging)
+      if (field.staging) mirrored_ = field.staging->stamps();
+      const bool is_mark = std::ranges::count(marks, field.offset);
+      if (is_mark || (batch.columns[i] && !field.staging))
         add(sizeof(Slot) + field.offset, field.stored_bytes());
     }
   }
@@ -53,6 +57,7 @@ class Lines {
     for (size_t i = 0; i < count_; ++i) {
       for (const char* start : starts) __builtin_prefetch(start + offsets_[i]);
     }
+    if (mirrored_) (__builtin_prefetch(mirrored_ + slots), ...);
   }
 
  private:
@@ -67,6 +72,7 @@ class Lines {
   }
 
   const char* slots_;
+  const u64* mirrored_ = nullptr;
   size_t stride_, count_ = 0, offsets_[12];
 };
 
