@@ -121,7 +121,7 @@ def fastest(step, device):
 def turn_of(step, device):
     for _ in range(5):
         step()
-    if device != "cuda":
+    if not device.startswith("cuda"):
         return timed(step)
 
     def ten():

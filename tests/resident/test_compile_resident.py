@@ -1,8 +1,11 @@
 """A resident table's calls compile to plain tensor operations."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from tensordict import TensorDict
+from torch.utils.checkpoint import checkpoint
 
 from rbclient import ArgumentError, Closed, Empty, Field, Finished, Mix, ReplayBuffer, SchemaError
 from resident_cases import SAMPLERS, WINDOWS, resident, step, steps
@@ -57,6 +60,7 @@ def test_gradients_are_of_the_batch_whatever_is_written_before_the_backward_pass
         batch, info = rb.sample(16, return_info=True)
         errors = (batch["obs"] * weight - batch["reward"]).sin()
         rb.update_priority(info, errors.abs())
+        rb.update(info, {"obs": batch["obs"] + 1})
         return (errors * info["priority_weight"]).sum()
 
     def gradient(function):
@@ -118,3 +122,64 @@ def test_buffers_whose_fields_differ_in_order_do_not_share_a_graph(compiler):
         rb = ReplayBuffer(4, resident=True, schema=dict.fromkeys(keys, Field()))
         write(rb)
         assert rb[0] == {"a": 0, "b": 1}
+
+
+def test_a_graph_is_not_used_for_a_table_of_other_envs(compiler):
+    write = compiler(lambda rb, rows: rb.extend(rows), "eager")
+    for envs in 2, 4, 8:
+        rb = ReplayBuffer(99, resident=True, layout="env_time")
+        rb.extend(torch.zeros(envs, 3))
+        with pytest.raises(ArgumentError, match="8 envs") if envs == 8 else nullcontext():
+            write(rb, torch.zeros(min(envs, 4), 3))
+
+
+@pytest.mark.slow
+def test_episodes_and_batches_of_any_size_share_a_graph(compiler):
+    rb = resident(5000, "prioritized", "slice", layout="time")
+
+    def call(rows, count):
+        rb.extend(rows)
+        rb.update_priority(rb.sample(count, return_info=True)[1], 2.0)
+
+    compiled = compiler(call, "eager")
+    for n in 20, 2, 3, 60, 500, 1600, 6000, 5:
+        compiled({"done": torch.arange(n) == n - 1}, 2 * n)
+    rb.check()
+    assert compiler.graphs == 2
+
+
+def test_what_would_repeat_or_lose_a_call_is_refused(compiler):
+    rb, weight = ReplayBuffer(9, resident=True), torch.ones(4, requires_grad=True)
+    rb.extend(torch.arange(4.0))
+
+    class Writer(torch.nn.Module):
+        def forward(self, rows):
+            return rb.extend(rows)
+
+    def loss(weight):
+        return rb.sample(4) * weight
+
+    with pytest.raises(ArgumentError, match="export"):
+        torch.export.export(Writer(), (torch.ones(4),))
+    with pytest.raises(ArgumentError, match="checkpoint"):
+        compiler(lambda weight: checkpoint(loss, weight, use_reentrant=False))(weight)
+    budget = torch._functorch.config.patch(activation_memory_budget=0.5)
+    with budget, pytest.raises(ArgumentError, match="budget"):
+        compiler(loss)(weight)
+    assert len(rb) == 4
+
+
+def test_every_tensor_that_a_graph_changes_has_a_static_address(compiler):
+    """Or else `reduce-overhead` would make no CUDA graph."""
+    from torch._dynamo.backends.common import aot_autograd
+
+    found = []
+
+    def look(graph, _):
+        about = torch._guards.TracingContext.get().fw_metadata
+        found.extend([set(about.mutated_graph_handled_indices), set(about.static_input_indices)])
+        return graph
+
+    backend = aot_autograd(fw_compiler=look, keep_inference_input_mutations=True)
+    compiler(step, backend)(resident(40, "prioritized", "short"), steps(0))
+    assert set() < found[0] <= found[1]

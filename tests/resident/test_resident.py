@@ -1,7 +1,9 @@
 """What is particular to a resident table. The model tests of samplers and windows run on it too."""
 
 import itertools
+import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -10,6 +12,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.overrides import TorchFunctionMode
 
 from helpers import assert_distribution, in_fork
 from rbclient import (
@@ -282,6 +285,39 @@ def test_writes_that_would_join_different_envs_are_refused():
     with pytest.raises(ArgumentError, match="no layout"):
         rb.sample(1)
     assert len(rb) == 17
+
+
+def test_no_window_crosses_a_write_that_was_refused():
+    rb = ReplayBuffer(9, resident=True, layout="time", window=Slice(2), sampler=Prioritized())
+    for t in range(5):
+        rb.add({"t": t, "done": t == 2}, priority=torch.tensor(torch.nan if t == 2 else 1.0))
+    assert rb.sample(99)["t"].unique(dim=0).tolist() == [[0, 1], [3, 4]]
+
+
+def test_ctrl_c_waits_for_the_end_of_a_write():
+    class Interrupting(TorchFunctionMode):
+        def __torch_function__(self, function, _, args=(), kwargs=None):
+            if function is torch.Tensor.index_put_:
+                signal.raise_signal(signal.SIGINT)
+                time.sleep(0)
+            return function(*args, **(kwargs or {}))
+
+    rb = ReplayBuffer(1, resident=True)
+    rb.add({"a": 0, "b": 0})
+    for call, n in (rb.add, 1), (lambda row: rb.update(0, row), 2):
+        with pytest.raises(KeyboardInterrupt), Interrupting():
+            call({"a": n, "b": n})
+        assert rb[0] == {"a": n, "b": n}
+
+
+def test_unusual_tensors_are_stored_or_explained():
+    rb = ReplayBuffer(1, resident=True, sampler=Prioritized())
+    rb.add({"z": torch.tensor(1j).conj(), "half": torch.tensor(0, dtype=torch.float16)})
+    rb.update(0, {"half": torch.tensor(65510.0)})
+    assert rb[0] == {"z": -1j, "half": 65504}
+    for priority in torch.ones(1, device="meta"), torch.ones(1).to_sparse():
+        with pytest.raises(ArgumentError, match="plain"):
+            rb.update_priority([0], priority)
 
 
 def test_threads_that_call_eagerly_get_whole_rows():

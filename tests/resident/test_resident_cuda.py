@@ -3,6 +3,7 @@
 import pytest
 import torch
 from tensordict.nn import CudaGraphModule
+from torch._dynamo.utils import counters
 
 from rbclient import Empty, Field, NStep, ReplayBuffer, StorageError, connect
 from resident_cases import SAMPLERS, WINDOWS, resident, step, steps
@@ -47,6 +48,7 @@ def check(way, sampler, window):
         torch.testing.assert_close(got, step(twin, steps(t)), check_device=False)
         if sampler == "prioritized":
             rb.sampler.beta = twin.sampler.beta = t / 10
+    assert not counters["inductor"]["cudagraph_skips"]
     twin.load_state_dict(rb.state_dict()), rb.load_state_dict(twin.state_dict())
     torch.testing.assert_close(rb[:], twin[:], check_device=False)
 

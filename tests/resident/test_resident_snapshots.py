@@ -102,3 +102,13 @@ def test_a_released_snapshot_loads():
         rb.loads(ROOT / "tests/fixtures/format-1/snapshot")
     assert len(both[0]) > 0
     torch.testing.assert_close(both[0][:], both[1][:], rtol=0, atol=0)
+
+
+def test_rows_that_follow_no_other_do_not_fix_the_number_of_envs():
+    host, rb = (ReplayBuffer(20, layout="env", resident=kind) for kind in (False, True))
+    for _ in range(2):
+        host.add(torch.arange(3)), host.new_stream()
+    rb.load_state_dict(host.state_dict())
+    rb.add(torch.arange(3) + 10), rb.add(torch.arange(3) + 20)
+    slices = rb.view(window=Slice(2, end_key=None)).sample(99)
+    assert slices.unique(dim=0).tolist() == [[10, 20], [11, 21], [12, 22]]

@@ -6,6 +6,7 @@ After a graph break dynamo starts again, and must then be led down the same path
 """
 
 import hashlib
+import traceback
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, ParamSpec, TypeAlias, TypeVar
@@ -18,7 +19,7 @@ from rbclient._rows import joining
 from rbclient._rows.forms import FORMS
 from rbclient._rows.stand_ins import NUMBERS, stand_in
 from rbclient._rows.trees import build
-from rbclient._torch import detect
+from rbclient._torch import detect, recomputing, shortcuts
 from rbclient.options import DEFAULT
 from rbserver.errors import ArgumentError, ReplayError, SchemaError
 from rbserver.table import _native
@@ -148,7 +149,19 @@ def refuse_rounding(count: int) -> bool:
     )
 
 
+def _is_in_checkpoint() -> bool:
+    names = (frame.f_code.co_qualname for frame, _ in traceback.walk_stack(None))
+    return any(name.startswith("CheckpointHigherOrder") for name in names)
+
+
 @at_trace_time
 def ask(token: torch.Tensor, name: str, *constants: Any) -> Any:
     """Of a resident handle."""
+    if torch.compiler.is_exporting():
+        raise ArgumentError(
+            "torch.export cannot follow a resident table's changes. Export the model alone, and "
+            "pass it each batch."
+        )
+    if torch.is_grad_enabled() and (shortcuts.recomputes_for_memory() or _is_in_checkpoint()):
+        raise recomputing.refusal()
     return getattr(tokens.handle_of(token).checks, name)(tokens.handle_of(token), *constants)

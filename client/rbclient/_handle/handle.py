@@ -162,5 +162,5 @@ class Handle(HandleBase):
             with contextlib.suppress(Closed):
                 self.table.flush(self.write_timeout)
             self.table, self.borrowed = cast(Table, _GivenBack(self.table)), False
-        self.reader.mirror = None
         self.table.close()
+        self.reader.mirror = None  # Only now: a read without it would give references.

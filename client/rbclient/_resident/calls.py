@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rbclient._resident.memory import sources
 from rbclient._resident.ring import Ring
+from rbclient._resident.tracing import kept, sources
 from rbclient._rows.trees import batch_shapes, is_non_tensor, is_tensordict, take_apart
 
 
@@ -45,8 +45,13 @@ def _cast(leaf: Tensor, dtype: torch.dtype, losses: list[Tensor]) -> Tensor:
         return leaf
     cast = leaf.to(dtype)
     if leaf.dtype.is_floating_point and dtype.is_floating_point:
-        if torch.finfo(dtype).max < torch.finfo(leaf.dtype).max:
-            losses.append(((leaf.abs() > torch.finfo(dtype).max) & ~leaf.isinf()).any())
+        most, step = torch.finfo(dtype).max, torch.finfo(dtype).eps
+        if (
+            most < torch.finfo(leaf.dtype).max
+        ):  # Inductor may skip the rounding, and so the overflow.
+            losses.append(
+                ((leaf.abs() >= most * (1 + step / (4 - 2 * step))) & ~leaf.isinf()).any()
+            )
     elif leaf.dtype != torch.bool:
         losses.append(((cast.to(leaf.dtype) != leaf) | ((cast < 0) != (leaf < 0))).any())
     return cast
@@ -94,6 +99,10 @@ class Calls:
         return values, ring.require("lossy", ~torch.stack(losses).any()) if losses else None
 
     def numbers(self, handle: Any, name: str, given: Any, dtype: torch.dtype) -> Tensor:
+        if isinstance(given, Tensor) and isinstance(
+            kind := _kind(given, given.ndim, handle.device or "cpu")[0], str
+        ):
+            self.ask(handle, "refuse", f"{name} cannot be a {kind}. Give a plain one.")
         numbers = self.tensor(handle, name, given, not dtype.is_floating_point)
         is_whole = not (numbers.is_floating_point() or numbers.dtype == torch.bool)
         if numbers.is_complex() or not (is_whole or dtype.is_floating_point):
@@ -150,7 +159,10 @@ class Calls:
         origin = is_tensordict(first), batch_shapes(first, axes)
         key, places = self.ask(handle, "plan_write", described, batched, envs, origin)
         ring: Ring = handle.ring
-        if ring.finished or (envs == 0 and not ring.unlinked):  # As for the key in `_convert`.
+        is_usual = envs is None or (
+            envs == ring.envs and not ring.envs_guessed if envs else ring.unlinked
+        )
+        if ring.finished or not is_usual:  # As for the key in `_convert`.
             self.ask(handle, "refuse", "The table has changed. Call again.")
         values, sound = self._convert(handle, leaves, key, places)
         columns: list[list[Tensor]] = [[] for _ in ring.dtypes]
@@ -181,7 +193,8 @@ class Calls:
             found = found & ring.require("outdated", reads.index.is_current(ring))
         ring.sample_count.add_(found, alpha=slots.shape[0] * reads.rows)
         fields, labels, info = reads.read(ring, slots, found, places, want_info)
-        return fields, {**labels, **draws.info(ring, slots, found), **info} if want_info else {}
+        info = {**labels, **draws.info(ring, slots, found), **info} if want_info else {}
+        return [kept(own) for own in fields], {name: kept(own) for name, own in info.items()}
 
     def update_priority(
         self, handle: Any, targets: Any, by_slot: bool, mask: Any, priority: Any, reduce: str
@@ -205,12 +218,15 @@ class Calls:
     def get(
         self, handle: Any, row_ids: Any, places: tuple[int, ...]
     ) -> tuple[list[Tensor], Tensor]:
-        return handle.ring.get(self._targets(handle, row_ids, False), places)  # type: ignore[no-any-return]
+        if row_ids is None:
+            self.ask(handle, "refuse", "row_ids must be integers, not None.")
+        fields, valid = handle.ring.get(self._targets(handle, row_ids, False), places)
+        return [kept(own) for own in fields], kept(valid)
 
     def get_priority(self, handle: Any, targets: Any, by_slot: bool) -> Tensor:
         self.ask(handle, "check_priorities", "max", True)
-        return handle.ring.get_priority(self._targets(handle, targets, by_slot), by_slot)  # type: ignore[no-any-return]
+        return kept(handle.ring.get_priority(self._targets(handle, targets, by_slot), by_slot))
 
     def counter(self, handle: Any, name: str) -> Tensor:
         self.ask(handle, "check_open")
-        return handle.ring.counter(name)  # type: ignore[no-any-return]
+        return kept(handle.ring.counter(name))

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from rbclient._resident import memory
 from rbclient._resident.ring import BROKEN, CUT, FIRST, Ring
+from rbclient._resident.tracing import surely
 from rbclient._resident.tree import Tree
 from rbserver.table.windows.base import Episodes
 from rbserver.table.windows.slices import SlicePlan
@@ -122,7 +123,8 @@ class SliceIndex:
             self.tree.put(part, ring.masses.sums[0][part] * valid if self.slides else valid.float())
 
     def _span(self, ring: Ring, first: Tensor | int, count: int) -> Tensor:
-        return (ring.arange(min(count, ring.capacity)) + first) % ring.capacity
+        most = torch.sym_min(count, ring.capacity)  # type: ignore[no-untyped-call]
+        return (ring.arange(most) + first) % ring.capacity
 
     def clear(self, ring: Ring) -> None:
         self.tree.clear()
@@ -137,7 +139,9 @@ class SliceIndex:
         reach, first = ring.envs * (self.length - 1), ring.cursor - count
         if self.slides or self.pad is not None:  # These depend on earlier rows too, which go.
             spans = [(first - reach, reach + count), (ring.oldest(), reach + ring.envs)]
-        elif reach > count:  # Only the slices that end among the new rows have become valid.
+        elif surely(
+            reach > count
+        ):  # Only the slices that end among the new rows have become valid.
             spans = [(first - reach, count), (first, count)]
         else:
             spans = [(first - reach, reach + count)]
@@ -153,6 +157,6 @@ class SliceIndex:
         if any(place in self.walker.ends or place == self.walker.trajectory for place in places):
             steps = ring.envs * (ring.arange(2 * self.length + 1) - self.length)
             near = ((slots[:, None] + steps) % ring.capacity).reshape(-1)
-            is_few = near.shape[0] < ring.capacity
+            is_few = not surely(near.shape[0] >= ring.capacity)
             self.refresh(ring, near if is_few else self._span(ring, 0, ring.capacity))
         self.seen.add_(1)

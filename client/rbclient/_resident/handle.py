@@ -2,6 +2,8 @@
 
 import contextlib
 import secrets
+import signal
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -27,6 +29,7 @@ from rbserver.table.plans import Arrays, Sampled, Written
 from rbserver.table.schema import label
 
 _LARGEST_BATCH_BYTES = 2**40
+_ENDING_SIGNALS = signal.SIGINT, signal.SIGTERM
 
 
 def _sent(handle: Any, value: Any) -> Tensor:
@@ -34,6 +37,21 @@ def _sent(handle: Any, value: Any) -> Tensor:
     if not value.ndim and value.device.type == "cpu" != device:  # A capture forbids that copy.
         return torch.full((), value.item(), dtype=value.dtype, device=device)
     return value.to(device)  # type: ignore[no-any-return]
+
+
+@contextlib.contextmanager
+def signals_deferred() -> Iterator[None]:
+    """A handler that raised between the stores of two fields would leave rows torn."""
+    caught: list[int] = []
+    with contextlib.ExitStack() as stack:
+        stack.callback(lambda: list(map(signal.raise_signal, caught)))
+        for number in (
+            _ENDING_SIGNALS if threading.current_thread() is threading.main_thread() else ()
+        ):
+            if callable(handler := signal.getsignal(number)):
+                stack.callback(signal.signal, number, handler)
+                signal.signal(number, lambda number, _: caught.append(number))
+        yield
 
 
 class _EagerCalls(Calls):
@@ -84,7 +102,7 @@ class Changer:
         timeout: Timeout,
     ) -> _native.Written:
         handle.read_wait(timeout)
-        with handle.exclusively():
+        with handle.exclusively(), signals_deferred():
             if handle.linked:
                 handle.table.check_writer()
             written = Written(*_CALLS.write(handle, rows, batched, streams, priority))
@@ -93,11 +111,11 @@ class Changer:
             return written
 
     def update_priority(self, handle: Any, *arguments: Any) -> None:
-        with handle.exclusively():
+        with handle.exclusively(), signals_deferred():
             _CALLS.update_priority(handle, *arguments)
 
     def update(self, handle: Any, *arguments: Any) -> None:
-        with handle.exclusively():
+        with handle.exclusively(), signals_deferred():
             handle.checks.check_open(handle)
             _CALLS.update(handle, *arguments)
 

@@ -7,6 +7,7 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
+from rbclient._torch import shortcuts
 from rbserver.errors import StorageError
 from rbserver.table import _native, system
 from rbserver.table.fields import Field
@@ -33,6 +34,11 @@ def column_spec(field: Field, rows: int) -> Spec:
     )
 
 
+def static(tensor: Tensor) -> Tensor:
+    shortcuts.mark_static(tensor)
+    return tensor
+
+
 def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: str) -> Tensor:
     size = math.prod(shape) * dtype.itemsize
     if device != "cpu" or size < _native.HUGE_PAGE:
@@ -47,7 +53,7 @@ def zeros(specs: Sequence[Spec], device: str, what: str) -> list[Tensor]:
     if needed < (system.free_memory() if device == "cpu" else 2**63):
         try:
             with torch.inference_mode(False):
-                return [_zeros(shape, dtype, device) for shape, dtype in specs]
+                return [static(_zeros(shape, dtype, device)) for shape, dtype in specs]
         except torch.OutOfMemoryError:
             pass
     raise StorageError(
@@ -58,17 +64,4 @@ def zeros(specs: Sequence[Spec], device: str, what: str) -> list[Tensor]:
 
 def filled(value: float, dtype: torch.dtype, device: str, shape: tuple[int, ...] = ()) -> Tensor:
     with torch.inference_mode(False):
-        return torch.full(shape, value, dtype=dtype, device=device)
-
-
-def stored(values: Tensor) -> Tensor:
-    """Inductor would work a long formula out again wherever it is used. It cannot see past this."""
-    if not torch.compiler.is_compiling():
-        return values
-    places = torch.arange(values.shape[0], device=values.device)
-    return torch.empty_like(values).index_put_((places,), values)
-
-
-def sources(slots: Tensor) -> Tensor:
-    """Slots to copy rows by. A CPU overlaps its cache misses only in a loop that does no more."""
-    return stored(slots) if slots.is_cpu else slots
+        return static(torch.full(shape, value, dtype=dtype, device=device))

@@ -6,7 +6,7 @@ So a seed gives the same draws eager, compiled and captured, on any device. Prod
 import torch
 from torch import Tensor
 
-from rbclient._resident.memory import stored
+from rbclient._resident.tracing import stored
 
 _ROUNDS = 6
 

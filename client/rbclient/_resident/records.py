@@ -132,9 +132,11 @@ class Load:
         )
         strides = np.unique((after - places)[goes_on])
         self._places = places
-        self._envs = ring.envs or (int(strides[0]) if len(strides) else int(linked.sum()))
+        known, self._is_guess = 0 if ring.envs_guessed else ring.envs, not len(strides)
+        guess = max(int((linked & (heads["next"] < _CUT)).sum()), int(linked.any()))
+        self._envs = known or (guess if self._is_guess else int(strides[0]))
         if (strides != self._envs).any():
-            if ring.envs > 1:
+            if known > 1:
                 raise ArgumentError(
                     f"This resident table holds steps of {ring.envs:,} envs, and the snapshot's "
                     "rows were not written so. Load it into a new table."
@@ -174,8 +176,9 @@ class Load:
             ring.marks[slots] = torch.from_numpy(self._marks).to(ring.device)
             if ring.masses:
                 ring.masses.put(slots, self._masses().to(ring.device))
-        if self._envs and not ring.envs:
+        if self._envs and (ring.envs_guessed or not ring.envs):
             ring.fix_envs(self._envs)
+            ring.envs_guessed = self._is_guess
         ring.unlinked |= bool((self._marks & LOOSE).any())
         counters, floor = saved.counters, int(ring.floor)
         ring.cursor.add_(self._end)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from rbclient._resident import memory
+from rbclient._resident.tracing import sources, surely
 from rbclient._resident.tree import Tree
 from rbserver.table.schema import Schema
 from rbserver.table.settings import Priorities
@@ -39,6 +40,7 @@ class Ring:
         self.sound = {fault: memory.filled(True, torch.bool, device) for fault in FAULTS}
         self.indexes: list[Any] = []  # The `SliceIndex`es that every change must keep right.
         self.envs = 0  # Until a write with a layout, or a load, fixes it.
+        self.envs_guessed = False  # By a load of rows of which none follows another.
         self.unlinked = self.finished = False
 
     def allocate(self, schema: Schema) -> None:
@@ -56,7 +58,7 @@ class Ring:
     def fix_envs(self, envs: int) -> None:
         #: Whether each env's next row begins a stream.
         self.fresh = memory.filled(True, torch.bool, self.device, (envs,))
-        self.envs = envs
+        self.envs, self.envs_guessed = envs, False
 
     def arange(self, count: int) -> Tensor:
         return torch.arange(count, device=self.device)
@@ -86,16 +88,16 @@ class Ring:
 
     def read(self, place: int, slots: Tensor) -> Tensor:
         column, dtype = self.columns[place], self.dtypes[place]
-        rows = column.index_select(0, memory.sources(slots.reshape(-1))).view(
+        rows = column.index_select(0, sources(slots.reshape(-1))).view(
             (*slots.shape, *column.shape[1:])
         )
         return rows if rows.dtype == dtype else rows.view(dtype)
 
     def _store(self, place: int, slots: Tensor, values: Tensor) -> None:
         column = self.columns[place]
-        column.index_put_(
-            (slots,), values if values.dtype == column.dtype else values.view(column.dtype)
-        )
+        if values.dtype != column.dtype:
+            values = values.resolve_conj().resolve_neg().view(column.dtype)
+        column.index_put_((slots,), values)
 
     def mass_of(self, priority: Tensor) -> Tensor:
         base = priority + self.eps
@@ -138,12 +140,12 @@ class Ring:
             masses = self.mass_of(largest).clamp(max=torch.finfo(torch.float32).max).expand(lead)
 
         targets = slots
-        if count > self.capacity:
+        if not surely(count <= self.capacity):
             targets = torch.where(order < count - self.capacity, self.sink, targets)
         if sound is not None:
             targets = torch.where(sound, targets, self.sink)
             slots, ids = torch.where(sound, slots, -1), torch.where(sound, ids, -1)
-        targets = memory.sources(targets.reshape(-1))
+        targets = sources(targets.reshape(-1))
         for place, own in enumerate(values):
             self._store(place, targets, own.reshape((count, *own.shape[len(lead) :])))
         self._mark(targets, order.reshape(-1), envs, sound)
@@ -158,7 +160,9 @@ class Ring:
 
     def _mark(self, targets: Tensor, order: Tensor, envs: int, sound: Tensor | None) -> None:
         if envs:
-            is_one_step = order.shape[0] == envs
+            if sound is not None:  # Steps that are refused leave a gap, which no window may cross.
+                self.end_streams(~sound & ~self.fresh, BROKEN)
+            is_one_step = surely(order.shape[0] == envs)
             firsts = self.fresh if is_one_step else self.fresh[order % envs] & (order < envs)
             self.marks.index_put_((targets,), firsts.to(torch.uint8) * FIRST)
             self.fresh.zero_() if sound is None else self.fresh.logical_and_(~sound)

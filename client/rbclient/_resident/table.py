@@ -13,7 +13,7 @@ import torch
 
 from rbclient._resident import records
 from rbclient._resident.checks import not_varying
-from rbclient._resident.ring import CUT, Ring
+from rbclient._resident.ring import BROKEN, CUT, Ring
 from rbserver.errors import (
     ArgumentError,
     Closed,
@@ -118,7 +118,7 @@ class ResidentTable:
     def check_envs(self, envs: int | None) -> None:
         """Of a write: 0 if it has no layout, and None if it has no rows."""
         known, capacity = self.ring().envs, self.header.capacity
-        if envs and known not in (0, envs):
+        if envs and known not in (0, envs) and not self.ring().envs_guessed:
             raise ArgumentError(
                 f"This resident table holds steps of {known:,} envs, and the write has {envs:,}. "
                 "Write every env on each step, or keep these rows in a second table and use a Mix."
@@ -133,7 +133,11 @@ class ResidentTable:
         ring = self.ring()
         if envs == 0:
             ring.unlinked = self._written_unlinked = True
-        elif envs and not ring.envs:
+        elif envs == ring.envs:
+            ring.envs_guessed = False
+        elif envs:
+            if ring.envs:
+                ring.end_streams(~ring.fresh, BROKEN)
             ring.fix_envs(envs)
 
     def check_writer(self) -> None:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from rbclient._resident import memory
+from rbclient._resident.tracing import sources, surely
 
 _WIDTH = 32  # Children of a node.
 _TOP = 1024  # The most nodes of the level that is searched whole.
@@ -47,9 +48,9 @@ class Tree:
         for level in range(len(self.sums) - 1):
             below = self.sums[level].view(-1, _WIDTH)
             nodes = nodes // _WIDTH
-            if is_whole := 2 * nodes.shape[0] > below.shape[0]:
+            if is_whole := surely(2 * nodes.shape[0] > below.shape[0]):
                 nodes = torch.arange(below.shape[0], device=nodes.device)
-            children = below if is_whole else below[memory.sources(nodes)]
+            children = below if is_whole else below[sources(nodes)]
             self.sums[level + 1].index_put_((nodes,), children.sum(1, dtype=torch.float64))
             if self.minima:
                 lower = self.minima[level - 1].view(-1, _WIDTH)[nodes] if level else children
@@ -64,7 +65,7 @@ class Tree:
     def find(self, points: Tensor) -> Tensor:
         """The slots in whose mass these float64 points lie, which are below the total."""
         start = len(self.sums) - 1
-        while start and self.sums[start - 1].shape[0] <= 2 * points.shape[0]:
+        while start and surely(self.sums[start - 1].shape[0] <= 2 * points.shape[0]):
             start -= 1  # Many points share the cost of searching a wider level whole.
         top = self.sums[start].double()
         ends = top.cumsum(0)
@@ -72,7 +73,7 @@ class Tree:
         points = points - (ends - top)[nodes]
         for level in range(start - 1, -1, -1):
             below = self.sums[level].view(-1, _WIDTH)
-            children = below[memory.sources(nodes.clamp(max=below.shape[0] - 1))].double()
+            children = below[sources(nodes.clamp(max=below.shape[0] - 1))].double()
             ends = children.cumsum(1)
             # Rounding must not carry a point past either end, into a child that has no mass.
             points = torch.minimum(points.clamp(min=0), ends[:, -1] * (1 - 2**-46))

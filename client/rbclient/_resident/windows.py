@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from rbclient._resident import memory
 from rbclient._resident.episodes import SliceIndex, Walker, flag
 from rbclient._resident.ring import Ring
 from rbclient._resident.tree import Tree
@@ -96,9 +97,9 @@ class NStepReads(RowReads):
         self.terminated, self.truncated = plan.terminated, plan.truncated
         with torch.inference_mode(False):
             powers = plan.gamma ** torch.arange(self.n + 1, dtype=torch.float64, device="cpu")
-            self.powers = powers.float().to(ring.device)
+            self.powers = memory.static(powers.float().to(ring.device))
             is_wide = any(ring.dtypes[place] == torch.float64 for place in plan.rewards)
-            self.wide_powers: Any = powers.to(ring.device) if is_wide else None
+            self.wide_powers: Any = memory.static(powers.to(ring.device)) if is_wide else None
 
     def _summed(self, ring: Ring, place: int, sources: Tensor) -> Tensor:
         rewards = ring.read(place, sources)

@@ -25,10 +25,14 @@ def refuse(modules: tuple[str, ...]) -> None:
     frame: FrameType | None = sys._getframe()
     while frame and (module := frame.f_globals.get("__name__")) != "torch.autograd":
         if module in modules:
-            raise ArgumentError(
-                "The backward pass is repeating a ReplayBuffer call, as an activation checkpoint "
-                "or an activation memory budget does, and would get other rows. Call the buffer "
-                "outside torch.utils.checkpoint, or outside a function that is compiled with such "
-                "a budget, and pass the batch in."
-            )
+            raise refusal()
         frame = frame.f_back
+
+
+def refusal() -> ArgumentError:
+    return ArgumentError(
+        "The backward pass is repeating a ReplayBuffer call, as an activation checkpoint or an "
+        "activation memory budget does, and would get other rows. Call the buffer outside "
+        "torch.utils.checkpoint, or outside a function that is compiled with such a budget, and "
+        "pass the batch in."
+    )

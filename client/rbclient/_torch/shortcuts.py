@@ -1,8 +1,10 @@
-"""The only private names of torch's that the client uses. Each is for speed alone.
+"""The only private names of torch's that the client uses.
 
-Where torch lacks one, or with RBSERVER_TORCH_SHORTCUTS=0, a public API does the same job.
+Most are for speed alone: where torch lacks one, or with RBSERVER_TORCH_SHORTCUTS=0, a slower API
+does the same job.
 """
 
+import importlib
 import os
 import sys
 from collections.abc import Callable
@@ -43,3 +45,19 @@ def never_traced(function: Callable[..., Any]) -> Any:
         except (AttributeError, TypeError):
             pass
     return torch.compiler.disable(function)
+
+
+def mark_static(tensor: Any) -> None:
+    """Without it, `reduce-overhead` makes no CUDA graph of code that changes this tensor.
+
+    It is what `torch._dynamo.mark_static_address` does, less a second to import dynamo.
+    """
+    if ENABLED:
+        tensor._dynamo_static_input_type = "unguarded"
+    else:
+        importlib.import_module("torch._dynamo").mark_static_address(tensor, guard=False)
+
+
+def recomputes_for_memory() -> bool:
+    config = sys.modules.get("torch._functorch.config")
+    return config is not None and config.activation_memory_budget < 1

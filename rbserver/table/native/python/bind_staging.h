@@ -33,7 +33,7 @@ inline nb::object take_staged(HeldStaging& self) {
                                     make_array(false, {kBoolean, dtype("uint8")}, dims, {}, rows));
   for (const Seen& row : self.staged) *slots++ = row.slot, *stamps++ = row.stamp;
   std::ranges::copy(self.rows, rows);
-  self.staged = {}, self.rows = {};
+  self.staged = std::vector<Seen>(), self.rows = std::vector<char>();  // Frees them.
   return taken;
 }
 
