@@ -95,7 +95,9 @@ def make(request, tmp_path, serve, cleanup):
                 settings["alpha"] = 0.6 if sampler.alpha is None else sampler.alpha
                 settings["eps"] = sampler.eps
             settings |= {
-                key: options.pop(key) for key in ("kind", "on_full", "frames") if key in options
+                key: options.pop(key)
+                for key in ("kind", "on_full", "frames", "keep")
+                if key in options
             }
             server = serve(capacity=capacity, **settings)
             rb = connect(server.tcp_address or server.address, **options)
@@ -135,3 +137,14 @@ def compiler():
     torch.compiler.reset()
     counters.clear()
     return Compiler()
+
+
+@pytest.fixture(scope="module")
+def tables(tmp_path_factory):
+    """For `histories.replay`."""
+    config = tmp_path_factory.mktemp("windows") / "server.toml"
+    config.write_text(
+        "".join(f"tables.t{n} = {{capacity = {n}, alpha = 1}}\n" for n in (5, 12, 40))
+    )
+    with rbserver.start(config) as server:
+        yield server.address

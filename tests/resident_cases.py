@@ -2,7 +2,16 @@
 
 import torch
 
-from rbclient import NStep, Prioritized, Recent, ReplayBuffer, Slice, Uniform, WithoutReplacement
+from rbclient import (
+    NStep,
+    Offsets,
+    Prioritized,
+    Recent,
+    ReplayBuffer,
+    Slice,
+    Uniform,
+    WithoutReplacement,
+)
 
 SAMPLERS = {
     "uniform": Uniform,
@@ -15,7 +24,9 @@ WINDOWS = {
     "n-step": NStep(3),
     "slice": Slice(3),
     "short": Slice(5, pad="short"),
-    "tail": Slice(5, pad="tail"),
+    "tail": Slice(5, pad="tail", before=2, fill="edge"),
+    "offsets": Offsets({"next_obs": [-1, 0, 2]}),
+    "next-of": NStep(2, next_of="note", discount_key="reward"),
 }
 
 

@@ -54,3 +54,13 @@ class Model:
         if len(ids) >= length:
             return ids[-length:] if slide else None
         return ids if pad == "short" and whole and (slide or at == 0) else None
+
+    def around(self, row, offsets, edge):
+        """The id at each offset from a row, with None for padding, and which are real."""
+        ids, _ = self.episode(row)
+        places = [ids.index(row.id) + offset for offset in offsets]
+        real = [0 <= place < len(ids) for place in places]
+        nearest = [ids[min(max(place, 0), len(ids) - 1)] for place in places]
+        return [
+            own if edge or is_real else None for own, is_real in zip(nearest, real, strict=True)
+        ], real

@@ -4,7 +4,7 @@ from rbclient import _compile as _compile
 from rbclient.buffer import ReplayBuffer, connect
 from rbclient.mix import Mix
 from rbclient.samplers import Prioritized, Sampler, Uniform, WithoutReplacement
-from rbclient.windows import Hindsight, NStep, Slice
+from rbclient.windows import Hindsight, NStep, Offsets, Slice
 from rbserver.errors import (
     ArgumentError,
     Closed,
@@ -22,27 +22,33 @@ from rbserver.errors import (
 )
 from rbserver.table.fields import Field, Ragged, Text
 from rbserver.table.frames import Frames
+from rbserver.table.keeping import Best, Reservoir
+from rbserver.table.samplers.fresh import Fresh
 from rbserver.table.samplers.recent import Recent
 
 __all__ = [
     "ArgumentError",
+    "Best",
     "Closed",
     "Empty",
     "Field",
     "Finished",
     "FormatError",
     "Frames",
+    "Fresh",
     "Hindsight",
     "Mix",
     "NStep",
     "NoSuchRow",
     "NoSuchTable",
     "NotAllowed",
+    "Offsets",
     "Prioritized",
     "Ragged",
     "Recent",
     "ReplayBuffer",
     "ReplayError",
+    "Reservoir",
     "Sampler",
     "SchemaError",
     "Slice",

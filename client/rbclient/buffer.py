@@ -10,6 +10,7 @@ from typing import Any, Literal, Self
 from rbclient._handle import checkpoints, opening, updating
 from rbclient._handle.handle import Handle
 from rbclient._rows import arrays, targets
+from rbclient._rows.forms import with_masks
 from rbclient._torch import recomputing
 from rbclient._torch.detect import is_tracing, untraced
 from rbclient.options import DEFAULT, Options, Timeout, branch_seed, refuse_setting
@@ -19,6 +20,7 @@ from rbclient.windows.keys import NestedKey
 from rbserver.errors import ArgumentError
 from rbserver.table.frames import Frames
 from rbserver.table.interface import Counter
+from rbserver.table.keeping import Best, Reservoir
 from rbserver.values import show
 
 Layout = Literal["time", "env", "env_time"]
@@ -43,6 +45,7 @@ class ReplayBuffer:
         *,
         kind: Literal["replay", "queue"] = "replay",
         on_full: Literal["wait", "drop_oldest"] | None = None,
+        keep: Best | Reservoir | None = None,
         frames: Sequence[Frames] | None = None,
         path: str | os.PathLike[str] | None = None,
         if_exists: Literal["resume", "error", "replace"] = "resume",
@@ -78,6 +81,7 @@ class ReplayBuffer:
             "capacity": capacity,
             "kind": kind,
             "on_full": on_full,
+            "keep": keep,
             "frames": frames,
         }
         settings = opening.settings_of(given, options)
@@ -143,48 +147,54 @@ class ReplayBuffer:
         return_info: bool = False,
         timeout: Timeout = DEFAULT,
         out: Any = None,
+        where: Mapping[NestedKey, Any] | None = None,
     ) -> Any:
         """Draw a batch, which the caller owns. With `return_info`, return (batch, info).
 
         A served table waits until it can give one; a single-process table raises `Empty`. With
         `keys`, only those fields are read. `out`, a tree like an earlier batch, is filled and
-        returned in place of a new one.
+        returned in place of a new one. With `where`, only rows whose fields equal those values, or
+        lie in those closed ranges, are drawn.
+
+        >>> rb = ReplayBuffer(1000)
+        >>> index = rb.extend({"task": torch.arange(9) % 3, "version": torch.arange(9)})
+        >>> rb.sample(2, where={"task": 1, "version": (6, None)})["version"]
+        tensor([7, 7])
         """
         handle = self._handle
-        transform = handle.transform
+        transform, return_info = handle.transform, bool(return_info)
         if is_tracing():
-            result = _traced(handle).sample(handle, batch_size, keys, bool(return_info), timeout)
+            result = _traced(handle).sample(handle, batch_size, keys, return_info, timeout, where)
+            if transform is None and out is None and not return_info:
+                return result
+            batch, info = result if return_info else (result, None)
             fill = None if out is None else _traced(handle).fill
         else:
             if handle.autograd and handle.autograd.is_bw:
                 recomputing.refuse(recomputing.CHECKPOINTS)
             count = handle.batch_size if batch_size is None else batch_size
-            reader, form = handle.reader, handle.form
+            reader, form = handle.reader, handle.batch_form
             if keys is not None or form is None or not form.readable:
                 form, timeout = reader.form_for(handle, count, keys, timeout)
-            if out is None and transform is None and not return_info:
-                sampled = reader.sample(handle, form, count, False, timeout)
-                return form.assemble(sampled.fields, sampled.rows)
-            raw_out = out if transform is None else None
-            fields, info, rows = reader.sample(
-                handle, form, count, bool(return_info), timeout, raw_out
-            )
-            if raw_out is not None and not return_info:
-                return out
-            result = (
-                (form.assemble(fields, rows), info) if return_info else form.assemble(fields, rows)
-            )
-            fill = None if transform is None else targets.fill_from
-        if transform is None and out is None:
-            return result
-        batch = result[0] if return_info else result
+            fill = targets.fill_from
+            if where is not None:
+                sampled = reader.sample_where(handle, form, count, return_info, timeout, where)
+            elif out is None or transform or form.scales:
+                sampled = reader.sample(handle, form, count, return_info, timeout)
+                if out is None and transform is None and not return_info:
+                    return form.assemble(sampled.fields, sampled.rows)
+            else:
+                sampled, fill = reader.sample(handle, form, count, return_info, timeout, out), None
+            batch, info = fill and form.assemble(sampled.fields, sampled.rows), sampled.info
         if transform is not None:
             batch = transform(batch)
         if out is not None:
             if fill is not None:
                 fill(out, batch)
             batch = out
-        return (batch, result[1]) if return_info else batch
+        if not return_info:
+            return batch
+        return batch, with_masks(info, handle.masks) if handle.masks else info
 
     def update_priority(
         self, info: Any, priority: Any, *, reduce: Literal["max", "mean"] = "max"
@@ -212,6 +222,20 @@ class ReplayBuffer:
         handle = self._handle
         update = _traced(handle).update if is_tracing() else handle.updater.update
         update(handle, *updating.rows_of(info), fields)
+
+    def remove(self, info: Any = None, *, where: Mapping[NestedKey, Any] | None = None) -> int:
+        """Take out sampled rows, or bare slots, or every row that matches. Returns how many.
+
+        >>> rb = ReplayBuffer(1000)
+        >>> index = rb.extend({"version": torch.arange(5)})
+        >>> rb.remove(where={"version": (None, 2)}), rb[:]
+        (3, {'version': tensor([3, 4])})
+        """
+        handle = self._handle
+        if (info is None) == (where is None):
+            raise ArgumentError("remove() takes either an info or where=. Give one.")
+        remove = _traced(handle).remove if is_tracing() else type(handle).remove
+        return remove(handle, *updating.rows_of(info), where)
 
     def get(self, row_ids: Any, keys: list[NestedKey] | None = None) -> tuple[Any, Any]:
         """The rows with these ids, and which are valid. A replaced row, or padding, is zeros.
@@ -297,6 +321,8 @@ class ReplayBuffer:
         batches = handle.reader.batches(
             handle, handle.checked_batch_size(batch_size), keys, bool(return_info)
         )
+        if return_info and handle.masks:
+            batches = ((batch, with_masks(info, handle.masks)) for batch, info in batches)
         if (transform := handle.transform) is None:
             return batches
         return (

@@ -15,6 +15,7 @@ from rbserver import values
 from rbserver.errors import ArgumentError
 from rbserver.table.header import Header
 from rbserver.table.interface import Table
+from rbserver.table.keeping import not_when_keeping
 from rbserver.table.kernel_errors import not_for_queues
 from rbserver.table.samplers.base import Picker
 from rbserver.table.schema import Schema
@@ -95,7 +96,7 @@ class Options:
             )
         if not isinstance(window, Window | None):
             raise ArgumentError(
-                f"window must be a Slice, an NStep or a Hindsight, not {values.show(window)}."
+                f"window must be one such as Slice(8) or NStep(3), not {values.show(window)}."
             )
         if not own.has_pick(sampler):
             own.refuse_hooks(sampler, "Name it pick(self, table, count, rng).")
@@ -124,6 +125,7 @@ class Options:
             resident=values.flag("resident", resident),
         )
         checked.picker().check_seed(checked.seed)
+        checked.around.check_sampler(checked.picker())
         return checked
 
     def changed(self, changes: dict[str, Any], seed: int | None) -> "Options":
@@ -153,6 +155,8 @@ class Options:
     def check_kind(self, header: Header) -> None:
         if header.on_full and (self.names_sampler or self.window):
             raise not_for_queues("window" if self.window else "sampler")
+        if header.keep and (self.window or self.picker().goes_by_age):
+            raise not_when_keeping(header.keep, type(self.window or self.sampler).__name__)
         if header.on_full and self.prefetch:
             raise ArgumentError(
                 "This table is a queue, and rows that were prefetched from it could be lost. Leave "

@@ -17,6 +17,7 @@ from rbserver.wire import keys
 _TABLE_FLAGS = {
     "capacity": ("N", "rows that the table holds: 1000000, 1e6 or 1M"),
     "kind": ("KIND", "replay (the default) or queue"),
+    "keep": ("RULE", "which rows a full table keeps, if not the newest: best:KEY or reservoir"),
     "on_full": ("WHAT", "what a full queue does: wait (the default) or drop_oldest"),
     "min_size": ("N", "rows needed before sampling starts"),
     "samples_per_insert": ("R", "hold back whichever side runs ahead of this ratio"),
@@ -136,6 +137,8 @@ def _summary(settings: Settings) -> str:
     if settings.schema:
         parts[0] += f" of {settings.schema.row_bytes:,} bytes"
     parts += map(repr, settings.frames)
+    if settings.keep:
+        parts.append(f"keep={settings.keep}")
     if settings.on_full:
         parts.append(f"a queue (on_full: {settings.on_full})")
     if settings.min_size > 1:

@@ -21,7 +21,7 @@ DEFAULT_TABLE = "replay"
 _TCP_KEYS = ("listen", "keys", "insecure", "rights", "max_message")
 SERVER_KEYS = (*_TCP_KEYS, "metrics", "exit_when_finished")
 _TOP_KEYS = ("name", "dir", "tables", "snapshots", *SERVER_KEYS)
-_ARGUMENTS = ("shape", "dtype", "max_bytes", "max_len", "pad")
+_ARGUMENTS = ("shape", "dtype", "max_bytes", "max_len", "pad", "default", "scale")
 _VARYING_ARGUMENTS: dict[type, tuple[str, ...]] = {
     Text: ("max_bytes",),
     Ragged: ("max_len", "dtype", "shape", "pad"),
@@ -55,14 +55,19 @@ class Config:
 def load(path: object | None, flags: Mapping[str, object], default_name: str) -> Config:
     """Flags are `recover`, the server's keys and a table's. They replace the file's values."""
     flags = {key: value for key, value in flags.items() if value is not None}
-    _check_keys(flags, ("name", "dir", "recover", *SERVER_KEYS, *settings.KEYS), "")
+    _check_keys(flags, ("name", "dir", "recover", "tables", *SERVER_KEYS, *settings.KEYS), "")
     recover = bool(flags.get("recover"))
     table_flags = {key: value for key, value in flags.items() if key in settings.KEYS}
     address = _address(flags, Path.cwd())
     if "keys" in flags:
         flags["keys"] = as_path("keys", flags["keys"])
+    if "tables" in flags and (path is not None or table_flags):
+        raise ArgumentError(
+            "tables= has every table's settings, so it goes with no config and no "
+            f"{next(iter(table_flags), 'capacity')}= of its own. Keep one."
+        )
     if path is None:
-        tables = {DEFAULT_TABLE: Settings.checked(table_flags)}
+        tables = _given_tables(flags.get("tables", {DEFAULT_TABLE: table_flags}), "tables" in flags)
         return Config(
             address or Address.named(default_name),
             tables,
@@ -142,9 +147,9 @@ def _check_keys(section: Mapping[str, object], known: Iterable[str], where: str)
         if key in known:
             continue
         advice = values.suggest(key, known)
-        if key in settings.KEYS and "tables" in known:
+        if key in settings.KEYS and "snapshots" in known:
             advice = f"It belongs under a table's heading, such as [tables.{DEFAULT_TABLE}]."
-        elif key in _TOP_KEYS and "capacity" in known and where:
+        elif key in _TOP_KEYS and "capacity" in known and "[" in where:
             advice = "It belongs at the top, above the first heading."
         raise ArgumentError(f"{values.show(key)} is not a known key{where}. {advice}")
 
@@ -177,6 +182,24 @@ def _snapshots(section: object, base: Path, address: Address) -> Snapshots | Non
         raise ArgumentError("the snapshots' dir is among the live tables. Choose another.")
     every_s = values.real("every (in seconds)", section.get("every", 0), 1e6)
     return Snapshots(str(folder), every_s, values.size("keep", section.get("keep", 3), 1))
+
+
+def _given_tables(given: object, named: bool) -> dict[str, Settings]:
+    if not (isinstance(given, Mapping) and given) or not all(
+        isinstance(own, Mapping) for own in given.values()
+    ):
+        raise ArgumentError(
+            f'tables must be like {{"replay": {{"capacity": 1000}}}}, not {values.show(given)}.'
+        )
+    tables = {}
+    for name, own in given.items():
+        values.file_name("a table's name", name)
+        _check_keys(own, settings.KEYS, f" of the table {name!r}")
+        try:
+            tables[name] = Settings.checked({k: v for k, v in own.items() if v is not None})
+        except ArgumentError as error:
+            raise type(error)(f"The table {name!r}: {error}") if named else error from None
+    return tables
 
 
 def _tables(sections: object, flags: Mapping[str, object]) -> dict[str, Settings]:

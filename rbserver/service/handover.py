@@ -4,6 +4,7 @@ import json
 
 from rbserver.service import config as configs
 from rbserver.table.frames import checked_frames, describe_frames
+from rbserver.table.keeping import checked_keep
 from rbserver.table.schema import Schema
 from rbserver.table.settings import Priorities, Settings
 from rbserver.wire.address import Address, Endpoint
@@ -15,6 +16,7 @@ def encode(config: configs.Config) -> bytes:
             **vars(table),
             "schema": table.schema and table.schema.encode().decode(),
             "frames": describe_frames(table.frames),
+            "keep": table.keep and table.keep.described(),
         }
         for name, table in config.tables.items()
     }
@@ -28,6 +30,7 @@ def decode(line: bytes) -> configs.Config:
     for table in document["tables"].values():
         table["schema"] = table["schema"] and Schema.decode(table["schema"].encode(), "The schema")
         table["frames"] = checked_frames(table["frames"])
+        table["keep"] = checked_keep(table["keep"])
         table["priorities"] = table["priorities"] and Priorities(*table["priorities"])
     tables = {name: Settings(**table) for name, table in document["tables"].items()}
     snapshots = document["snapshots"] and configs.Snapshots(*document["snapshots"])

@@ -141,7 +141,8 @@ def start(
     """Start a server process and wait until it is ready.
 
     Give a config's path, or one table's settings, such as `capacity`, and the server's, such as
-    `listen`; docs/configuration.md lists them. With no `name` or `dir`, it gets a name of its own.
+    `listen`; docs/configuration.md lists them. `tables` has the settings of several, by name. With
+    no `name` or `dir`, it gets a name of its own.
 
     >>> with rbserver.start(capacity=100_000) as server:
     ...     rb = rbclient.connect(server.address)

@@ -14,6 +14,7 @@ from rbserver.snapshots.format import masses_are_valid
 from rbserver.table import _native, kernel_errors
 from rbserver.table.attachment import AT_ONCE
 from rbserver.table.fields import Field, field_bytes
+from rbserver.table.filters import Where
 from rbserver.table.interface import Counter
 from rbserver.table.loading import Load
 from rbserver.table.mapped import MappedTable, Writer
@@ -28,13 +29,15 @@ from rbserver.wire.payloads import malformed
 
 _QUICK_BYTES, _QUICK_ROWS = 8 << 20, 1 << 14  # A millisecond or two of work.
 _READERS_KEPT = 8
-_RIGHTS = {"clear": "clear", "finish": "finish"} | dict.fromkeys(
+_RIGHTS = {"clear": "clear", "remove": "clear", "finish": "finish"} | dict.fromkeys(
     ("begin_load", "load", "end_load"), "load"
 )
 _QUICK = (
     "write",
     "sample",
     "sample_fields",
+    "sample_where",
+    "match_rate",
     "update_priority",
     "update",
     "latest",
@@ -137,8 +140,9 @@ class Session:
             raise self._failure.with_traceback(None)
         if (right := _RIGHTS.get(str(operation))) and right not in rights:
             raise NotAllowed(
-                f"This client may not {right} the table over TCP. Add {right!r} to its rights in "
-                "the server's clients.toml, or to the --rights of an --insecure server."
+                f"This client may not {'remove from' if operation == 'remove' else right} the "
+                f"table over TCP. Add {right!r} to its rights in the server's clients.toml, or to "
+                "the --rights of an --insecure server."
             )
         if call.at_once and not (operation in _QUICK and (self._rows or operation == "counter")):
             raise Later
@@ -189,7 +193,10 @@ class Session:
         env_ids = _array(frames.pop(), "int64", (envs,)) if flag("named") else None
         assert self._rows
         leaves = self._rows.views(frames, lead)
-        linked, streams = flag("linked") and not table.header.on_full, self._writer.streams
+        linked, streams = (
+            flag("linked") and not (table.header.on_full or table.header.keep),
+            self._writer.streams,
+        )
         if linked and (envs > messages.MAX_ENVS or len(streams) + envs > messages.MAX_STREAMS):
             raise ArgumentError(
                 f"Over TCP, a write holds {messages.MAX_ENVS:,} envs at most, and a thread has "
@@ -236,8 +243,11 @@ class Session:
     def _sample(self, table: MappedTable, call: Call) -> Answer:
         reader, draw_bytes = self._reader(table, call.message.get("reading"))
         wanted = call.message.get("fields")
-        places = None if wanted is None else payloads.places_of(wanted, self._schema_of(table))
         plan, count, info = reader.plan, call.number("count", 1), call.flag("info")
+        places = None if wanted is None else payloads.places_of(wanted, plan.output)
+        where = self._where(table, call) if call.message["op"] == "sample_where" else None
+        if where and table.header.on_full:
+            raise kernel_errors.not_for_queues("where=")
         size = self._check_size(call, count * plan.window.steps, count * draw_bytes(places, info))
         if call.at_once and plan.window.walks_far:
             raise Later
@@ -249,13 +259,32 @@ class Session:
         plan.sampler._set_beta(values.real("beta", call.message.get("beta")))
         plan.one_pass = call.flag("one_pass") and not table.header.on_full
         plan.unthrottled = _unthrottled(call)
-        sampled = table.sample(reader, places, count, info, None, call.timeout)
+        sampled = table.sample(reader, places, count, info, None, call.timeout, where)
         arrays = [*sampled.fields, *sampled.info.values()]
         filled = sampled.rows if plan.one_pass and arrays else None
         if filled is not None:  # The rest is memory that was never written.
             arrays = [array[:filled] for array in arrays]
         news = {"weight": table.weigh(reader)} if call.flag("weigh") else {}
         return Answer({"state": reader.state, "filled": filled, **news}, frames_of(arrays, size))
+
+    def _where(self, table: MappedTable, call: Call) -> Where:
+        return payloads.where_of(call.message.get("where"), self._schema_of(table))
+
+    def _match_rate(self, table: MappedTable, call: Call) -> Answer:
+        last, seed = call.number("last", 1, 2**62), call.number("seed", 0, 2**64 - 1)
+        by_mass = call.flag("by_mass") and table.header.priorities is not None
+        return Answer({"rate": table.match_rate(self._where(table, call), by_mass, last, seed)})
+
+    def _remove(self, table: MappedTable, call: Call) -> Answer:
+        if call.message.get("where") is not None:
+            return Answer({"count": table.remove(None, False, self._where(table, call))})
+        (frame,) = call.parts(1)
+        self._check_size(call, len(frame) // 8, 0)
+        return Answer({"count": table.remove(_array(frame, "int64"), call.flag("by_slot"), None)})
+
+    def _removed(self, table: MappedTable, _: Call) -> Answer:
+        self._schema_of(table)
+        return Answer({}, [table.removed_slots()])
 
     def _get(self, table: MappedTable, call: Call) -> Answer:
         (frame,), schema, wanted = call.parts(1), self._schema_of(table), call.message.get("fields")
@@ -364,7 +393,7 @@ class Session:
     def _load_chunk(self, table: MappedTable, call: Call) -> Answer:
         load, (records,) = self._loading(), call.parts(1)
         count, rest = divmod(len(records), load.record_bytes)
-        fits = load.runs and not rest and 0 < count <= 1 << 20
+        fits = load.takes_rows and not rest and 0 < count <= 1 << 20
         if not (fits and masses_are_valid(records, load.record_bytes)):
             raise malformed("chunk of records")
         load.add(memoryview(bytearray(records)) if records.readonly else records)
@@ -383,6 +412,10 @@ _HANDLERS: dict[str, Callable[[Session, MappedTable, Call], Answer]] = {
     "cut": Session._cut,
     "sample": Session._sample,
     "sample_fields": Session._sample,
+    "sample_where": Session._sample,
+    "match_rate": Session._match_rate,
+    "remove": Session._remove,
+    "removed": Session._removed,
     "read": Session._read,
     "get": Session._get,
     "masses": Session._masses,

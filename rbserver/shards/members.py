@@ -173,10 +173,14 @@ class Members:
         schema = table.fix_schema(self.schema) if self.schema else table.schema()
         with self._lock:
             for other, known in self._headers.items():
-                if (known.priorities, known.frames) != (header.priorities, header.frames):
+                if (known.priorities, known.frames, known.keep) != (
+                    header.priorities,
+                    header.frames,
+                    header.keep,
+                ):
                     raise ArgumentError(
-                        f"The shards {self._locators[other]} and {place} differ in alpha, eps or "
-                        "frames. Give them the same config."
+                        f"The shards {self._locators[other]} and {place} differ in alpha, eps, "
+                        "frames or keep. Give them the same config."
                     )
                 if other != number and self._earlier[other][0] == identity:
                     raise ArgumentError(
@@ -229,7 +233,8 @@ class Members:
         """A shard that has never answered is taken to be as large as one that has."""
         one = next(iter(self._headers.values()))
         capacity = sum(self._headers.get(number, one).capacity for number in range(self.count))
-        return Header(capacity, one.priorities, None, one.frames)
+        revision = min(known.revision for known in self._headers.values())
+        return Header(capacity, one.priorities, None, one.frames, one.keep, revision)
 
     def check_open(self) -> None:
         if self.closed:

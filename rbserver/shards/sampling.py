@@ -14,6 +14,7 @@ from rbserver.errors import Empty, WaitTimeout
 from rbserver.shards.members import Members, Shard
 from rbserver.table import _native, kernel_errors
 from rbserver.table.fields import native_columns
+from rbserver.table.filters import Where
 from rbserver.table.plans import Places, ReadPlan, Sampled, named, turn
 from rbserver.table.samplers.base import Weight
 
@@ -27,6 +28,7 @@ class Request(NamedTuple):
     size: int
     want_info: bool
     timeout: float
+    where: Where | None = None
 
 
 class _Part(NamedTuple):
@@ -74,7 +76,10 @@ class ShardReader:
             # Ranks must shuffle alike; other samplers must not start their sequence again.
             salt = [shard.number, 0 if self.rule else shard.attachment]
             seed = np.random.SeedSequence([self.plan.seed, *salt]).generate_state(1, np.uint64)
-            sampler, one_pass = self.plan.sampler.for_one_of(self.shards), bool(self.rule)
+            sampler, one_pass = (
+                self.plan.sampler.for_one_of(self.shards),
+                self.plan.sampler.keeps_position,
+            )
             reader = shard.table.reader(
                 replace(
                     self.plan, sampler=sampler, seed=int(seed[0]), one_pass=one_pass, as_torch=False
@@ -106,12 +111,13 @@ class Draw:
         self._unfilled: Any = np.arange(request.size)
         self._parts: list[_Part] = []
         self._refusal: WaitTimeout | None = None
+        self._rates: dict[int, float] = {}  # Of each shard's rows, the share that match `where`.
         self._splits, self._began = 0, time.monotonic()
         self._fruitless = False  # Whether this call began the pass and has had nothing from it.
 
     def run(self) -> _native.Sampled:
         reader = self._reader
-        if not reader.rule:
+        if not reader.plan.sampler.keeps_position:
             with reader.lock:
                 self._call, reader.calls = reader.calls, reader.calls + 1
             self._fill(self._fill_independently)
@@ -120,7 +126,7 @@ class Draw:
             before = reader.state
             self._call, reader.calls = reader.calls, reader.calls + 1
             try:
-                self._fill(self._fill_from_pass)
+                self._fill(self._fill_from_pass if reader.rule else self._fill_in_turn)
             except BaseException:
                 reader.state = before
                 raise
@@ -149,7 +155,9 @@ class Draw:
     def _sample(self, shard: Shard, count: int) -> _native.Sampled | None:
         request, own = self._request, self._reader.of(shard)
         try:
-            return shard.table.sample(own, request.places, count, request.want_info, None, 0.0)
+            return shard.table.sample(
+                own, request.places, count, request.want_info, None, 0.0, request.where
+            )
         except WaitTimeout as refusal:
             self._refusal = refusal
             return None
@@ -157,6 +165,8 @@ class Draw:
     def _shares(self, weights: dict[int, Weight]) -> dict[int, float]:
         sampler, count = self._reader.plan.sampler, self._members.count
         sizes = {n: sampler.shard_share(weight, count) for n, weight in weights.items()}
+        if self._rates:
+            sizes = {n: size * self._rates.get(n, 0.0) for n, size in sizes.items()}
         total = sum(sizes.values())  # With none, each is asked all the same, and says why not.
         return {number: size / total if total else 1 / len(sizes) for number, size in sizes.items()}
 
@@ -168,6 +178,12 @@ class Draw:
         have jumped it takes one round trip.
         """
         reader = self._reader
+        if where := self._request.where:
+            own, seed = reader.plan.sampler.for_one_of(reader.shards), reader.plan.seed ^ self._call
+            self._rates = self._members.call(
+                shards.values(),
+                lambda shard: shard.table.match_rate(where, own.by_mass, own.newest, seed),
+            )
         guess = reader.weights
         if guess.keys() != shards.keys():
             guess = self._members.call(shards.values(), lambda shard: shard.table.weigh())
@@ -205,6 +221,29 @@ class Draw:
         hand = hands.get(shard.number)
         rows = None if hand is None else self._sample(shard, len(hand))
         return rows, shard.table.weigh(self._reader.of(shard) if rows else None)
+
+    def _fill_in_turn(self, shards: dict[int, Shard]) -> bool:
+        """Each shard gives what it has that is new. They take turns at going first."""
+        reader, numbers = self._reader, sorted(shards)
+        first = self._call % len(numbers) if numbers else 0
+        for number in numbers[first:] + numbers[:first]:
+            if len(hand := self._unfilled):
+                rows = self._members.call(
+                    [shards[number]], partial(self._sample_on, len(hand))
+                ).get(number)
+                filled = rows.rows if rows else 0
+                self._keep(shards[number], hand[:filled], rows, 0.0)
+                self._unfilled = hand[filled:]
+        if shards and not self._refusal:
+            self._refusal = Empty(str(reader.plan.sampler.why_empty()).capitalize())
+        return not len(self._unfilled)
+
+    def _sample_on(self, count: int, shard: Shard) -> _native.Sampled | None:
+        own, positions = self._reader.of(shard), self._reader.passes
+        own.state = positions.get(shard.number, _NOT_BEGUN)
+        rows = self._sample(shard, count)
+        positions[shard.number] = tuple(own.state)
+        return rows
 
     def _fill_from_pass(self, shards: dict[int, Shard]) -> bool:
         reader, willing = self._reader, dict(shards)
@@ -256,7 +295,7 @@ class Draw:
         """The first of `rows` go to `places`."""
         if not len(places):
             return
-        for name, _, _, holds in self._reader.info if rows.info else ():
+        for name, _, _, holds, _ in self._reader.info if rows.info else ():
             own, members = rows.info[name], self._members
             if holds:
                 ours = (

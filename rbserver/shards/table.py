@@ -15,6 +15,7 @@ from rbserver.shards.sampling import Draw, Request, ShardReader
 from rbserver.table import _native, kernel_errors, masses, meters, system
 from rbserver.table.dtypes import DTYPES, as_tensor
 from rbserver.table.fields import Field
+from rbserver.table.filters import Where
 from rbserver.table.header import Header
 from rbserver.table.interface import Counter, WholeTable
 from rbserver.table.plans import Arrays, Places, ReadPlan, WritePlan, Written, named
@@ -152,9 +153,14 @@ class ShardedTable:
                 self._unflushed[home.number, home.attachment] = home
             return Written(None, None)
         slots = np.asarray(labels.slots * self._members.count + home.number)
+        turned_away = slots < 0 if home.table.header.keep else None
+        if turned_away is not None:
+            slots[turned_away] = -1
         if not ids:
             return Written(_delivered([slots], (), plan.as_torch)[0], None)
         row_ids = np.asarray(self._members.row_ids(home, labels.row_ids))
+        if turned_away is not None:
+            row_ids[turned_away] = -1
         return Written(*_delivered([slots, row_ids], (), plan.as_torch))
 
     def _move_to(self, home: Shard) -> None:
@@ -210,8 +216,10 @@ class ShardedTable:
         info: bool,
         out: Any,
         wait: float,
+        where: Where | None = None,
     ) -> _native.Sampled:
-        return Draw(self._members, self._readable, reader, Request(places, count, info, wait)).run()
+        request = Request(places, count, info, wait, where)
+        return Draw(self._members, self._readable, reader, request).run()
 
     def _look_up(
         self, targets: Any, by_slot: bool, call: Callable[[Shard, Any], Arrays], into: Arrays
@@ -336,6 +344,25 @@ class ShardedTable:
             return shard.table.update(ids, by_slot, places, rows, True)
 
         return raw_bits and self._route(targets.reshape(-1), by_slot, update)
+
+    def remove(self, targets: Any, by_slot: bool, where: Where | None) -> int:
+        self.flush(self._timeout)
+        if None in self.shards():
+            raise Unreachable("A shard is lost, and would keep its rows. Remove once it answers.")
+        asked, shares = (
+            self._shares_of(targets.reshape(-1), by_slot)
+            if where is None
+            else (self._members.reachable(), {})
+        )
+        counts = self._members.call(
+            asked,
+            lambda shard: shard.table.remove(
+                None if where else shares[shard.number][1], by_slot, where
+            ),
+        )
+        if len(counts) < len(asked):
+            raise Unreachable("A shard was lost while the others removed rows. Remove again.")
+        return sum(counts.values())
 
     def counter(self, name: Counter) -> int:
         shards = self._readable if name in ("length", "extent") else None

@@ -1,6 +1,7 @@
 """One process's hold on a table: joining it, mapping its rows, waiting on it, and letting go."""
 
 import atexit
+import secrets
 import threading
 import time
 import weakref
@@ -47,6 +48,7 @@ class Attachment:
         self._schema: Schema | None = None
         self._why_closed = GONE
         self._name = name
+        self._seed = secrets.randbits(64)  # Of a reservoir's choices.
         self._joining = threading.Lock()
         self._kernel = new_kernel(store)
         system.watch_forks(self)
@@ -154,8 +156,13 @@ class Attachment:
         except (ReplayError, ValueError):
             self._check()  # Files go missing when the server stops.
             raise
+        self._kernel.seed_keeper(self._seed)
         self._schema = schema
         return schema
+
+    def seed_writes(self, seed: int) -> None:
+        self._seed = seed
+        self._kernel.seed_keeper(seed)
 
     def close(self) -> None:
         store = self._store

@@ -1,5 +1,7 @@
 """The kinds of value that a row can hold. Those of varying length are stored as two arrays."""
 
+import contextlib
+import dataclasses
 import math
 import struct
 from collections.abc import Iterable, Sequence
@@ -8,11 +10,12 @@ from typing import Any, TypeAlias
 
 from rbserver.errors import SchemaError
 from rbserver.table.dtypes import DTYPES, dtype_name
-from rbserver.values import show, whole
+from rbserver.values import real, show, whole
 
 MAX_DIMS = 30
 DEFAULT_TEXT_BYTES = 256
 _MAX_ELEMENTS = 2**48
+_SCALED = "uint8", "int8", "int16"
 _LETTERS = {"bool": "?", "float16": "e", "float32": "f", "float64": "d", "bfloat16": "f"}
 _LETTERS |= {f"int{8 << n}": letter for n, letter in enumerate("bhiq")}
 _LETTERS |= {f"uint{8 << n}": letter for n, letter in enumerate("BHIQ")}
@@ -22,32 +25,69 @@ _LETTERS |= {f"uint{8 << n}": letter for n, letter in enumerate("BHIQ")}
 class Field:
     """One array of a row: its shape, without batch axes, and its dtype.
 
+    A write that lacks the field stores its `default`, if it has one. With a `scale`, it is written
+    and read as floats, and stored as whole multiples of that.
+
     >>> Field((4,), "float32")
     Field((4,), 'float32')
     """
 
     shape: tuple[int, ...]
     dtype: str
+    default: float | None = dataclasses.field(default=None, compare=False)
+    scale: float | None = None
 
     holds_strings = False  # Whether users write and read it as `str`, which stays on the host.
 
-    def __init__(self, shape: Sequence[int] | int = (), dtype: Any = "float32") -> None:
+    def __init__(
+        self,
+        shape: Sequence[int] | int = (),
+        dtype: Any = "float32",
+        *,
+        default: Any = None,
+        scale: float | None = None,
+    ) -> None:
         dims = shape if isinstance(shape, list | tuple) else (shape,)
         sizes = tuple(whole("Each size in a field's shape", dim) for dim in dims)
         if len(sizes) > MAX_DIMS or math.prod(filter(None, sizes)) > _MAX_ELEMENTS:
             raise SchemaError(f"A field of shape {show(sizes)} is too large. Split it up.")
         object.__setattr__(self, "shape", sizes)
-        object.__setattr__(self, "dtype", dtype_name(dtype))
+        object.__setattr__(self, "dtype", name := dtype_name(dtype))
+        if scale is not None:
+            if name not in _SCALED or (scale := real("scale", scale, 1e30)) < 1e-30:
+                raise SchemaError(
+                    f"A scale must be above 0, and of a field of {', '.join(_SCALED)}; not "
+                    f"{show(scale)} of {name}."
+                )
+            object.__setattr__(self, "scale", scale)
+        if default is not None:
+            with contextlib.suppress(TypeError, ValueError, OverflowError):
+                default = round(float(default) / scale) if scale else default
+            kept = number_of(_bits_of(default, name, "The default of a Field"), name)
+            object.__setattr__(self, "default", kept * scale if scale else kept)
 
     def __repr__(self) -> str:
-        return f"Field({self.shape}, {self.dtype!r})"
+        more = [f", {k}={_shown(v)}" for k, v in self._options().items()]
+        return f"Field({self.shape}, {self.dtype!r}{''.join(more)})"
+
+    def _options(self) -> dict[str, float]:
+        given = {"default": self.default, "scale": self.scale}
+        return {name: value for name, value in given.items() if value is not None}
 
     def described(self) -> dict[str, object]:
-        return {"kind": "array", "dtype": self.dtype, "shape": self.shape}
+        """A release that knows no scale must refuse one, so that is a kind of its own."""
+        numbers = {
+            name: repr(float(v)) if isinstance(v, float) else v
+            for name, v in self._options().items()
+        }
+        kind = "scaled" if self.scale else "array"
+        return {"kind": kind, "dtype": self.dtype, "shape": self.shape, **numbers}
 
     @classmethod
     def from_description(cls, node: Any) -> "Field":
-        return cls(node["shape"], node["dtype"])
+        given = {name: node[name] for name in ("default", "scale") if name in node}
+        numbers = {name: float(v) if isinstance(v, str) else v for name, v in given.items()}
+        return cls(node["shape"], node["dtype"], **numbers)
 
     def parts(self) -> dict[str, "Field"]:
         """The arrays that hold it, unless it is one."""
@@ -127,15 +167,14 @@ class Ragged:
         object.__setattr__(self, "max_len", max_len)
         object.__setattr__(self, "dtype", item.dtype)
         object.__setattr__(self, "shape", item.shape)
-        object.__setattr__(self, "_pad_bits", _bits_of(pad, item.dtype))
+        object.__setattr__(self, "_pad_bits", _bits_of(pad, item.dtype, "The pad of a Ragged"))
 
     @property
     def pad(self) -> float:
         return number_of(self._pad_bits, self.dtype)
 
     def __repr__(self) -> str:
-        pad = self.pad if math.isfinite(self.pad) else f"float('{self.pad}')"
-        return f"Ragged({self.max_len}, {self.dtype!r}, {self.shape}, pad={pad})"
+        return f"Ragged({self.max_len}, {self.dtype!r}, {self.shape}, pad={_shown(self.pad)})"
 
     def described(self) -> dict[str, object]:
         item = Field(self.shape, self.dtype).described()
@@ -157,10 +196,14 @@ class Ragged:
 
 
 Entry: TypeAlias = Field | Text | Ragged
-KINDS: dict[str, type[Entry]] = {"array": Field, "text": Text, "ragged": Ragged}
+KINDS: dict[str, type[Entry]] = {"array": Field, "scaled": Field, "text": Text, "ragged": Ragged}
 
 
-def _bits_of(pad: Any, dtype: str) -> bytes:
+def _shown(number: float) -> str:
+    return repr(number) if math.isfinite(number) else f"float('{number}')"
+
+
+def _bits_of(pad: Any, dtype: str, what: str) -> bytes:
     size, letter = DTYPES[dtype].itemsize, _LETTERS.get(dtype)
     try:
         if letter is None and float(pad) == 0 and not isinstance(pad, str):
@@ -172,7 +215,7 @@ def _bits_of(pad: Any, dtype: str) -> bytes:
     except (struct.error, TypeError, ValueError, OverflowError, RuntimeError):
         pass
     advice = "Give a number that it can hold" if letter else "That dtype takes only 0"
-    raise SchemaError(f"A Ragged of {dtype} cannot be padded with {show(pad)}. {advice}.")
+    raise SchemaError(f"{what} of {dtype} cannot be {show(pad)}. {advice}.")
 
 
 def number_of(bits: bytes, dtype: str) -> float:

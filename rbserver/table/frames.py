@@ -19,15 +19,19 @@ class Frames:
     """One camera: fields whose frames are stored once, however many rows hold them.
 
     `axis` is the one that frames are stacked along, without batch axes, or None if each field is
-    one frame. A tuple is one nested key. Rows are written and read whole, as ever.
+    one frame. `channels` is the size of one frame along that axis, for frames that are joined and
+    not stacked. A tuple is one nested key. Rows are written and read whole, as ever.
 
     >>> rb = ReplayBuffer(1_000_000, frames=[Frames(["obs", ("next", "obs")], axis=0)])
     """
 
     keys: tuple[Path, ...]
     axis: int | None
+    channels: int = 1
 
-    def __init__(self, keys: Sequence[Key | Sequence[Key]] | Key, axis: int | None = 0) -> None:
+    def __init__(
+        self, keys: Sequence[Key | Sequence[Key]] | Key, axis: int | None = 0, channels: int = 1
+    ) -> None:
         listed = keys if isinstance(keys, list) else [keys]
         paths = tuple(tuple(key) if isinstance(key, list | tuple) else (key,) for key in listed)
         if not paths or any(type(part) not in (str, int) for path in paths for part in path):
@@ -38,20 +42,29 @@ class Frames:
             axis = values.whole("axis", axis, -MAX_DIMS, MAX_DIMS)
         object.__setattr__(self, "keys", paths)
         object.__setattr__(self, "axis", axis)
+        object.__setattr__(self, "channels", values.whole("channels", channels, 1))
+        if axis is None and self.channels > 1:
+            raise ArgumentError("channels= needs the axis that frames are joined along. Give one.")
 
     def __repr__(self) -> str:
-        return (
-            f"Frames({[key[0] if len(key) == 1 else key for key in self.keys]}, axis={self.axis})"
-        )
+        keys = [key[0] if len(key) == 1 else key for key in self.keys]
+        channels = f", channels={self.channels}" * (self.channels > 1)
+        return f"Frames({keys}, axis={self.axis}{channels})"
 
 
 def checked_frames(given: object) -> tuple[Frames, ...]:
     """From Frames, or from mappings of their arguments. In TOML, "none" stands for None."""
     cameras = []
     for entry in given if isinstance(given, list | tuple) else [given]:
-        if isinstance(entry, Mapping) and "keys" in entry and entry.keys() <= {"keys", "axis"}:
+        if (
+            isinstance(entry, Mapping)
+            and "keys" in entry
+            and entry.keys() <= {"keys", "axis", "channels"}
+        ):
             axis = entry.get("axis", 0)
-            entry = Frames(entry["keys"], None if axis == "none" else axis)
+            entry = Frames(
+                entry["keys"], None if axis == "none" else axis, entry.get("channels", 1)
+            )
         if not isinstance(entry, Frames):
             raise ArgumentError(
                 'frames must be a list like [Frames(["obs", "next_obs"], axis=0)], or in a config '
@@ -65,7 +78,11 @@ def checked_frames(given: object) -> tuple[Frames, ...]:
 
 
 def describe_frames(cameras: Sequence[Frames]) -> list[dict[str, Any]]:
-    return [{"keys": list(camera.keys), "axis": camera.axis} for camera in cameras]
+    return [
+        {"keys": list(own.keys), "axis": own.axis}
+        | ({"channels": own.channels} if own.channels > 1 else {})
+        for own in cameras
+    ]
 
 
 class Camera(NamedTuple):
@@ -108,8 +125,15 @@ def _camera(camera: Frames, schema: Schema, capacity: int) -> Camera:
         if axis is None:
             shape, axis = (1, *shape), 0
         axis %= len(shape)
-        frames[path] = Field(shape[:axis] + shape[axis + 1 :], field.dtype)
-        members.append((schema.paths.index(path), shape[axis], math.prod(shape[:axis])))
+        stack, rest = divmod(shape[axis], camera.channels)
+        if rest:
+            raise SchemaError(
+                f"{label(path)} has {shape[axis]} channels on axis {camera.axis}, which are no "
+                f"whole number of frames of {camera.channels}. Correct {camera}."
+            )
+        own = (camera.channels,) * (camera.channels > 1)
+        frames[path] = Field(shape[:axis] + own + shape[axis + 1 :], field.dtype)
+        members.append((schema.paths.index(path), stack, math.prod(shape[:axis])))
     (first, frame), *others = frames.items()
     for path, other in others:
         if other != frame:

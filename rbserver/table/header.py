@@ -3,7 +3,7 @@
 import json
 import struct
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate, compress
 from typing import NamedTuple
@@ -11,16 +11,18 @@ from typing import NamedTuple
 from rbserver.errors import ArgumentError, FormatError, NewerFormat
 from rbserver.table import _native
 from rbserver.table.frames import Frames, Storage, checked_frames, describe_frames, plan_storage
+from rbserver.table.keeping import Keep, checked_keep
 from rbserver.table.schema import Schema
 from rbserver.table.settings import MAX_CAPACITY, ON_FULL, Priorities, Settings
 from rbserver.values import choice, show, whole
 
 MAGIC = b"RBTABLE\0"
 VERSION = 1
+REVISION = 1  # Of what the kernels can do, which a server tells its clients. See docs/protocol.md.
 PAGE = 4096
 STOPPING = 2  # The `finished` word, while a server saves a table that it is about to delete.
 _PREFIX = struct.Struct("<8sIII")  # Magic, version, the description's length and its CRC-32.
-_FEATURES = ("priorities", "queue", "frames")
+_FEATURES = ("priorities", "queue", "frames", "keep", "channels")
 _STAMP_BYTES = 16
 _LINK_BYTES = 32
 _CACHE_LINE = 64
@@ -58,10 +60,14 @@ class Header:
     priorities: Priorities | None
     on_full: str | None = None  # None unless it is a queue.
     frames: tuple[Frames, ...] = ()
+    keep: Keep | None = None
+    revision: int = field(default=REVISION, compare=False)  # Lower if an older server has it.
 
     @classmethod
     def of(cls, settings: Settings) -> "Header":
-        return cls(settings.capacity, settings.priorities, settings.on_full, settings.frames)
+        return cls(
+            settings.capacity, settings.priorities, settings.on_full, settings.frames, settings.keep
+        )
 
     @property
     def kind(self) -> str:
@@ -85,7 +91,11 @@ class Header:
             offset = _round_up(offset + size, PAGE)
         return {**sections, "slots": Section("data", offset, None)}
 
+    def score_in(self, schema: Schema) -> int:
+        return self.keep.score_in(schema) if self.keep else -1
+
     def storage(self, schema: Schema) -> Storage:
+        self.score_in(schema)
         return plan_storage(self.frames, schema, self.capacity)
 
     def ring_ends(self, storage: Storage) -> list[int]:
@@ -99,7 +109,13 @@ class Header:
 
     def encode(self) -> bytes:
         """The whole header file of a new table."""
-        has = self.priorities, self.on_full, self.frames
+        has = (
+            self.priorities,
+            self.on_full,
+            self.frames,
+            self.keep,
+            any(own.channels > 1 for own in self.frames),
+        )
         description = json.dumps(
             {
                 "capacity": self.capacity,
@@ -107,11 +123,14 @@ class Header:
                 "priorities": self.priorities._asdict() if self.priorities else None,
                 "on_full": self.on_full,
                 "frames": describe_frames(self.frames),
+                **({"keep": self.keep.described()} if self.keep else {}),
                 "sections": self.sections,
             }
         ).encode()
         if _PREFIX.size + len(description) > PAGE:
-            raise ArgumentError("The keys of frames= are too many or too long. Shorten them.")
+            raise ArgumentError(
+                "The keys of frames= or keep= are too many or too long. Shorten them."
+            )
         prefix = _PREFIX.pack(MAGIC, VERSION, len(description), zlib.crc32(description))
         return (prefix + description).ljust(HEADER_BYTES, b"\0")
 
@@ -148,6 +167,9 @@ class Header:
                     description["on_full"] if "queue" in description["requires"] else None,
                     checked_frames(
                         description["frames"] if "frames" in description["requires"] else ()
+                    ),
+                    checked_keep(
+                        description["keep"] if "keep" in description["requires"] else None
                     ),
                 )
                 choice("on_full", header.on_full, (None, *ON_FULL))

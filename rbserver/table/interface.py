@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, Protocol, TypeAlias
 
 from rbserver.table import _native
+from rbserver.table.filters import Where
 from rbserver.table.header import Header
 from rbserver.table.meters import Figures
 from rbserver.table.plans import Arrays, Places, ReadPlan, WritePlan
@@ -16,7 +17,7 @@ from rbserver.table.records import Counters, Saved
 from rbserver.table.samplers.base import Weight
 from rbserver.table.schema import Schema
 
-# "extent" is the slots in use. "length" leaves out those whose rows have lost their frames.
+# "extent" is the slots in use. "length" leaves out those whose rows are gone early.
 Counter: TypeAlias = Literal[
     "length", "extent", "cursor", "write_count", "sample_count", "stale_updates"
 ]
@@ -59,7 +60,14 @@ class Sampleable(Described, Protocol):
         """The state of one handle's sampler, which has the `plan`, to pass to `sample`."""
 
     def sample(
-        self, reader: Any, places: Places | None, count: int, info: bool, out: Any, wait: float
+        self,
+        reader: Any,
+        places: Places | None,
+        count: int,
+        info: bool,
+        out: Any,
+        wait: float,
+        where: Where | None = None,
     ) -> _native.Sampled:
         """The fields at `places`, or all. Only the first `rows` are filled, if the plan is of one
         pass. A field may go into its array of the list `out`, which then stands in the result."""
@@ -89,6 +97,9 @@ class Updatable(Described, Protocol):
     ) -> bool:
         """Rewrite the fields at `places` of row ids (-1 for none) or slots, or decline."""
 
+    def remove(self, targets: Any, by_slot: bool, where: Where | None) -> int:
+        """The rows that match, or else those of NumPy's row ids or slots. Returns how many."""
+
 
 class Table(Writable, Sampleable, Indexable, Updatable, Protocol):
     def meters(self) -> Figures:
@@ -109,6 +120,12 @@ class WholeTable(Table, Protocol):
 
     def weigh(self, reader: Any = None) -> Weight:
         """With a reader that has just sampled: as of then, and with the least mass that it used."""
+
+    def match_rate(self, where: Where, by_mass: bool, last: int, seed: int) -> float:
+        """An estimate of the share of the mass, or of the newest `last` rows, that matches."""
+
+    def removed_slots(self) -> bytes:
+        """As int64s."""
 
     def counters(self) -> Counters:
         """For a save. Refuses while the table is partly loaded."""

@@ -23,8 +23,11 @@ class Load:
         saved: Saved,
     ) -> None:
         self._kernel, self._call, self.record_bytes = kernel, call, saved.record_bytes
-        counters, stuck = saved.counters, kernel.stuck_slots()
-        runs, reserved = renumber(saved, header.slots, header.capacity, stuck)
+        counters, self._offers = saved.counters, header.keep is not None
+        runs: list[tuple[int, int, int]] = []
+        reserved = 0  # A table with `keep` is offered each row, and chooses its slot.
+        if not self._offers:
+            runs, reserved = renumber(saved, header.slots, header.capacity, kernel.stuck_slots())
         at_least = 0 if header.on_full else counters.floor
         self._floor = call(lambda: kernel.clear(at_least, reserved))
         self._end, self._head = self._floor + reserved, 0
@@ -32,7 +35,11 @@ class Load:
             setattr(kernel, name, getattr(counters, name))
         if counters.samples_per_insert == kernel.samples_per_insert:
             kernel.balance = counters.balance
-        kernel.skip_streams(counters.stream_count)
+        self._stream_count, self.takes_rows = counters.stream_count, bool(runs or self._offers)
+        if self._offers:
+            kernel.load_end = self._end = self._floor + header.capacity
+        else:
+            kernel.skip_streams(counters.stream_count)
         #: The first old id, the count and the first new id of each run of rows.
         self.runs = [(old, count, self._floor + new) for old, count, new in runs]
         self.translation = _native.Translation(
@@ -49,6 +56,7 @@ class Load:
     def end(self) -> None:
         kernel = self._kernel
         kernel.raise_head(self._head)
+        kernel.skip_streams(self._stream_count)  # A reservoir's count of the rows offered.
         kernel.end_load(self._end)
         kernel.wake_everyone()
         if self._call(lambda: kernel.status() or (kernel.floor,)) != self._floor:

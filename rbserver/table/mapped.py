@@ -8,6 +8,7 @@ from typing import Any
 from rbserver.errors import NoSuchRow, StorageError, WaitTimeout
 from rbserver.table import _native, kernel_errors, meters
 from rbserver.table.attachment import AT_ONCE, READ_PATIENCE_S, Attachment
+from rbserver.table.filters import Where
 from rbserver.table.interface import Counter
 from rbserver.table.loading import Load
 from rbserver.table.owner import Owner
@@ -49,6 +50,7 @@ class MappedTable(Attachment):
     ) -> None:
         self._writer = writer or _EachThread()
         self._is_queue = bool(store.header.on_full)
+        self._links = not (self._is_queue or store.header.keep)
         super().__init__(store, served, owner, name)
 
     def after_fork(self) -> None:
@@ -67,9 +69,9 @@ class MappedTable(Attachment):
         self, plan: WritePlan, leaves: Arrays, env_ids: Any, priority: Any, ids: bool, wait: float
     ) -> _native.Written | None:
         writer = self._writer
-        streams, receipt = writer.streams if plan.linked else None, writer.receipt
+        streams, receipt = writer.streams if plan.linked and self._links else None, writer.receipt
         if self._is_queue:
-            streams, receipt = None, receipt or _native.Receipt()
+            receipt = receipt or _native.Receipt()
         has_envs, has_steps = plan.axes
         request = (
             leaves,
@@ -127,24 +129,58 @@ class MappedTable(Attachment):
         info: bool,
         out: Any,
         wait: float,
+        where: Where | None = None,
     ) -> _native.Sampled:
         """`out` may be a tuple that nobody has checked. Unless all of it fits, no row is read."""
         plan = reader.plan
         beta, paced = plan.sampler._beta, not plan.unthrottled
         result = self._kernel.sample(
-            reader, places, count, beta, plan.one_pass, paced, info, plan.as_torch, out
+            reader, places, count, beta, plan.one_pass, paced, info, plan.as_torch, out, where
         )
         if type(result) is Sampled:
             return result
         request = reader, places, count, beta, plan.one_pass, paced, info, plan.as_torch, out
-        return self._sample_again(request, wait)
+        return self._sample_again((*request, where), wait)
 
     def _sample_again(self, request: Any, timeout: float) -> _native.Sampled:
         result = self._persist(lambda: self._kernel.sample(*request), timeout, reader=request[0])
-        if result is None and type(request[-1]) is tuple:
+        if result is None and type(request[-2]) is tuple:
             return Sampled([], {}, 0)
         assert result is not None, "the kernel declined a request that Python had checked"
         return result
+
+    def sample_through(
+        self,
+        around: Callable[[Callable[[Places], _native.Sampled | int]], _native.Sampled | int],
+        reader: _native.Reader,
+        count: int,
+        info: bool,
+        wait: float,
+        where: Where | None,
+    ) -> _native.Sampled:
+        """For a mirror. `around` makes each attempt, and passes on the status of one that fails."""
+        plan = reader.plan
+
+        def attempt(places: Places) -> _native.Sampled | int:
+            settings = plan.sampler._beta, plan.one_pass, not plan.unthrottled, info, plan.as_torch
+            return self._kernel.sample(reader, places, count, *settings, None, where)
+
+        result = self._persist(lambda: around(attempt), wait, reader=reader)
+        assert result is not None, "the kernel declined a request that Python had checked"
+        return result
+
+    def match_rate(self, where: Where, by_mass: bool, last: int, seed: int) -> float:
+        self.schema()  # Maps the rows.
+        rate = self._persist(lambda: self._kernel.match_rate(where, by_mass, last, seed), 0)
+        return rate[0] if rate else 0.0
+
+    def remove(self, targets: Any, by_slot: bool, where: Where | None) -> int:
+        return (
+            self._call(lambda: self._kernel.remove(targets, by_slot, where)) if self.schema() else 0
+        )
+
+    def removed_slots(self) -> bytes:
+        return self._persist(self._kernel.removed_slots, 0) or b""
 
     def get(self, row_ids: Any, places: Places | None, as_torch: bool) -> _native.Sampled:
         result = self._persist(lambda: self._kernel.get(row_ids, places, as_torch), 0)
@@ -166,7 +202,9 @@ class MappedTable(Attachment):
 
     def oldest(self) -> int:
         """Rows with lower ids are dead."""
-        return max(self._kernel.floor, self._kernel.head - self._kernel.length())
+        kernel = self._kernel
+        passed = 0 if self.header.keep else kernel.head - self.header.capacity
+        return max(kernel.floor, kernel.evicted, passed)
 
     def read(self, slots: Any, as_torch: bool) -> Arrays:
         if self._is_queue:
@@ -180,8 +218,9 @@ class MappedTable(Attachment):
             status, slot = result
             if status == _native.NO_SUCH_ROW:
                 raise NoSuchRow(
-                    f"Slot {slot:,} holds no row: its writer has not finished or died first, or "
-                    "its frames are gone. Read another slot; sample() skips such holes."
+                    f"Slot {slot:,} holds no row: it was removed, its writer has not finished or "
+                    "died first, or its frames are gone. Read another slot; sample() skips such "
+                    "holes."
                 )
             if time.monotonic() > deadline:
                 raise NoSuchRow(f"Slot {slot:,} is being written. Read it again later.")

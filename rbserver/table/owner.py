@@ -109,6 +109,10 @@ class Owner:
                 f"The table in {self._name} is {_kind(found.on_full)}, "
                 f"not {_kind(wanted.on_full)}. {advice}"
             )
+        if found.keep != wanted.keep:
+            raise ArgumentError(
+                f"The table in {self._name} has keep={found.keep}, not {wanted.keep}. {advice}"
+            )
         if found.frames != wanted.frames:
             raise ArgumentError(
                 f"The table in {self._name} has frames={list(found.frames)}, "

@@ -4,7 +4,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Iterator, Sequence, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from rbserver.errors import WaitTimeout
@@ -40,22 +40,26 @@ class ReadPlan:
     one_pass: bool = False  # Whether a batch stops short when its pass ends.
     as_torch: bool = False
     unthrottled: Sized = ()
+    output: Schema = field(init=False)  # Whose places a sample names.
+
+    def __post_init__(self) -> None:
+        self.output = self.window.output(self.schema)
 
     def info(self) -> tuple[Info, ...]:
-        return info_of(self.sampler, type(self.window))
+        return info_of(self.sampler, self.window)
 
     def fields(self, places: Places | None) -> Sequence[Field]:
         """What each draw has of the fields at `places`, or of all."""
-        wanted = self.schema.fields_at(places)
-        return [Field((*self.window.shape, *field.shape), field.dtype) for field in wanted]
+        wanted = self.output.fields_at(places)
+        return [Field((*self.window.shape, *own.shape), own.dtype) for own in wanted]
 
     def results(self, places: Places | None, want_info: bool) -> list[Field]:
         """The fields and then any info, as a message has them."""
         shape, info = self.window.shape, self.info() if want_info else ()
-        return [*self.fields(places), *(Field(shape * own.each_step, own.dtype) for own in info)]
+        return [*self.fields(places), *(Field(own.shape(shape), own.dtype) for own in info)]
 
 
-def info_of(sampler: Picker, window: type[WindowPlan]) -> tuple[Info, ...]:
+def info_of(sampler: Picker, window: WindowPlan) -> tuple[Info, ...]:
     return (*LABELS, *sampler.added_info, *window.added_info)
 
 

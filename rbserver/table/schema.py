@@ -64,7 +64,10 @@ class Schema:
         entries: Iterable[Entry],
         tensordict: bool = False,
         batch_shapes: BatchShapes = (),
+        steps: Mapping[Path, int] | None = None,
     ) -> None:
+        """In a batch's schema, `steps` gives some arrays a first axis of that size."""
+        self.steps = steps or {}
         self.row_outline = outline
         self.tensordict = tensordict
         self.batch_shapes = batch_shapes
@@ -79,6 +82,15 @@ class Schema:
             for entry in self.entries.values()
             for field in ([entry] if isinstance(entry, Field) else entry.parts().values())
         )
+        #: The place and the scale of each array that has one.
+        self.scales = tuple((n, own.scale) for n, own in enumerate(self.fields) if own.scale)
+        if steps:
+            self.fields = tuple(
+                Field((steps[path], *own.shape), own.dtype, scale=own.scale)
+                if path in steps
+                else own
+                for path, own in zip(self.paths, self.fields, strict=True)
+            )
         if not 0 < len(self.fields) <= MAX_FIELDS:
             raise SchemaError(
                 f"A row must hold from 1 to {MAX_FIELDS:,} arrays, not {len(self.fields):,}."
@@ -119,7 +131,7 @@ class Schema:
             return kind if len(left) == len(keys) else "dict", tuple(left), tuple(left.values())
 
         entries = [entry for path, entry in self.entries.items() if path in kept]
-        return Schema(walk(self.row_outline, ()), entries, self.tensordict)
+        return Schema(walk(self.row_outline, ()), entries, self.tensordict, steps=self.steps)
 
     def under(self, prefix: Path) -> "Schema":
         """The part of the row at `prefix`, as a row of its own."""

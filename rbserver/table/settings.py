@@ -7,6 +7,7 @@ from typing import NamedTuple
 from rbserver import values
 from rbserver.errors import ArgumentError
 from rbserver.table.frames import Frames, checked_frames, plan_storage
+from rbserver.table.keeping import Keep, checked_keep, not_when_keeping
 from rbserver.table.schema import Schema
 
 MAX_CAPACITY = 2**40 - 1
@@ -17,7 +18,7 @@ MAX_ALPHA = 16.0
 ON_FULL = ("wait", "drop_oldest")
 
 _REPLAY_KEYS = ("min_size", "samples_per_insert", "tolerance", "alpha", "eps")
-KEYS = ("capacity", "kind", "on_full", *_REPLAY_KEYS, "frames", "schema")
+KEYS = ("capacity", "kind", "on_full", *_REPLAY_KEYS, "keep", "frames", "schema")
 
 
 class Priorities(NamedTuple):
@@ -44,6 +45,7 @@ class Settings:
     tolerance: float = 0.0
     on_full: str | None = None  # None unless it is a queue.
     frames: tuple[Frames, ...] = ()
+    keep: Keep | None = None
 
     @classmethod
     def checked(cls, given: Mapping[str, object]) -> "Settings":
@@ -77,9 +79,13 @@ class Settings:
             raise ArgumentError(
                 "A queue keeps its rows too briefly to share frames. Leave frames out."
             )
+        if (keep := checked_keep(given.get("keep"))) and (frames or on_full):
+            raise not_when_keeping(keep, "frames" if frames else 'kind="queue"')
         if schema:
             plan_storage(frames, schema, capacity)
-        return cls(capacity, priorities, schema, min_size, ratio, tolerance, on_full, frames)
+        if schema and keep:
+            keep.score_in(schema)
+        return cls(capacity, priorities, schema, min_size, ratio, tolerance, on_full, frames, keep)
 
 
 def _on_full(given: Mapping[str, object]) -> str | None:

@@ -55,7 +55,7 @@ class Store(Protocol):
 
 def new_kernel(store: Store) -> _native.Kernel:
     memory, header = store.header_memory, store.header
-    kind = (None, *ON_FULL).index(header.on_full)
+    kind = (None, *ON_FULL, "keep").index("keep" if header.keep else header.on_full)
     return _native.Kernel(CONTROL.of(memory), CLIENTS.of(memory), header.slots, kind)
 
 
@@ -79,6 +79,7 @@ def map_rows(kernel: _native.Kernel, store: Store, schema: Schema) -> None:
         native_columns(schema.fields),
         [(data[start:], *camera) for start, camera in zip(starts, storage.cameras, strict=False)],
         *(header.priorities or (0.0, 0.0)),
+        header.score_in(schema),
     )
 
 

@@ -9,9 +9,10 @@ import msgpack
 
 from rbserver import values
 from rbserver.errors import FormatError
-from rbserver.table import samplers, windows
+from rbserver.table import filters, samplers, windows
 from rbserver.table.frames import checked_frames, describe_frames
 from rbserver.table.header import Header
+from rbserver.table.keeping import checked_keep
 from rbserver.table.plans import Places, ReadPlan
 from rbserver.table.records import Counters, Saved
 from rbserver.table.schema import Schema
@@ -19,7 +20,7 @@ from rbserver.table.settings import Priorities
 from rbserver.wire import messages
 from rbserver.wire.messages import Message
 
-_FIRST_ITEMS, _NAMED_ITEM = 5, 6
+_FIRST_ITEMS, _NAMED_ITEM, _ITEMS = 5, 6, 8
 
 
 def malformed(what: str) -> FormatError:
@@ -43,13 +44,20 @@ def describe_header(header: Header) -> Message:
         "priorities": header.priorities,
         "on_full": header.on_full,
         "frames": describe_frames(header.frames),
+        "keep": header.keep and header.keep.described(),
+        "revision": header.revision,
     }
 
 
 def header_of(message: Message) -> Header:
     priorities = message["priorities"] and Priorities(*message["priorities"])
     return Header(
-        message["capacity"], priorities, message["on_full"], checked_frames(message["frames"])
+        message["capacity"],
+        priorities,
+        message["on_full"],
+        checked_frames(message["frames"]),
+        checked_keep(message.get("keep")),
+        message.get("revision", 0),
     )
 
 
@@ -91,7 +99,7 @@ def reading_of(packed: bytes, schema: Schema) -> ReadPlan:
             for kind in windows.KINDS
             if (data := take(kind)) is not None
         ] or [windows.WindowPlan()]
-        if not items and _FIRST_ITEMS <= len(listed) <= _NAMED_ITEM + 1:
+        if not items and _FIRST_ITEMS <= len(listed) <= _ITEMS:
             return ReadPlan(schema, sampler, window, seed)
     except (TypeError, ValueError):
         pass
@@ -105,6 +113,13 @@ def places_of(given: object, schema: Schema) -> Places:
     if not 0 < len(set(given)) == len(given):
         raise malformed("list of fields")
     return tuple(given)
+
+
+def where_of(given: object, schema: Schema) -> filters.Where:
+    try:
+        return filters.from_wire(given, schema)
+    except (TypeError, ValueError):
+        raise malformed("list of conditions") from None
 
 
 def describe_saved(saved: Saved) -> tuple[Message, list[bytes]]:

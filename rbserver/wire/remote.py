@@ -15,6 +15,7 @@ from typing import Any
 from rbserver.errors import ReplayError, Unreachable, WaitTimeout
 from rbserver.table import _native, kernel_errors, masses, system
 from rbserver.table.fields import Field
+from rbserver.table.filters import Where
 from rbserver.table.interface import Counter
 from rbserver.table.meters import Figures
 from rbserver.table.plans import Arrays, Places, ReadPlan, Sampled, WritePlan, Written, named, turn
@@ -57,7 +58,7 @@ class RemoteReader:
         self.threads = 1  # The server gathers, on one.
         self.weight: Weight | None = None  # Once it has been asked for, each sample brings it.
         self.packed = payloads.pack_reading(plan)
-        self.steps, self.in_passes = plan.window.steps, plan.sampler.passes is not None
+        self.steps, self.keeps_position = plan.window.steps, plan.sampler.keeps_position
         self.names = (), [own.name for own in plan.info()]  # Without the info, and with it.
         self.results = functools.lru_cache(_FRAMINGS_KEPT)(
             lambda places, info: Framing(plan.results(places, info))
@@ -225,10 +226,11 @@ class RemoteTable:
         info: bool,
         out: Any,
         wait: float,
+        where: Where | None = None,
     ) -> _native.Sampled:
         plan, results = reader.plan, reader.results(places, info)
         size = self._check_size(count * reader.steps, count * results.row_bytes)
-        fields = {
+        fields: Message = {
             "op": "sample" if places is None else "sample_fields",
             "reading": reader.packed,
             "count": count,
@@ -238,9 +240,11 @@ class RemoteTable:
             "info": info,
             "fields": places,
         }
+        if where:
+            fields |= {"op": "sample_where", "where": where}
         if reader.weight:
             fields["weigh"] = True
-        if reader.in_passes:
+        if reader.keeps_position:
             with turn(reader.lock, wait) as left:
                 reply, frames = self._call({**fields, "state": reader.state}, (), size, left)
                 reader.state = tuple(reply["state"])
@@ -303,6 +307,29 @@ class RemoteTable:
         fields = {"op": "update", "count": targets.size, "by_slot": by_slot, "fields": places}
         self._call(fields, packed[1], size)
         return True
+
+    def remove(self, targets: Any, by_slot: bool, where: Where | None) -> int:
+        frames = [] if where else [targets.tobytes()]
+        size = self._check_size(0 if where else targets.size, sum(map(len, frames)))
+        self._channels.flush(self._timeout)
+        return int(
+            self._call({"op": "remove", "by_slot": by_slot, "where": where}, frames, size)[0][
+                "count"
+            ]
+        )
+
+    def removed_slots(self) -> bytes:
+        return bytes(self._call({"op": "removed"})[1][0].bytes) if self.header.revision else b""
+
+    def match_rate(self, where: Where, by_mass: bool, last: int, seed: int) -> float:
+        fields = {
+            "op": "match_rate",
+            "where": where,
+            "by_mass": by_mass,
+            "last": last,
+            "seed": seed,
+        }
+        return float(self._call(fields)[0]["rate"])
 
     def counter(self, name: Counter) -> int:
         return int(self._call({"op": "counter", "name": name})[0]["value"])

@@ -1,5 +1,7 @@
 """Batches from several buffers."""
 
+import threading
+
 import pytest
 import torch
 from hypothesis import given
@@ -153,7 +155,7 @@ def test_every_member_gets_its_share_in_the_long_run_and_skips_no_row():
 
 @given(st.lists(st.integers(0, 40), min_size=1, max_size=9).filter(any), st.integers(1, 5000))
 def test_each_count_is_its_share_rounded_up_or_down(weights, count):
-    ends = Mix({ReplayBuffer(1): weight for weight in weights})._ends
+    ends = Mix({ReplayBuffer(1): weight for weight in weights})._mixer.ends
     exact = torch.tensor(weights, dtype=torch.float64) * count / sum(weights)
     counts = torch.tensor([shares.counts(ends, count, number) for number in range(200)])
     assert (counts.sum(1) == count).all() and ((counts - exact).abs() < 1 - 1e-9).all()
@@ -221,3 +223,38 @@ def test_floats_keep_the_first_members_width_when_it_sits_out(output):
     batches = [mix.sample(8) for _ in range(6)]
     assert {(batch["z"]["x"].itemsize, len(list(batch["task"]))) for batch in batches} == {(4, 8)}
     assert any((batch["t"] >= 100).all() for batch in batches)
+
+
+@pytest.mark.parametrize("transform", [None, lambda rows: rows + 100], ids=["plain", "transformed"])
+def test_shares_change_with_no_new_graph_and_an_empty_member_fills_later(compiler, transform):
+    online, demos = ReplayBuffer(9, sampler=Prioritized(1)), ReplayBuffer(9, transform=transform)
+    demos.add(1.0)
+    mix, out = Mix({online: 1, demos: 1}, on_empty="skip"), torch.zeros(8)
+
+    def step():
+        _, info = mix.sample(8, return_info=True, out=out)
+        mix.update_priority(info, out + 5)
+        return info["source"]
+
+    compiled, demo = compiler(step), 101 if transform else 1
+    for given, own in (None, 0), ([1, 1], 4), ({demos: 1, online: 3}, 6), ([0, 1], 0), ([1, 0], 8):
+        if given:
+            mix.shares = given
+        for call in compiled, step:
+            assert call().tolist() == [0] * own + [1] * (8 - own)
+            assert out.tolist() == [0] * own + [demo] * (8 - own)
+        online.clear(), online.add(0.0)
+    assert (compiler.graphs, dict(mix.shares)) == (1, {online: 1, demos: 0})
+
+
+def test_a_mix_that_skips_waits_only_if_every_member_is_empty(serve):
+    members = [connect(serve(capacity=4).address) for _ in "ab"]
+    mix = Mix(dict.fromkeys(members, 1), on_empty="skip")
+    with pytest.raises(Empty, match="No member"):
+        mix.sample(4, timeout=0.01)
+    threading.Timer(0.05, members[1].add, [7]).start()
+    assert mix.sample(4).tolist() == [7] * 4
+    for given in [1], {members[0]: 1}, [0, 0], [1, -1], "ab":
+        with pytest.raises(ArgumentError, match="share"):
+            mix.shares = given
+    assert list(mix.shares.values()) == [0.5, 0.5]

@@ -105,7 +105,7 @@ def test_errors_keep_their_types(compiler):
     with pytest.raises(SchemaError, match="cannot keep"):
         rb.check()
     assert len(rb) == 2
-    with pytest.raises(ArgumentError, match="do not divide a batch of 3"):
+    with pytest.raises(ArgumentError, match="do not divide the batch"):
         mix = Mix({rb: 1, rb.view(): 1})
         compiler(lambda: mix.sample(3), "eager")()
     rb.finish()

@@ -13,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 from helpers import assert_distribution, in_fork
 from rbclient import (
@@ -21,12 +22,14 @@ from rbclient import (
     Empty,
     Field,
     Frames,
+    Fresh,
     Hindsight,
     Mix,
     Prioritized,
     Ragged,
     Recent,
     ReplayBuffer,
+    Reservoir,
     Sampler,
     SchemaError,
     Slice,
@@ -47,7 +50,7 @@ def test_no_call_reads_a_value_on_the_host(sampler, window):
         batch, info = step(rb, steps(t, device="meta"))
         rows, valid = rb.get(info["row_id"])
         rb.new_stream(torch.zeros(1, dtype=torch.int64, device="meta"))
-        results = *batch.values(), *info.values(), *rows.values(), valid, rb.length, rb.cursor
+        results = tree_leaves([batch, info, rows, valid, rb.length, rb.cursor])
         assert {result.device.type for result in results} == {"meta"}
         rb.clear()
     with pytest.raises(ArgumentError, match="real device"):
@@ -97,7 +100,8 @@ def test_a_failed_sample_cannot_pass_for_data_and_changes_no_later_draw(sampler,
     batch, info = rb.sample(4, return_info=True)
     assert batch["obs"].isnan().all() and batch["reward"].isnan().all()
     assert (info["row_id"] == -1).all() and (info["index"] == -1).all()
-    assert not any(info[key].any() for key in info.keys() & {"mask", "discount", "priority_weight"})
+    rest = [own for key, own in info.items() if key not in ("index", "row_id", "anchor_id")]
+    assert not any(own.any() for own in tree_leaves(rest))
     rb.update(info, batch)
     with pytest.raises(Empty, match="found the table empty"):
         rb.check()
@@ -249,6 +253,9 @@ class Own(Sampler):
         ({"prefetch": 2}, "prefetch"),
         ({"output": "numpy"}, "numpy"),
         ({"sampler": Own()}, "Own"),
+        ({"sampler": Fresh()}, "Fresh"),
+        ({"keep": Reservoir()}, "keep"),
+        ({"window": Slice(2, weight="episode")}, "episode"),
         ({"window": Hindsight("a", "b", max)}, "Hindsight"),
         ({"schema": {"task": Text()}}, "'task'"),
         ({"schema": {"tokens": Ragged(4)}}, "'tokens'"),

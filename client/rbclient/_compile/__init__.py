@@ -9,6 +9,7 @@ from types import ModuleType
 from rbclient._handle import tokens
 from rbclient._handle.base import HandleBase
 from rbclient._handle.handle import Handle
+from rbclient._handle.mixing import Mixer
 from rbclient._handle.reading import BatchReader
 from rbclient._handle.updating import Updater
 from rbclient._handle.writing import RowWriter
@@ -37,7 +38,7 @@ def joining_resident() -> ModuleType:
 @functools.cache
 def _join_torch() -> None:
     """An exported program may ask for the ops."""
-    _hide(HandleBase, Handle, BatchReader, Form, RowWriter, Updater)
+    _hide(HandleBase, Handle, Mixer, BatchReader, Form, RowWriter, Updater)
     if sys.modules["torch"].__version__ >= detect.OLDEST_TORCH:
         importlib.import_module("rbclient._compile.ops")
 

@@ -19,6 +19,7 @@ from rbclient._compile.ops import SAMPLE, TURN, WRITE
 from rbclient._compile.packing import as_tensor
 from rbclient._handle import tokens
 from rbclient._handle.handle import Handle
+from rbclient._rows import scaling
 from rbclient._rows.trees import build, take_apart
 from rbclient.options import Timeout
 from rbserver.table.schema import Outline
@@ -99,58 +100,63 @@ def flush(handle: Handle, timeout: Timeout) -> None:
     _call(torch.ops.rbserver.flush, handle, None if timeout is ... else _seconds(timeout))
 
 
-def share_out(handle: Handle, ends: tuple[int, ...], count: int) -> list[Any]:
-    """A mixture's counts, and the places of its rows among the padded ones."""
-    return _call(torch.ops.rbserver.share_out, handle, list(ends), count)
-
-
-def batch_size_of(handle: Handle, given: Any) -> Any:
+def batch_size_of(handle: Any, given: Any) -> Any:
     count: Any = handle.batch_size if given is None else given
     if not isinstance(count, int) or count is True or count < 1:
         return constants.checked_batch_size(handle.token, count)
     return count
 
 
+def plan(handle: Any, keys: Any, return_info: bool, drawn: bool) -> tuple[Any, ...]:
+    listed = keys is not None and isinstance(keys, list)
+    return plan_sample(handle.key, tuple(keys) if listed else keys, listed, return_info, drawn)
+
+
+def assembled(leaves: list[Any], lead: Any, described: Any) -> Any:
+    """Takes the fields from the front of `leaves`."""
+    outline, output, window_shape, _, scales = described
+    if scales:
+        leaves[:] = scaling.restored(leaves, scales)
+    if output == "numpy":
+        leaves[:] = [leaf.numpy() for leaf in leaves]
+    return build(outline, leaves, (*lead, *window_shape) if output == "tensordict" else None)
+
+
 def sample(
-    handle: Handle,
-    batch_size: Any,
-    keys: Any,
-    return_info: bool,
-    timeout: Timeout,
-    real: Tensor | None = None,
+    handle: Any, batch_size: Any, keys: Any, return_info: bool, timeout: Timeout, where: Any
 ) -> Any:
-    """With `real`, only that many rows are drawn, and the rest are padding."""
+    """The handle may be a `Mixer`."""
     count = batch_size_of(handle, batch_size)
     seconds = None if timeout is ... else _seconds(timeout)
     prepare_sample(handle.token, seconds)
-    listed = keys is not None and isinstance(keys, list)
-    key, outline, output, window_shape, info_keys, unloaded = plan_sample(
-        handle.key, tuple(keys) if listed else keys, listed, return_info
-    )
-    if real is None:
+    key, unloaded, described = plan(handle, keys, return_info, True)
+    if where is None:
         leaves = _call(SAMPLE, handle, key, count, return_info, seconds)
     else:
-        leaves = _call(torch.ops.rbserver.sample_padded, handle, key, count, real, seconds)
+        op, conditions = torch.ops.rbserver.sample_where, packing.for_where(where)
+        leaves = _call(op, handle, key, count, return_info, seconds, *conditions)
     if unloaded:
         leaves = [torch.ops.rbserver.unload(leaves[0], key, count, n) for n in range(unloaded)]
-    if output == "numpy":
-        leaves = [leaf.numpy() for leaf in leaves]
-    batch = build(outline, leaves, (count, *window_shape) if output == "tensordict" else None)
-    return (batch, {name: leaves.pop(0) for name in info_keys}) if return_info else batch
+    batch = assembled(leaves, (count,), described)
+    return (batch, {name: leaves.pop(0) for name in described[3]}) if return_info else batch
 
 
 def get(handle: Handle, row_ids: Any, keys: Any) -> tuple[Any, Any]:
-    ids, listed = as_tensor(row_ids), keys is not None and isinstance(keys, list)
+    ids = as_tensor(row_ids)
     prepare_sample(handle.token, 0.0)
-    key, outline, output, _, _, unloaded = plan_sample(
-        handle.key, tuple(keys) if listed else keys, listed, False
-    )
+    key, unloaded, described = plan(handle, keys, False, False)
     leaves = _call(torch.ops.rbserver.get, handle, key, ids)
     if unloaded:
         unload = torch.ops.rbserver.unload_rows
         leaves = [unload(leaves[0], key, list(ids.shape), n) for n in range(unloaded + 1)]
-    leaves = _outputs(handle, leaves)
-    return build(outline, leaves, ids.shape if output == "tensordict" else None), leaves.pop()
+    return assembled(leaves, ids.shape, described), leaves.pop()
+
+
+def remove(handle: Handle, targets: Any, by_slot: bool, where: Any) -> Any:
+    conditions = ("", []) if where is None else packing.for_where(where)
+    return _call(torch.ops.rbserver.remove, handle, as_tensor(targets), by_slot, *conditions)[
+        0
+    ].item()
 
 
 def get_priority(handle: Handle, targets: Any, by_slot: bool) -> Any:
@@ -213,6 +219,7 @@ CALLS = SimpleNamespace(
     sample=sample,
     fill=fill,
     get=get,
+    remove=remove,
     get_priority=get_priority,
     update_priority=update_priority,
     update=update,

@@ -16,7 +16,7 @@ import torch
 from rbclient._compile import ops
 from rbclient._handle import tokens, writing
 from rbclient._rows import joining
-from rbclient._rows.forms import FORMS
+from rbclient._rows.forms import FORMS, Form
 from rbclient._rows.stand_ins import NUMBERS, stand_in
 from rbclient._rows.trees import build
 from rbclient._torch import detect, recomputing, shortcuts
@@ -103,13 +103,37 @@ def prepare_sample(token: torch.Tensor, timeout: float | None) -> bool:
 
 
 @at_trace_time
-def plan_sample(key: str, keys: Any, listed: bool, return_info: bool) -> tuple[Any, ...]:
-    """The form that has only `keys`, which are a tuple if the caller's were a list; and last, the
-    number of results to unload."""
-    form = FORMS[key] if keys is None else FORMS[key].select(list(keys) if listed else keys)
+def plan_sample(
+    key: str, keys: Any, listed: bool, return_info: bool, drawn: bool
+) -> tuple[Any, ...]:
+    """Of a sample if `drawn`, or else of single rows. `keys` are a tuple if they were a list."""
+    form = FORMS[key].batch if drawn else FORMS[key]
+    return _described(
+        form if keys is None else form.select(list(keys) if listed else keys), return_info
+    )
+
+
+def _described(form: Form, return_info: bool) -> tuple[Any, ...]:
+    """Its key, the number of results to unload, and what `calls.assembled` takes."""
     form.check_readable()
     unloaded = form.field_count + len(form.info_keys) * return_info if form.device else 0
-    return form.key, form.schema.outline, form.output, form.window_shape, form.info_keys, unloaded
+    return (
+        form.key,
+        unloaded,
+        (form.schema.outline, form.output, form.window_shape, form.info_keys, form.scales),
+    )
+
+
+@at_trace_time
+def name_conditions(conditions: ops.Conditions) -> str:
+    name = hashlib.blake2b(repr(conditions).encode(), digest_size=10).hexdigest()
+    ops.CONDITIONS[name] = conditions
+    return name
+
+
+@at_trace_time
+def refuse(message: str) -> bool:
+    raise ArgumentError(message)
 
 
 @at_trace_time
@@ -122,7 +146,9 @@ def refuse_jagged() -> bool:
 
 @at_trace_time
 def check_mixable(form_keys: tuple[str, ...], keys: Any) -> bool:
-    joining.check_forms([FORMS[key] for key in form_keys], None if keys is None else list(keys))
+    joining.check_forms(
+        [FORMS[key].batch for key in form_keys], None if keys is None else list(keys)
+    )
     return True
 
 
@@ -139,14 +165,6 @@ def refuse_out(path: Path) -> bool:
 @at_trace_time
 def checked_batch_size(token: torch.Tensor, count: object) -> int:
     return int(tokens.handle_of(token).checked_batch_size(count))
-
-
-@at_trace_time
-def refuse_rounding(count: int) -> bool:
-    raise ArgumentError(
-        f"The shares of this Mix do not divide a batch of {count:,}, and compiled code cannot "
-        "round them for a resident table. Choose a batch size that they divide."
-    )
 
 
 def _is_in_checkpoint() -> bool:

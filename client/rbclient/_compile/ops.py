@@ -16,7 +16,7 @@ from torch import Tensor
 
 from rbclient._handle import tokens, writing
 from rbclient._handle.handle import Handle
-from rbclient._rows import arrays, shares
+from rbclient._rows import arrays
 from rbclient._rows.forms import FORMS, Form
 from rbclient._torch import detect, recomputing, shortcuts
 from rbclient.options import DEFAULT
@@ -57,6 +57,9 @@ class TreeSpec(NamedTuple):
 
 
 TREE_SPECS: dict[str, TreeSpec] = {}
+#: Each key of a `where`, and for a range, which of its bounds are given.
+Conditions: TypeAlias = tuple[tuple[Any, tuple[bool, bool] | None], ...]
+CONDITIONS: dict[str, Conditions] = {}
 
 _library: Any = torch.library.Library("rbserver", "DEF")  # type: ignore[no-untyped-call]
 # The first shares its code with the making of a batch, which saves a tenth of a small step.
@@ -172,7 +175,7 @@ def _sample(
     turn: Tensor, token: Tensor, key: str, count: int, return_info: bool, timeout: float | None
 ) -> Tensors:
     handle, form = _enter(token), FORMS[key]
-    if handle.key != form.whole_key:
+    if handle.batch_key != form.whole_key:
         raise _other_schema()
     reader = handle.reader
     cursor = reader.direct and handle.as_torch and reader.cursor
@@ -216,28 +219,38 @@ def _get_priority(turn: Tensor, token: Tensor, targets: Tensor | None, by_slot: 
     return [_tensors([_enter(token).get_priority(targets, by_slot)])[0].cpu(), _new_turn()]
 
 
-def _share_out(turn: Tensor, token: Tensor, ends: list[int], count: int) -> Tensors:
-    reader = _enter(token).reader
-    counts, start, places = shares.counts(ends, count, reader.mixed), 0, list[int]()
-    reader.mixed += 1
-    for real, padded in zip(counts, shares.most(ends, count), strict=True):
-        places += range(start, start + real)
-        start += padded
-    return [turn.new_tensor(counts), turn.new_tensor(places), _new_turn()]
+def _where(name: str, values: Tensors) -> dict[Any, Any]:
+    left = list(reversed(values))
+    return {
+        key: left.pop() if given is None else tuple(left.pop() if own else None for own in given)
+        for key, given in CONDITIONS[name]
+    }
 
 
-def _sample_padded(
-    turn: Tensor, token: Tensor, key: str, count: int, real: Tensor, timeout: float | None
+def _sample_where(
+    turn: Tensor,
+    token: Tensor,
+    key: str,
+    count: int,
+    return_info: bool,
+    timeout: float | None,
+    name: str,
+    values: Tensors,
 ) -> Tensors:
-    """The padding repeats a real row if there is one, which suits any transform."""
-    on_device, drawn = _enter(token).device, int(real)
-    if drawn:
-        results: Any = _sample(turn, token, key, drawn, True, timeout)[:-1]
-        rows = torch.arange(count, device="cpu").clamp_(max=drawn - 1)
-        results = [own[rows] for own in (results[0].results.values() if on_device else results)]
-    else:
-        results = [own.zero_() for own in _fake_batch(token, key, count, True)]
-    return [*([_ticket(results)] if on_device else results), _new_turn()]
+    handle, wait = _enter(token), DEFAULT if timeout is None else timeout
+    if handle.batch_key != FORMS[key].whole_key:
+        raise _other_schema()
+    fields, info, _ = handle.reader.sample_where(
+        handle, FORMS[key], count, return_info, wait, _where(name, values)
+    )
+    return _delivered(handle, [*fields, *info.values()])
+
+
+def _remove(
+    turn: Tensor, token: Tensor, targets: Any, by_slot: bool, name: str, values: Tensors
+) -> Tensors:
+    count = _enter(token).remove(targets, by_slot, _where(name, values) if name else None)
+    return [turn.new_tensor(count), _new_turn()]
 
 
 def _ticket(results: Tensors) -> Any:
@@ -246,7 +259,7 @@ def _ticket(results: Tensors) -> Any:
     return ticket
 
 
-def _fake_sample(token: Tensor, key: str, count: int, return_info: bool, _: object) -> Tensors:
+def _fake_sample(token: Tensor, key: str, count: int, return_info: bool, *_: object) -> Tensors:
     on_host = FORMS[key].device is None
     return _fake_batch(token, key, count, return_info) if on_host else [token.new_empty(1)]
 
@@ -267,7 +280,7 @@ def _fakes(token: Tensor, form: Form, lead: Sequence[int], info: list[tuple[Any,
 def _fake_batch(token: Tensor, key: str, count: int, return_info: bool) -> Tensors:
     form = FORMS[key]
     lead = (count, *form.window_shape)
-    info = [(lead if own.each_step else (count,), own.dtype) for own in form.info]
+    info = [((count, *own.shape(form.window_shape)), own.dtype) for own in form.info]
     return _fakes(token, form, lead, info if return_info else [])
 
 
@@ -315,16 +328,16 @@ SAMPLE = _define_call(
     "sample", "str key, SymInt count, bool return_info, float? timeout", _sample, _fake_sample
 )
 _define_call(
-    "share_out",
-    "int[] ends, SymInt count",
-    _share_out,
-    lambda token, ends, count: [token.new_empty(len(ends)), token.new_empty(count)],
+    "sample_where",
+    "str key, SymInt count, bool return_info, float? timeout, str conditions, Tensor[] values",
+    _sample_where,
+    _fake_sample,
 )
 _define_call(
-    "sample_padded",
-    "str key, SymInt count, Tensor real, float? timeout",
-    _sample_padded,
-    lambda token, key, count, _, timeout: _fake_sample(token, key, count, True, timeout),
+    "remove",
+    "Tensor? targets, bool by_slot, str conditions, Tensor[] values",
+    _remove,
+    lambda token, *_: [token.new_empty(())],
 )
 _define_call(
     "update_priority",

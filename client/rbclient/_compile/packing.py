@@ -127,3 +127,18 @@ def for_write(handle: Handle, rows: Any, batched: bool) -> tuple[str, list[Any],
 
 def for_update(fields: Any) -> tuple[str, list[Any]]:
     return _pack(*_take_apart(fields), (False, ()))
+
+
+def for_where(where: Any) -> tuple[str, list[Any]]:
+    """The name of its keys and kinds of bound, and the values, which a graph does not fix."""
+    if not isinstance(where, dict):
+        constants.refuse('where must be a dict, such as {"task": 3, "version": (7, None)}.')
+    conditions, values = [], []
+    for key, value in where.items():
+        is_range = isinstance(value, tuple) and len(value) == 2
+        conditions.append((key, (value[0] is not None, value[1] is not None) if is_range else None))
+        values += [own for own in value if own is not None] if is_range else [value]
+    tensors = [None if isinstance(own, (list, tuple)) else as_tensor(own) for own in values]
+    if not all(isinstance(own, torch.Tensor) for own in tensors):
+        constants.refuse("Each value of where= must be a number, or a tuple (lowest, highest).")
+    return constants.name_conditions((*conditions,)), tensors

@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from rbclient._compile import constants
-from rbclient._compile.calls import batch_size_of, fill
+from rbclient._compile.calls import assembled, batch_size_of, fill, plan
 from rbclient._compile.packing import as_tensor
 from rbclient._resident.calls import Calls
-from rbclient._rows.trees import build
 from rbclient.options import Timeout
 
 
@@ -46,27 +45,28 @@ def write(
     return _CALLS.write(handle, rows, batched, streams, priority)
 
 
-def _plan(handle: Any, keys: Any, drawing: bool) -> tuple[Any, ...]:
-    _CALLS.ask(handle, "check_readable", drawing)
-    listed = keys is not None and isinstance(keys, list)
-    key, outline, output, window_shape, _, _ = constants.plan_sample(
-        handle.key, tuple(keys) if listed else keys, listed, False
-    )
-    return _CALLS.ask(handle, "places_of", key), outline, output == "tensordict", window_shape
+def _plan(handle: Any, keys: Any, drawn: bool) -> tuple[Any, Any]:
+    _CALLS.ask(handle, "check_readable", drawn)
+    key, _, described = plan(handle, keys, False, drawn)
+    return _CALLS.ask(handle, "places_of", key), described
 
 
-def sample(handle: Any, batch_size: Any, keys: Any, return_info: bool, timeout: Timeout) -> Any:
+def sample(
+    handle: Any, batch_size: Any, keys: Any, return_info: bool, timeout: Timeout, where: Any
+) -> Any:
+    if where is not None:
+        _CALLS.ask(handle, "refuse_call", "where=")
     count = batch_size_of(handle, batch_size)
-    places, outline, as_tensordict, window_shape = _plan(handle, keys, True)
+    places, described = _plan(handle, keys, True)
     fields, info = _CALLS.sample(handle, places, count, return_info)
-    batch = build(outline, fields, (count, *window_shape) if as_tensordict else None)
+    batch = assembled(fields, (count,), described)
     return (batch, info) if return_info else batch
 
 
 def get(handle: Any, row_ids: Any, keys: Any) -> tuple[Any, Any]:
-    places, outline, as_tensordict, _ = _plan(handle, keys, False)
+    places, described = _plan(handle, keys, False)
     fields, valid = _CALLS.get(handle, row_ids, places)
-    return build(outline, fields, valid.shape if as_tensordict else None), valid
+    return assembled(fields, valid.shape, described), valid
 
 
 def update(handle: Any, targets: Any, by_slot: bool, fields: Any) -> None:
@@ -84,6 +84,7 @@ CALLS = SimpleNamespace(
     sample=sample,
     fill=fill,
     get=get,
+    remove=lambda handle, *_: _CALLS.ask(handle, "refuse_call", "remove()"),
     get_priority=lambda *given: _CALLS.get_priority(*given),
     update_priority=lambda *given: _CALLS.update_priority(*given),
     update=update,

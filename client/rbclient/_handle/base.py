@@ -14,6 +14,7 @@ from rbserver.errors import ArgumentError
 from rbserver.table.interface import Table
 from rbserver.table.plans import Arrays, Places, info_of
 from rbserver.table.schema import BatchShapes, Path, Schema
+from rbserver.table.windows import WindowPlan
 
 
 class HandleBase:
@@ -32,6 +33,8 @@ class HandleBase:
         self.sharded = not hasattr(table, "identity")  # Only a whole table has one.
         self.lifts: list[object] = []  # One for each `unthrottled` block that is open.
         self.form: Form | None = None
+        self.batch_form: Form | None = None  # The form's `batch`.
+        self.batch_key = ""
 
         # The plain attributes that traced code reads.
         self.key = ""  # The form's, once the schema is known.
@@ -41,6 +44,7 @@ class HandleBase:
         self.batch_size = options.batch_size
         self.numpy = options.output == "numpy"
         self.transform = options.transform
+        self.masks = options.around.masks
         self.pipelined = options.pipeline
         self.axes = (options.axes(False), options.axes(True))
         #: The batch axes of each kind of write, if it returns tensors.
@@ -68,15 +72,18 @@ class HandleBase:
             self._set_form(schema)
         return self.form
 
+    def window_plan(self, schema: Schema) -> WindowPlan:
+        return self.options.around.plan_for(schema).for_revision(self.table.header.revision)
+
     def _set_form(self, schema: Schema) -> Form:
-        options = self.options
-        self.form = Form(
-            schema,
-            options.output,
-            options.around.added_axes,
-            info_of(self.picker, options.around.plan_type),
-            self.device,
-        )
+        try:
+            plan = self.window_plan(schema)
+        except ArgumentError:  # A sample will say so.
+            plan = WindowPlan()
+        output, info = self.options.output, info_of(self.picker, plan)
+        batch = self.batch_form = Form(plan.output(schema), output, plan.shape, info, self.device)
+        self.form = Form(schema, output, device=self.device, batch=batch)
+        self.batch_key = batch.key
         self.key, self.varying = self.form.key, tuple(schema.varying)
         self.batch_shapes = schema.batch_shapes
         return self.form
@@ -111,5 +118,7 @@ class HandleBase:
         return count
 
     def on_host(self, results: Arrays, places: Places | None = None) -> Arrays:
-        assert self.form
-        return results if self.as_torch or self.numpy else self.form.to_tensors(results, places)
+        assert self.batch_form
+        if self.as_torch or self.numpy:
+            return results
+        return self.batch_form.to_tensors(results, places or tuple(range(len(results))))

@@ -17,6 +17,7 @@ from rbserver import values
 from rbserver.errors import ArgumentError, Closed, NoSuchRow
 from rbserver.table import kernel_errors, meters, system
 from rbserver.table.interface import Counter, Table
+from rbserver.table.keeping import not_when_keeping
 from rbserver.table.plans import Arrays
 
 
@@ -109,6 +110,23 @@ class Handle(HandleBase):
             guard()
         return self._own(priorities.of_masses(self.table.masses(ids, by_slot), kept))
 
+    def remove(self, targets: Any, by_slot: bool, where: Any) -> int:
+        if guard := self.guard or devices.capture_guard():
+            guard()
+        self.reader.pause()
+        if where is None:
+            ids = updating.checked_targets(targets, by_slot).reshape(-1)
+            count = self.table.remove(ids, by_slot, None) if self.find_form() else 0
+        elif form := self.find_form():
+            if not (conditions := form.filters.checked(where)):
+                raise ArgumentError("where= names no field. To remove every row, call clear().")
+            count = self.table.remove(None, False, conditions)
+        else:
+            count = 0
+        if count:
+            self.reader.put_back()
+        return count
+
     @system.memory_explained()
     def read(self, index: object) -> Any:
         if self.table.header.on_full:
@@ -123,6 +141,8 @@ class Handle(HandleBase):
         seen = -1 if newer_than is None else values.whole("newer_than", newer_than, -1)
         if self.table.header.on_full:
             raise kernel_errors.not_for_queues("latest()")
+        if keep := self.table.header.keep:
+            raise not_when_keeping(keep, "latest()")
         results = None
         if self.form or self.find_form():
             form = self.reading_form()

@@ -7,7 +7,7 @@ import numpy as np
 from rbclient._rows import arrays
 from rbserver.errors import ArgumentError, NoSuchRow
 from rbserver.table import kernel_errors
-from rbserver.table.interface import Indexable
+from rbserver.table.interface import Indexable, WholeTable
 
 
 def slots_of(table: Indexable, index: object) -> Any:
@@ -25,10 +25,9 @@ def slots_of(table: Indexable, index: object) -> Any:
         numbers = extents.cumsum().searchsorted(places, "right")
         own = places - (extents.cumsum() - extents)[numbers]
         kept = np.ones(len(own), bool)
-        for number, shard in enumerate(shards if table.header.frames else ()):
-            if shard:  # Leave out the rows that have lost their frames.
-                age = (shard.counter("cursor") - 1 - own) % shard.header.capacity
-                kept &= (numbers != number) | (age < shard.counter("length"))
+        for number, shard in enumerate(shards):
+            if shard and shard.counter("length") < extents[number]:  # Some rows have gone early.
+                kept &= (numbers != number) | _holds(shard, own)
         return (own * len(shards) + numbers)[kept]
     slots = ids_of("The index", index)
     for number, shard in enumerate(shards):
@@ -43,6 +42,15 @@ def slots_of(table: Indexable, index: object) -> Any:
         )
     slots[slots < 0] += extents[0]
     return slots
+
+
+def _holds(table: WholeTable, slots: Any) -> Any:
+    removed = np.frombuffer(table.removed_slots(), np.int64)
+    kept = ~np.isin(slots, removed)
+    if table.header.frames:  # The oldest rows may have lost theirs.
+        age = (table.counter("cursor") - 1 - slots) % table.header.capacity
+        kept &= age < table.counter("length") + len(removed)
+    return kept
 
 
 def ids_of(name: str, given: object) -> Any:

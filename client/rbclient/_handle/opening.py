@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rbclient._handle.handle import Handle
-from rbclient.options import CONNECT_S, DEFAULT, WAIT_S, Options
+from rbclient.options import CONNECT_S, DEFAULT, WAIT_S, Options, branch_seed
 from rbserver import values
 from rbserver.errors import ArgumentError
 from rbserver.table.header import Header
@@ -35,18 +35,24 @@ def open_own(
     values.choice("if_exists", if_exists, ("resume", "error", "replace"))
     if path is None:
         store = MemoryStore(Header.of(settings))
-        return Handle(MappedTable(store, served=False), options, served=False)
+        return _own_handle(MappedTable(store, served=False), options)
     # A table that is resumed keeps its priorities, and the handle checks its sampler against them.
     owner = Owner(as_path("path", path), settings, if_exists, recover=recover, any_priorities=True)
     table = None
     try:
         table = MappedTable(owner.open(), served=False, owner=owner)
-        return Handle(table, options, served=False)
+        return _own_handle(table, options)
     except BaseException:
         if table:
             table.detach()
         owner.abandon()
         raise
+
+
+def _own_handle(table: MappedTable, options: Options) -> Handle:
+    handle = Handle(table, options, served=False)
+    table.seed_writes(branch_seed(handle.reader.seed, "keep"))
+    return handle
 
 
 def open_served(

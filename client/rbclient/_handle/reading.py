@@ -15,8 +15,10 @@ from rbclient._handle.prefetch import Prefetcher
 from rbclient._rows import arrays, devices, targets
 from rbclient._rows.forms import Form
 from rbclient.options import DEFAULT, Timeout, branch_seed
-from rbserver.errors import ArgumentError, Closed, Finished, Unreachable, WaitTimeout
-from rbserver.table import _native, system
+from rbserver import values
+from rbserver.errors import ArgumentError, Closed, Empty, Finished, Unreachable, WaitTimeout
+from rbserver.table import _native, kernel_errors, system
+from rbserver.table.filters import Where
 from rbserver.table.mapped import MappedTable
 from rbserver.table.plans import Arrays, ReadPlan, Sampled
 from rbserver.table.schema import Schema
@@ -46,6 +48,7 @@ class BatchReader:
         self._plain = not (options.prefetch or self._copier or mirror)
         self._ahead: Prefetcher[_Drawn] | None = None
         self._before_taken: tuple[int, ...] = ()  # The state before the last batch that it gave.
+        self._taken = 0  # Batches that it has given.
         self._ahead_of = "", 0  # Its form and batch size.
         self._switching = threading.Lock()
         self._loops_ahead: list[Prefetcher[_Drawn]] = []
@@ -81,6 +84,10 @@ class BatchReader:
         if ahead and (left := ahead.stop()):
             self.cursor.state = left[0].state_before
 
+    def put_back(self) -> None:
+        with self._switching:
+            self._give_back()
+
     def pause(self) -> None:
         for prefetcher in filter(None, (self._ahead, *self._loops_ahead)):
             prefetcher.pause()
@@ -98,15 +105,18 @@ class BatchReader:
     def undoing(self, handle: HandleBase) -> Callable[[], None]:
         """What takes back the next sample, once that has been made."""
         before = self.cursor.state if self.cursor else self._first_state or (0,) * 5
+        taken = self._taken
 
         def undo() -> None:
             self._give_back()
-            self.cursor.state = self._before_taken if handle.options.prefetch else before
+            self.cursor.state = (
+                self._before_taken if handle.options.prefetch and taken != self._taken else before
+            )
 
         return undo
 
     def _new_reader(self, handle: HandleBase, schema: Schema, one_pass: bool = False) -> Any:
-        window, seed = handle.options.around.plan_for(schema), self.seed
+        window, seed = handle.window_plan(schema), self.seed
         return handle.table.reader(
             ReadPlan(schema, handle.picker, window, seed, one_pass, handle.as_torch, handle.lifts)
         )
@@ -149,7 +159,7 @@ class BatchReader:
             handle.checked_batch_size(count)
             timeout = self.start(handle, timeout)
         assert handle.form
-        form = handle.form if keys is None else handle.form.select(keys)
+        form = handle.form.batch if keys is None else handle.form.batch.select(keys)
         form.check_readable()
         return form, timeout
 
@@ -201,6 +211,36 @@ class BatchReader:
             targets.fill(leaves, sampled.fields)
         return sampled
 
+    def sample_where(
+        self,
+        handle: HandleBase,
+        form: Form,
+        count: Any,
+        return_info: bool,
+        timeout: Timeout,
+        given: Any,
+    ) -> _native.Sampled:
+        """Nothing is drawn ahead for it."""
+        assert handle.form
+        if not (where := handle.form.filters.checked(given)):
+            return self.sample(handle, form, count, return_info, timeout)
+        if handle.table.header.on_full:
+            raise kernel_errors.not_for_queues("where=")
+        if type(count) is not int or not (
+            0 < count < form.smallest_shared and self.cursor and handle.loaded
+        ):
+            count, timeout = self._prepare(handle, form, count, timeout)
+            self.cursor.threads = _threads()
+        if handle.guard:
+            handle.guard()
+        if self._ahead:
+            self.put_back()
+        try:
+            wait = handle.read_wait(timeout)
+            return self._draw(handle, self.cursor, form, count, return_info, wait, None, where)
+        except Empty as error:
+            raise Empty(f"With where={values.show(given)}: {error}") from None
+
     def _draw(
         self,
         handle: HandleBase,
@@ -210,6 +250,7 @@ class BatchReader:
         want_info: bool,
         wait: float,
         out: Arrays | None = None,
+        where: Where | None = None,
     ) -> _native.Sampled:
         """At the end of a pass of its own, the arrays may be short, or the lists empty."""
         copier, finisher, into = self._copier, self._finisher, out
@@ -220,9 +261,13 @@ class BatchReader:
         want_all = want_info or finisher is not None
         if mirror := self.mirror:
             on_host = finisher.places if finisher else ()
-            fields, info, rows = mirror.sample(reader, places, count, want_all, on_host, wait)
+            fields, info, rows = mirror.sample(
+                reader, places, count, want_all, on_host, wait, where
+            )
         else:
-            fields, info, rows = handle.table.sample(reader, places, count, want_all, into, wait)
+            fields, info, rows = handle.table.sample(
+                reader, places, count, want_all, into, wait, where
+            )
         if rows < count:
             fields, info = [own[:rows] for own in fields], {k: v[:rows] for k, v in info.items()}
         if not (handle.as_torch or handle.numpy or mirror):
@@ -278,7 +323,7 @@ class BatchReader:
             return _Drawn(self._draw(handle, reader, form, count, True, wait), state)
 
         drawn = ahead.take(draw)
-        self._before_taken = drawn.state_before
+        self._before_taken, self._taken = drawn.state_before, self._taken + 1
         if drawn.failure:
             raise drawn.failure
         if drawn.copied and self._copier:

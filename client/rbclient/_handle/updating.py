@@ -68,6 +68,11 @@ def check_lead(named: tuple[int, ...], given: tuple[int, ...]) -> None:
         )
 
 
+def _is_padding(handle: HandleBase, targets: Any, by_slot: bool) -> bool:
+    """As a Mix gives a member that has never been written."""
+    return not by_slot and targets.size and (targets == -1).all() and not handle.find_form()
+
+
 class _Shape(NamedTuple):
     """Of an update that has passed its checks."""
 
@@ -93,7 +98,9 @@ class Updater:
         priorities.required(table.header)
         targets = checked_targets(targets, by_slot)
         priority = priorities.fit(priority, targets.shape, mask, reduce).reshape(-1)
-        if targets.size and not (
+        if _is_padding(handle, targets, by_slot) or not targets.size:
+            return
+        if not (
             handle.find_form() and table.update_priority(targets.reshape(-1), by_slot, priority)
         ):
             raise NoSuchRow("The table is empty, so there is no priority to update.")
@@ -121,6 +128,8 @@ class Updater:
             raise ArgumentError(
                 f"The rows have {targets.ndim} axes, and 2 is the most. Flatten them."
             )
+        if _is_padding(handle, targets, by_slot):
+            return
         schema, rows = described(handle, fields, targets.ndim)
         check_lead(targets.shape, rows.lead)
         part = schema.only(rows.schema.entries)

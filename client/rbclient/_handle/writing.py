@@ -159,7 +159,9 @@ class RowWriter:
             ]
             self._usual = _Usual(form.schema)
             self._flatten = [self._usual.flatten[sum(own)] for own in handle.axes]
-            if handle.as_torch and not (form.schema.varying or self._may_run_short):
+            if handle.as_torch and not (
+                form.schema.varying or form.schema.scales or self._may_run_short
+            ):
                 self.direct = (form.schema.row_outline,)
         return leaves
 

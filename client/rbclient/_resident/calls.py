@@ -94,8 +94,12 @@ class Calls:
         ring, values = handle.ring, []
         losses: list[Tensor] = []
         for leaf, place in zip(leaves, places, strict=True):
-            dtype = ring.dtypes[place]
-            values.append(_cast(self.field(handle, place, leaf), dtype, losses))
+            value, scale = self.field(handle, place, leaf), ring.scales[place]
+            if scale is not None and value.is_floating_point():
+                value = (
+                    (value if value.dtype == torch.float64 else value.float()) * (1 / scale)
+                ).round()
+            values.append(_cast(value, ring.dtypes[place], losses))
         return values, ring.require("lossy", ~torch.stack(losses).any()) if losses else None
 
     def numbers(self, handle: Any, name: str, given: Any, dtype: torch.dtype) -> Tensor:
@@ -157,7 +161,7 @@ class Calls:
                 envs = (operator.index(lead[0]) if has_envs else 1) if handle.linked else 0
         first = rows[0] if listed else rows
         origin = is_tensordict(first), batch_shapes(first, axes)
-        key, places = self.ask(handle, "plan_write", described, batched, envs, origin)
+        key, places, items = self.ask(handle, "plan_write", described, batched, envs, origin)
         ring: Ring = handle.ring
         is_usual = envs is None or (
             envs == ring.envs and not ring.envs_guessed if envs else ring.unlinked
@@ -165,9 +169,16 @@ class Calls:
         if ring.finished or not is_usual:  # As for the key in `_convert`.
             self.ask(handle, "refuse", "The table has changed. Call again.")
         values, sound = self._convert(handle, leaves, key, places)
-        columns: list[list[Tensor]] = [[] for _ in ring.dtypes]
-        for place, value in zip(places, values, strict=True):
-            columns[place].append(value)
+        columns: list[Any] = [[None] * (len(rows) if listed else 1) for _ in ring.dtypes]
+        for place, item, value in zip(places, items, values, strict=True):
+            columns[place][item] = value
+        for place, column in enumerate(columns):
+            shape = (*lead[listed:], *ring.columns[place].shape[1:])
+            for item in range(len(column)):
+                if column[item] is None:
+                    column[item] = torch.full(
+                        shape, ring.defaults[place], dtype=ring.dtypes[place], device=ring.device
+                    )
         values = [torch.stack(column) if listed else column[0] for column in columns]
         return ring.write(values, lead, envs or 0, priority, sound)
 

@@ -15,6 +15,7 @@ from rbserver.errors import ArgumentError, Empty, NoSuchRow, SchemaError
 from rbserver.table import _native, kernel_errors
 from rbserver.table.schema import Path, Schema, label, paths_of
 
+MIRROR = "Mirror a served table, with connect(address, resident=True)"
 _PLANS_KEPT = 64
 _EXACT = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 _EXACT_FLOATS = (torch.float32, torch.float64)
@@ -53,7 +54,8 @@ def _tree(described: Any) -> Any:
 
 def _places(schema: Schema, paths: list[Path], kinds: Any) -> tuple[int, ...]:
     for path, (kind, _) in zip(paths, kinds, strict=True):
-        held = getattr(torch, schema.by_path[path].dtype)
+        field = schema.by_path[path]
+        held = torch.float32 if field.scale and kind in _FLOATS else getattr(torch, field.dtype)
         if isinstance(kind, torch.dtype) and not _is_checkable(kind, held):
             raise SchemaError(
                 f"Nothing was written: the table holds {label(path)} as {held}, and a resident "
@@ -66,13 +68,16 @@ class Checks:
     """Each method takes the handle, and then only constants."""
 
     def __init__(self) -> None:
-        self._plans: dict[Any, tuple[str, tuple[int, ...]]] = {}
+        self._plans: dict[Any, tuple[Any, ...]] = {}
 
     def check_open(self, handle: Any) -> None:
         handle.table.ring()
 
     def refuse(self, handle: Any, message: str) -> NoReturn:
         raise ArgumentError(message)
+
+    def refuse_call(self, handle: Any, what: str) -> NoReturn:
+        raise not_resident(what, MIRROR)
 
     def refuse_info(self, handle: Any) -> None:
         updating.checked_targets(None, False)
@@ -108,15 +113,15 @@ class Checks:
         if has_priority:
             priorities.required(handle.table.header)
 
-    def _remembered(self, asked: Any, plan: tuple[str, tuple[int, ...]]) -> Any:
+    def _remembered(self, asked: Any, plan: tuple[Any, ...]) -> Any:
         if len(self._plans) >= _PLANS_KEPT:
             self._plans.clear()
         return self._plans.setdefault(asked, plan)
 
     def plan_write(
         self, handle: Any, described: Any, batched: bool, envs: int | None, origin: Any
-    ) -> tuple[str, tuple[int, ...]]:
-        """The form's key, and each leaf's place. It may fix the schema and the number of envs."""
+    ) -> tuple[Any, ...]:
+        """The form's key, and each leaf's place and item of a list. It may fix the schema."""
         table = handle.table
         if envs == 0 and handle.options.window:
             raise ArgumentError(
@@ -132,11 +137,14 @@ class Checks:
             rows.conform(schema)
             listed = batched and isinstance(tree, list)
             places = _places(schema, [p[listed:] for p in paths_of(described[0])], described[1])
-            plan = self._remembered((described, batched), (handle.fix_form(schema).key, places))
+            items = tuple(path[0] if listed else 0 for path in paths_of(described[0]))
+            plan = self._remembered(
+                (described, batched), (handle.fix_form(schema).key, places, items)
+            )
         table.note_envs(envs)
         return plan
 
-    def plan_update(self, handle: Any, described: Any, axes: int) -> tuple[str, tuple[int, ...]]:
+    def plan_update(self, handle: Any, described: Any, axes: int) -> tuple[Any, ...]:
         self.check_open(handle)
         if plan := self._plans.get((described, "update", axes)):
             return plan

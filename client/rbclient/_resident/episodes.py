@@ -77,13 +77,13 @@ class SliceIndex:
     """The anchors of valid slices, which each change of the table keeps right.
 
     Drawing blindly and trying again would take a loop that depends on values. An anchor that
-    `slides` may stand anywhere in its slice, and has its row's mass; any other is the first row.
+    `slides` may stand anywhere in its slice; any other is the first row.
     """
 
-    def __init__(self, ring: Ring, plan: SlicePlan, slides: bool) -> None:
-        self.key = plan, slides
+    def __init__(self, ring: Ring, plan: SlicePlan, by_mass: bool, slides: bool) -> None:
+        self.key = plan, by_mass, slides
         self.walker, self.length, self.pad = Walker(plan.episodes), plan.length, plan.pad
-        self.slides = slides
+        self.by_mass, self.slides = by_mass, slides
         self.tree = Tree(ring.slots, ring.device, with_least=False)
         #: The ring's cursor plus its edits, unless a graph that knows nothing of this has run.
         self.seen = memory.filled(0, torch.int64, ring.device)
@@ -120,7 +120,9 @@ class SliceIndex:
             if self.pad is not None:
                 valid = valid | self.walker.is_whole(ring, first, first + (steps - 1) * ring.envs)
             valid = valid & (ids < ring.cursor) & (part < ring.capacity)
-            self.tree.put(part, ring.masses.sums[0][part] * valid if self.slides else valid.float())
+            self.tree.put(
+                part, ring.masses.sums[0][part] * valid if self.by_mass else valid.float()
+            )
 
     def _span(self, ring: Ring, first: Tensor | int, count: int) -> Tensor:
         most = torch.sym_min(count, ring.capacity)  # type: ignore[no-untyped-call]
@@ -149,7 +151,7 @@ class SliceIndex:
         self.seen.add_(added)
 
     def after_priorities(self, ring: Ring, slots: Tensor) -> None:
-        if self.slides:
+        if self.by_mass:
             self.refresh(ring, slots)
         self.seen.add_(1)
 
@@ -160,3 +162,13 @@ class SliceIndex:
             is_few = not surely(near.shape[0] >= ring.capacity)
             self.refresh(ring, near if is_few else self._span(ring, 0, ring.capacity))
         self.seen.add_(1)
+
+
+def index_for(ring: Ring, plan: SlicePlan, by_mass: bool, slides: bool) -> SliceIndex:
+    """Handles share it, whatever they read around the steps that it is about."""
+    key = SlicePlan(plan.length, plan.pad, plan.episodes), by_mass, slides
+    known = {index.key: index for index in ring.indexes}
+    if key not in known:
+        known[key] = SliceIndex(ring, *key)
+        ring.indexes = list(known.values())
+    return known[key]  # type: ignore[no-any-return]

@@ -17,7 +17,7 @@ from rbclient._resident import samplers, windows
 from rbclient._resident.calls import Calls
 from rbclient._resident.checks import Checks
 from rbclient._resident.table import ResidentTable
-from rbclient._rows import arrays, casts, targets
+from rbclient._rows import arrays, casts, scaling, targets
 from rbclient._rows.forms import Form
 from rbclient.options import DEFAULT, Options, Timeout
 from rbclient.samplers.prioritized import BETA_WATCHERS
@@ -69,7 +69,7 @@ class _EagerCalls(Calls):
         schema = handle.form.schema
         dtype = schema.fields[place].dtype
         try:
-            bits = casts.cast(leaf, dtype)
+            bits = scaling.stored(leaf, schema.fields[place])
         except casts.Lossy as lossy:
             raise SchemaError(
                 f"The table holds {label(schema.paths[place])} as {dtype}, which cannot keep "
@@ -141,7 +141,7 @@ class ResidentReader:
     def check(self, handle: Any) -> None:
         if self.reads is None:
             with handle.exclusively():
-                plan = handle.options.around.plan_for(handle.form.schema)
+                plan = handle.window_plan(handle.form.schema)
                 self.reads = windows.KINDS[plan.kernel_name](handle.ring, plan, self.draws.by_mass)
 
     def pause(self) -> None:
@@ -176,7 +176,13 @@ class ResidentReader:
     ) -> tuple[Form, Timeout]:
         handle.checked_batch_size(count)
         handle.checks.check_readable(handle, True)
-        return handle.reading_form(keys), timeout
+        handle.reading_form()
+        form = handle.batch_form if keys is None else handle.batch_form.select(keys)
+        form.check_readable()
+        return form, timeout
+
+    def sample_where(self, handle: Any, *_: Any) -> None:
+        handle.checks.refuse_call(handle, "where=")
 
     def sample(
         self,
@@ -271,6 +277,9 @@ class ResidentHandle(Handle):
             self.checks.check_readable(self, False)
             form = self.reading_form(keys)
             return form, *_CALLS.get(self, row_ids, self.checks.places_of(self, form.key))
+
+    def remove(self, targets: Any, by_slot: bool, where: Any) -> int:
+        self.checks.refuse_call(self, "remove()")
 
     def get_priority(self, targets: Any, by_slot: bool) -> Any:
         with self.exclusively():

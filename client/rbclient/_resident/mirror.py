@@ -6,7 +6,7 @@ and nothing that writers do can make it give a wrong row.
 """
 
 import threading
-from collections.abc import Container
+from collections.abc import Callable, Container
 from typing import Any
 
 import numpy as np
@@ -15,8 +15,9 @@ from torch import Tensor
 
 from rbclient._resident import memory
 from rbclient._rows import arrays
-from rbserver.table import _native, plans, system
+from rbserver.table import _native, system
 from rbserver.table.fields import field_bytes
+from rbserver.table.filters import Where
 from rbserver.table.mapped import MappedTable
 from rbserver.table.plans import Places, Sampled
 from rbserver.table.schema import Schema
@@ -30,6 +31,7 @@ class Mirror:
         self._lock = threading.Lock()
         self._columns: list[Tensor] = []  # Row 0 is padding, and row 1 + n is slot n.
         self._next_id = 0
+        self._staging: Any = None
         self._last_use: Any = None  # A CUDA event, since a prefetching thread has its own stream.
         if schema := table.schema():
             self._allocate(schema)
@@ -37,6 +39,8 @@ class Mirror:
 
     def after_fork(self) -> None:
         self._lock = threading.Lock()
+        if self._columns:  # Another thread may have been filling it.
+            self._inherited, self._staging = self._staging, _native.Staging(self._stamps)
 
     def _allocate(self, schema: Schema) -> None:
         self._schema, slots = schema, self._table.header.capacity
@@ -56,6 +60,14 @@ class Mirror:
         self._stamps = np.zeros(slots, np.int64)  # Of the rows that it has.
         self._staging = _native.Staging(self._stamps)
         self._columns = columns
+        self._note_use()
+
+    def _note_use(self) -> None:
+        if self.device.startswith("cuda"):
+            stream = torch.cuda.current_stream(self.device)
+            for column in self._columns:
+                column.record_stream(stream)
+            self._last_use = stream.record_event()
 
     def _staged(self) -> tuple[Any, Any, list[Tensor]]:
         """The slots and stamps of the staged rows, and their fields, now on the device."""
@@ -93,7 +105,11 @@ class Mirror:
     def _catch_up(self) -> None:
         """New rows come in order and in bulk, which costs less than as they are drawn."""
         end, most = self._table.counter("cursor"), _CHUNK_BYTES // (self._schema.row_bytes + 16) + 1
-        for first in range(max(self._next_id, self._table.oldest()), end, most):
+        if self._table.header.keep:  # Its later ids are far apart.
+            end = min(end, self._table.oldest() + self._table.header.capacity)
+        for first in range(
+            max(self._next_id, self._table.oldest(), end - len(self._stamps)), end, most
+        ):
             self._table.stage(self._staging, first, min(first + most, end))
             self._keep(*self._staged())
         self._next_id = end
@@ -106,46 +122,61 @@ class Mirror:
         want_info: bool,
         on_host: Container[int],
         wait: float,
+        where: Where | None,
     ) -> _native.Sampled:
         """As the table's, in tensors. Text, and fields that a window computes, are on the CPU."""
-        with plans.turn(self._lock, wait) as left:
+        with self._lock:
             if not self._columns:
                 self._allocate(reader.plan.schema)
-            wanted = places or range(len(self._columns))
-            window = reader.plan.window
-            # Fields that come from the same row share the references of the first of them.
-            firsts: dict[int, int] = {}
-            through = {
-                place: firsts.setdefault(source, place)
-                for place in wanted
-                if place not in on_host
-                and place not in self._texts
-                and (source := window.source_of(place)) is not None
-            }
-            asked = (*firsts.values(), *(place for place in wanted if place not in through))
-            if self._last_use:
-                self._last_use.wait(torch.cuda.current_stream(self.device))
-            try:
-                self._catch_up()
-                self._staging.references = list(firsts.values())
-                reader.staging = self._staging
-                found, info, rows = self._table.sample(reader, asked, count, want_info, None, left)
-                if not rows:
-                    return Sampled([], {}, 0)
-                read = {place: own[:rows] for place, own in zip(asked, found, strict=True)}
-                fields = self._gathered(read, through)
-            finally:
-                if self.device.startswith("cuda"):
-                    self._last_use = torch.cuda.current_stream(self.device).record_event()
-        for place in set(wanted) - set(through):
-            fields[place] = _tensor(read[place], self._schema.fields[place].dtype)
-        return Sampled([fields[p] for p in wanted], {k: _tensor(v) for k, v in info.items()}, rows)
+        window, output = reader.plan.window, reader.plan.output
+        wanted, origins = (
+            places or range(len(output.fields)),
+            (*range(len(self._columns)), *window.aliases),
+        )
+        # Fields that come from the same rows share the references of the first of them.
+        firsts: dict[int, int] = {}
+        through = {
+            place: (origins[place], firsts.setdefault(source, place))
+            for place in wanted
+            if place not in on_host
+            and origins[place] not in self._texts
+            and (source := window.source_of(place)) is not None
+        }
+        asked = (*firsts.values(), *(place for place in wanted if place not in through))
 
-    def _gathered(self, read: dict[int, Any], through: dict[int, int]) -> dict[int, Tensor]:
+        def locked(attempt: Callable[[Places], _native.Sampled | int]) -> _native.Sampled | int:
+            """A wait for rows is between attempts, and so holds up no other view."""
+            with self._lock:
+                if self._last_use:
+                    self._last_use.wait(torch.cuda.current_stream(self.device))
+                try:
+                    self._catch_up()
+                    self._staging.references = list(firsts.values())
+                    reader.staging = self._staging
+                    if isinstance(found := attempt(asked), int):
+                        return found
+                    if not found.rows:
+                        return Sampled([], {}, 0)
+                    read = {
+                        p: own[: found.rows] for p, own in zip(asked, found.fields, strict=True)
+                    }
+                    fields = self._gathered(read, through)
+                finally:
+                    self._note_use()
+            for place in set(wanted) - set(through):
+                fields[place] = _tensor(read[place], output.fields[place].dtype)
+            info = {name: _tensor(own) for name, own in found.info.items()}
+            return Sampled([fields[place] for place in wanted], info, found.rows)
+
+        return self._table.sample_through(locked, reader, count, want_info, wait, where)
+
+    def _gathered(
+        self, read: dict[int, Any], through: dict[int, tuple[int, int]]
+    ) -> dict[int, Tensor]:
         """Staged rows replace the mirror's only afterwards: the batch may have both of one slot."""
         slots, stamps, staged = self._staged()
         sources = {}
-        for first in set(through.values()):
+        for first in {first for _, first in through.values()}:
             references = np.asarray(read[first]).reshape(-1)
             fresh = np.flatnonzero(references < 0) if len(slots) else ()
             patch = None
@@ -154,11 +185,11 @@ class Mirror:
                 references[fresh] = 0
             sources[first] = self._sent(torch.from_numpy(references)), patch
         fields = {}
-        for place, first in through.items():
-            (known, patch), field = sources[first], self._schema.fields[place]
-            own = self._columns[place].index_select(0, known)
+        for place, (origin, first) in through.items():
+            (known, patch), field = sources[first], self._schema.fields[origin]
+            own = self._columns[origin].index_select(0, known)
             if patch is not None:
-                own.index_copy_(0, patch[0], staged[place].index_select(0, patch[1]))
+                own.index_copy_(0, patch[0], staged[origin].index_select(0, patch[1]))
             fields[place] = own.view((*read[first].shape, *field.shape)).view(
                 memory.dtype_of(field)
             )

@@ -4,19 +4,19 @@ from typing import Any
 
 from rbclient._handle.handle import Handle
 from rbclient._resident import samplers, windows
-from rbclient._resident.checks import not_resident
+from rbclient._resident.checks import MIRROR, not_resident
 from rbclient._resident.handle import ResidentHandle
 from rbclient._resident.mirror import Mirror
 from rbclient._resident.table import ResidentTable
 from rbclient._rows import devices
 from rbclient.options import Options
+from rbclient.windows import Slice
 from rbserver.errors import ArgumentError
 from rbserver.table.header import Header
 from rbserver.table.mapped import MappedTable
 from rbserver.table.settings import Settings
 
 _MAX_CAPACITY = 2**31 - 64  # Slots are sorted as int32.
-_MIRROR = "Mirror a served table, with connect(address, resident=True)"
 
 
 def _device_of(options: Options) -> str:
@@ -25,11 +25,11 @@ def _device_of(options: Options) -> str:
 
 def _check(options: Options) -> None:
     if options.picker().kernel_name not in samplers.KINDS:
-        raise not_resident(
-            f"sampler of your own, such as {type(options.sampler).__name__}", _MIRROR
-        )
+        raise not_resident(f"sampler {type(options.sampler).__name__}", MIRROR)
     if options.around.plan_type.kernel_name not in windows.KINDS:
-        raise not_resident(type(options.window).__name__, _MIRROR)
+        raise not_resident(type(options.window).__name__, MIRROR)
+    if isinstance(options.window, Slice) and options.window.weight == "episode":
+        raise not_resident('weight="episode"', MIRROR)
     if options.prefetch:
         raise not_resident("prefetch", "Leave it out: its samples never wait for the device")
 
@@ -40,6 +40,8 @@ def open_table(settings: Settings, path: object, options: Options) -> Handle:
         raise not_resident("path", "Save it with dumps(), or mirror a served table")
     if settings.on_full:
         raise not_resident('kind="queue"')
+    if settings.keep:
+        raise not_resident("keep", MIRROR)
     if settings.frames:
         raise not_resident("frames")
     if settings.capacity > _MAX_CAPACITY:

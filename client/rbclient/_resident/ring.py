@@ -49,6 +49,11 @@ class Ring:
             [*specs, ((self.slots,), torch.uint8)], self.device, "The table"
         )
         self.dtypes = tuple(map(memory.dtype_of, schema.fields))
+        self.scales = tuple(field.scale for field in schema.fields)
+        self.defaults: tuple[Any, ...] = tuple(
+            round(own.default / own.scale) if own.scale and own.default else own.default
+            for own in schema.fields
+        )
         for column, dtype in zip(self.columns, self.dtypes, strict=True):
             if (dtype.is_floating_point and "float4" not in str(dtype)) or dtype.is_complex:
                 column[self.poison] = (

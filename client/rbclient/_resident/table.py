@@ -204,6 +204,9 @@ class ResidentTable:
         info = {"index": np.array(newest % self.header.capacity), "row_id": np.array(newest)}
         return Sampled(self.read(info["index"], True), info, 1)
 
+    def removed_slots(self) -> bytes:
+        return b""
+
     def flush(self, timeout: float) -> None:
         self.check()
 

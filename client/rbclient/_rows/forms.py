@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from rbclient._rows import arrays
+from rbclient._rows import arrays, scaling
 from rbserver.errors import ArgumentError
 from rbserver.table import _native, system, text
 from rbserver.table.dtypes import in_numpy
+from rbserver.table.filters import Filters
 from rbserver.table.info import Info
 from rbserver.table.plans import Arrays, Places
 from rbserver.table.schema import Outline, Path, Schema, label
@@ -28,7 +29,8 @@ FORMS: dict[str, "Form"] = {}
 class Form:
     """Everything about a sample but its batch size and values. Equal forms have equal keys.
 
-    One that has only some of the fields of the form `whole` knows their `places` in it.
+    One that has only some of the fields of the form `whole` knows their `places` in it. A table's
+    form is of single rows, and has that of a handle's samples as its `batch`.
     """
 
     def __init__(
@@ -39,6 +41,7 @@ class Form:
         info: tuple[Info, ...] = (),
         device: str | None = None,
         whole: "Form | None" = None,
+        batch: "Form | None" = None,
     ) -> None:
         self.schema = schema
         self.output = output or ("tensordict" if schema.tensordict else "torch")
@@ -55,14 +58,18 @@ class Form:
         self.texts = schema.places_of((*path, "bytes") for path in texts)
         self.on_host = {place + part for place in self.texts for part in (0, 1)}
         self._decoded_outline = schema.outline_with_parts(schema.varying.keys() - texts)
+        self.scales = schema.scales
+        self._is_plain = not (texts or self.scales)
+        self.filters = Filters(schema)
         self.keys = list(schema.entries) if whole else None  # That select it.
         self.readable = False  # Until it is checked.
         self._builders: tuple[Callable[..., Any], Callable[..., Any] | None] | None = None
         self._selections: dict[tuple[Any, ...], Form] = {}
         shape = schema.row_outline, schema.entries, self.output, window_shape, info, device
-        identity = repr((shape, whole and whole.key))
+        identity = repr((shape, schema.steps, whole and whole.key, batch and batch.key))
         self.key: str = hashlib.blake2b(identity.encode(), digest_size=10).hexdigest()
         self.whole_key: str = whole.key if whole else self.key
+        self.batch = batch or self
         FORMS.setdefault(self.key, self)
 
     def select(self, keys: Any) -> "Form":
@@ -120,6 +127,7 @@ class Form:
         """A tree of these arrays, which have so many batch axes."""
         build, wrap = self._builders or self._make_builders()
         shape = wrap and leaves[0].shape[:axes]
+        leaves = scaling.restored(leaves, self.scales) if self.scales else leaves
         return build(self._decode(leaves) if self.texts else leaves, wrap, shape)
 
     def _decode(self, leaves: Arrays) -> Arrays:
@@ -133,7 +141,7 @@ class Form:
 
     def assemble(self, fields: Arrays, count: int | None = None) -> Any:
         """A sample's fields, as the caller gets them. A known `count` saves reading their shape."""
-        if self.texts or count is None:
+        if count is None or not self._is_plain:
             return self.build(fields, 1 + len(self.window_shape))
         build, wrap = self._builders or self._make_builders()
         return build(fields, wrap, wrap and _batch_size(count, self.window_shape))
@@ -145,6 +153,11 @@ class Form:
             arrays.to_tensor(array, dtypes[place] if place < len(dtypes) else None)
             for place, array in enumerate(results)
         ]
+
+
+def with_masks(info: Any, masks: tuple[tuple[Any, int, int], ...]) -> Any:
+    """The info, with its mask cut into one for each key. torch.compile traces this."""
+    return {**info, "mask": {key: info["mask"][:, first:end] for key, first, end in masks}}
 
 
 def entries_under(schema: Schema, argument: str, key: object) -> list[Path]:

@@ -22,8 +22,8 @@ def check_forms(forms: list[Form], keys: Any) -> None:
         return entry.shape if is_float else entry  # type: ignore[attr-defined]
 
     def style(form: Form) -> object:
-        info = [key for key in form.info_keys if key != "priority_weight"]
-        return form.output, form.device, form.window_shape, info
+        info = [own.name for own in form.info if own.name != "priority_weight"]
+        return form.output, form.device, form.window_shape, dict(form.schema.steps), info
 
     first, *others = (form if keys is None else form.select(keys) for form in forms)
     for other in others:

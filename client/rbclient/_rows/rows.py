@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rbclient._rows import arrays, casts, varying
+from rbclient._rows import arrays, casts, scaling, varying
 from rbclient._rows.trees import batch_shapes, is_tensordict, take_apart
 from rbserver.errors import SchemaError
 from rbserver.table.dtypes import PYTHON_NUMBERS, dtype_name
@@ -63,6 +63,11 @@ class Rows:
         columns = []
         for path, entry in schema.entries.items():
             own, leaf = self.schema.entries.get(path), self._leaves.get(path)
+            if own is None and isinstance(entry, Field) and entry.default is not None:
+                columns.append(
+                    np.full(self.lead + entry.shape, scaling.stored(entry.default, entry))
+                )
+                continue
             if own is None:
                 raise _refusal(f"This write lacks {label(path)}.", self.schema, path)
             if not (isinstance(own, Field) and isinstance(entry, Field)):
@@ -82,13 +87,19 @@ class Rows:
                 problem += _RAGGED * only_length
                 raise _refusal(problem, self.schema, path)
             try:
-                columns.append(casts.cast(leaf, entry.dtype))
+                columns.append(scaling.stored(leaf, entry))
             except casts.Lossy as lossy:
                 raise self._lossy(schema, path, lossy.value) from None
         return columns
 
     def _lossy(self, schema: Schema, path: Path, value: object) -> SchemaError:
         field = schema.by_path[path]
+        if field.scale:
+            return SchemaError(
+                f"The table holds {label(path)} as {field}, whose range does not reach "
+                f"{show(value)}. Nothing was written. Clip the values, or give the field another "
+                "scale."
+            )
         dtype = casts.wider(field.dtype, self.schema.by_path[path].dtype)
         problem = (
             f"The table holds {label(path)} as {field.dtype}, which cannot keep {show(value)}."

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rbclient._rows import arrays, casts
+from rbclient._rows import arrays, casts, scaling
 from rbclient._rows.trees import is_non_tensor, is_tensordict
 from rbserver.errors import ReplayError, SchemaError
 from rbserver.table import _native, text
@@ -45,9 +45,9 @@ def pack(entry: Text | Ragged, path: Path, node: Any, axes: int) -> Parts:
 
 
 def flattener(schema: Schema, axes: int) -> Callable[[object, type | None], Arrays | None]:
-    """As `Structure.flatten`, for a schema that may have entries of varying length."""
+    """As `Structure.flatten`, for a schema that may have scales, or entries of varying length."""
     flatten = _native.Structure(schema.row_outline).flatten
-    if not schema.varying:
+    if not (schema.varying or schema.scales):
         return flatten
     last_first = [
         (place, path, schema.varying[path])
@@ -60,6 +60,18 @@ def flattener(schema: Schema, axes: int) -> Callable[[object, type | None], Arra
         if leaves is not None:
             for place, path, entry in last_first:
                 leaves[place : place + 1] = pack(entry, path, leaves[place], axes)
+            for place, _ in schema.scales:  # Or the kernel would take whole floats for stored ones.
+                if not (
+                    type(leaves[place]) is np.ndarray
+                    or (
+                        arrays.is_tensor(leaves[place]) and not arrays.tensor_problem(leaves[place])
+                    )
+                ):
+                    return None
+                try:
+                    leaves[place] = scaling.stored(leaves[place], schema.fields[place])
+                except (casts.Lossy, TypeError, ValueError):
+                    return None
         return leaves
 
     return flatten_and_pack

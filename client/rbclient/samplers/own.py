@@ -21,6 +21,7 @@ _HOOKS = re.compile(
     r"_*(sample|pick|draw|choose|select|read|gather|(get_)?ind(ex|ices))\w*|__(call|iter|next)__"
 )
 _ID_AT, _ROW_AT = 8, 16  # Within a slot.
+_REMOVED = 3  # A stamp's state.
 
 
 def has_pick(sampler: Sampler) -> bool:
@@ -56,7 +57,8 @@ class TableView:
     def row_ids(self) -> Any:
         """Of each slot, or -1 where there is no row."""
         ids = self._strided(_ID_AT, (), "int64") - 1
-        return np.where(ids < self._oldest, -1, ids)
+        removed = self._strided(0, (), "uint64") & 3 == _REMOVED
+        return np.where(removed | (ids < self._oldest), -1, ids)
 
     def column(self, key: Any) -> Any:
         """A read-only view of one field, by slot. A tuple is a nested key, and () a bare row."""
@@ -80,6 +82,7 @@ class TableView:
 
 class OwnPicker(Picker):
     kernel_name = "own"
+    suits_episodes = False
 
     def __init__(self, sampler: Sampler, table: Table | None = None) -> None:
         self._sampler, self._name = sampler, f"{type(sampler).__name__}.pick()"

@@ -2,6 +2,7 @@
 
 from typing import Any, ClassVar
 
+from rbserver.table.samplers.base import Picker
 from rbserver.table.schema import Schema
 from rbserver.table.windows.base import WindowPlan
 
@@ -12,8 +13,12 @@ class Window:
     plan_type: ClassVar[type[WindowPlan]] = WindowPlan
 
     @property
-    def added_axes(self) -> tuple[int, ...]:
+    def masks(self) -> tuple[tuple[Any, int, int], ...]:
+        """If info["mask"] is a dict: each key, and its first and end column in the plan's mask."""
         return ()
+
+    def check_sampler(self, sampler: Picker) -> None:
+        """Refuse one that it cannot go with."""
 
     def check_capacity(self, capacity: int) -> None:
         """Refuse a table that could never hold one."""

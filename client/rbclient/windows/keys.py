@@ -20,7 +20,6 @@ _OTHER_NAMES = {
     ),
     "done": ("done", "dones"),
 }
-MAX_STEPS = 2**31 - 1
 
 
 class _Auto:

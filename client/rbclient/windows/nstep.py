@@ -1,14 +1,16 @@
+import math
 import re
 from dataclasses import dataclass
 from typing import Any
 
 from rbclient.windows.base import Window
-from rbclient.windows.keys import END_NAMES, MAX_STEPS, Fields, NestedKey, reward_place, several
+from rbclient.windows.keys import END_NAMES, Fields, NestedKey, reward_place, several
 from rbserver import values
 from rbserver.errors import ArgumentError
 from rbserver.table.schema import Key, Path, Schema, label
 from rbserver.table.windows.base import Episodes
 from rbserver.table.windows.nstep import NStepPlan
+from rbserver.table.windows.slices import MAX_STEPS
 
 _OBSERVATIONS = ("obs", "observation", "observations", "state", "states")
 _NEXT_NAME = re.compile("next|next_.*|.*_next")
@@ -22,6 +24,9 @@ class NStep(Window):
     by name: TorchRL's nested ones, or `reward`, `next_obs`, `terminated`, `truncated` and `done`.
     `done_key` names a flag that is set at every end, time limits too.
 
+    For rows with one observation, `next_of="obs"` adds "next_obs" from the row after the last step.
+    `discount_key` names each step's own discount, which multiplies `gamma`.
+
     >>> rb = ReplayBuffer(1000, layout="time", window=NStep(3, gamma=0.99))
     """
 
@@ -32,12 +37,19 @@ class NStep(Window):
     truncated_key: NestedKey | None = None
     next_keys: NestedKey | list[NestedKey] | None = None
     done_key: NestedKey | None = None
+    next_of: NestedKey | list[NestedKey] | None = None
+    discount_key: NestedKey | None = None
 
     plan_type = NStepPlan
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "n", values.whole("n", self.n, 1, MAX_STEPS))
         object.__setattr__(self, "gamma", values.real("gamma", self.gamma, 1.0))
+        if self.next_of is not None and self.next_keys is not None:
+            raise ArgumentError(
+                "next_keys is for rows that hold their next observation, and next_of for rows that "
+                "do not. Give one."
+            )
 
     def plan_for(self, schema: Schema) -> NStepPlan:
         fields = Fields(schema)
@@ -55,17 +67,23 @@ class NStep(Window):
         if "truncated" in flags and flags.get("terminated", -1) == flags.get("done"):
             del flags["terminated"]  # It is a `done`, which time limits set too.
         rewards = _rewards(self, fields)
-        if self.next_keys is not None:
+        next_of: set[int] = set()
+        if self.next_of is not None:
+            next_of = {
+                p for key in several(self.next_of) or [None] for p in fields.under("next_of", key)
+            }
+            outcome = set(range(len(schema.fields), len(schema.fields) + len(next_of)))
+        elif self.next_keys is not None:
             outcome = {p for key in several(self.next_keys) for p in fields.under("next_keys", key)}
         else:
             outcome = _next_fields(fields)
             if not outcome - {*rewards, *flags.values()}:
                 raise fields.missing(
                     "NStep finds no next observation, under 'next' or named like 'next_obs'. "
-                    "Give it next_keys=[...]."
+                    "Give it next_keys=[...], or next_of= for rows with one observation."
                 )
         ends = tuple(map(fields.scalar, flags.values()))
-        return NStepPlan(
+        plan = NStepPlan(
             self.n,
             self.gamma,
             Episodes(ends),
@@ -73,7 +91,21 @@ class NStep(Window):
             flags.get("terminated"),
             flags.get("truncated"),
             frozenset((*outcome, *ends)),
+            tuple(sorted(next_of)),
+            None if self.discount_key is None else _discount(self.discount_key, fields),
         )
+        plan.output(schema)  # Which may refuse.
+        return plan
+
+
+def _discount(key: NestedKey, fields: Fields) -> int:
+    field = fields.schema.fields[place := fields.named("discount_key", key)]
+    if field.dtype not in ("float32", "float64") or math.prod(field.shape) != 1:
+        raise ArgumentError(
+            f"discount_key must name one float32 or float64 a row, but {values.show(key)} is "
+            f"{field}. Name another."
+        )
+    return place
 
 
 def _is_next(key: Key) -> bool:

@@ -53,6 +53,10 @@ class Picker(Sampler):
     added_info: ClassVar[tuple[Info, ...]] = ()
     has_beta: ClassVar[bool] = False  # Which travels with each call, and is in a state_dict.
     _beta = 0.0
+    by_mass: ClassVar[bool] = False
+    goes_by_age: ClassVar[bool] = False  # It needs rows to lie in the order that they came in.
+    keeps_position: ClassVar[bool] = False  # Each call goes on from where the last one stopped.
+    suits_episodes: ClassVar[bool] = True  # It can draw an episode by its last row.
 
     def kernel_args(self) -> tuple[Any, ...]:
         return ()
@@ -94,6 +98,11 @@ class Picker(Sampler):
     def shard_share(self, weight: Weight, shards: int) -> float:
         """A shard gives draws in proportion to this."""
         return weight.length
+
+    @property
+    def newest(self) -> int:
+        """How many of the newest rows it draws from."""
+        return 2**62
 
     def rebase(self, info: dict[str, Any], ratio: float) -> None:
         """Correct a shard's info, given the least mass of all shards over its own."""

@@ -22,6 +22,7 @@ class WithoutReplacement(Picker):
 
     kernel_name = "passes"
     wire_item = 2
+    keeps_position = True
 
     def __post_init__(self) -> None:
         world_size = values.whole("world_size", self.world_size, 1, 2**31)

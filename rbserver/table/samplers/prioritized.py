@@ -12,7 +12,8 @@ class ByPriority(Picker):
 
     kernel_name = "prioritized"
     wire_item = 1
-    has_beta = True
+    has_beta = by_mass = True
+    suits_episodes = False
     added_info = (Info("priority_weight", "float32"),)
     __slots__ = ("_alpha", "_beta", "_eps")
 

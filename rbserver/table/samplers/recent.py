@@ -18,6 +18,7 @@ class Recent(Picker):
     last: int
 
     kernel_name = "recent"
+    goes_by_age = True
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "last", values.size("last", self.last, 1))
@@ -31,6 +32,10 @@ class Recent(Picker):
 
     def shard_share(self, weight: Weight, shards: int) -> float:
         return min(weight.length, self.for_one_of(shards).last)
+
+    @property
+    def newest(self) -> int:
+        return self.last
 
     def why_empty(self) -> str:
         return f"none of the newest {self.last:,} starts a window. Raise `last`, or write more."

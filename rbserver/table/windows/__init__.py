@@ -3,9 +3,10 @@
 from rbserver.table.windows.base import WindowPlan
 from rbserver.table.windows.hindsight import HindsightPlan
 from rbserver.table.windows.nstep import NStepPlan
+from rbserver.table.windows.offsets import OffsetsPlan
 from rbserver.table.windows.slices import SlicePlan
 
 __all__ = ["KINDS", "WindowPlan"]
 
 #: Those that a server takes.
-KINDS: list[type[WindowPlan]] = [SlicePlan, NStepPlan, HindsightPlan]
+KINDS: list[type[WindowPlan]] = [SlicePlan, NStepPlan, HindsightPlan, OffsetsPlan]

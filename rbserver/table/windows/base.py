@@ -18,8 +18,28 @@ class WindowPlan:
 
     kernel_name: ClassVar[str] = "row"
     wire_item: ClassVar[int | None] = None  # In a message's `reading`.
-    added_info: ClassVar[tuple[Info, ...]] = ()
-    walks_far: ClassVar[bool] = False  # Whether a draw may visit any number of rows.
+
+    @property
+    def added_info(self) -> tuple[Info, ...]:
+        return ()
+
+    @property
+    def walks_far(self) -> bool:
+        """Whether a draw may visit any number of rows."""
+        return False
+
+    @property
+    def aliases(self) -> tuple[int, ...]:
+        """The fields that a batch has again, after all the others."""
+        return ()
+
+    def output(self, schema: Schema) -> Schema:
+        """What each draw, or each of its steps, has. Its places begin with the table's."""
+        return schema
+
+    def for_revision(self, revision: int) -> Self:
+        """Without what a server of that revision lacks, if nobody has asked for it."""
+        return self
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -63,6 +83,15 @@ def checked_flag(given: object, schema: Schema) -> int | None:
     if not field_bytes(field) == DTYPES[field.dtype].itemsize <= 8:
         raise ValueError("an episode's mark is one number")
     return place
+
+
+def fillers(schema: Schema) -> list[tuple[int, list[int]]]:
+    """The fields that are not padded with zeros, each with the bytes of one element."""
+    return [
+        (schema.places_of([(*path, part)])[0], list(bits))
+        for path, entry in schema.varying.items()
+        for part, bits in entry.fillers().items()
+    ]
 
 
 def scalar(place: int | None, stored: Schema, flag: bool = True) -> tuple[int, int, int]:

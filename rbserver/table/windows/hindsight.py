@@ -16,8 +16,14 @@ class HindsightPlan(WindowPlan):
 
     kernel_name = "hindsight"
     wire_item = 5
-    added_info = (Info("hindsight", "bool"),)
-    walks_far = True
+
+    @property
+    def added_info(self) -> tuple[Info, ...]:
+        return (Info("hindsight", "bool"),)
+
+    @property
+    def walks_far(self) -> bool:
+        return True
 
     def source_of(self, place: int) -> int | None:
         return None if any(place in pair for pair in self.goals) else 0

@@ -56,7 +56,7 @@ struct Control {
   atomic<i64> head;                 // The highest published id, plus one.
   atomic<i64> write_count;
   atomic<i64> unlinked_head;  // As `head`, for rows written with no layout.
-  atomic<i64> stream_count;
+  atomic<i64> stream_count;   // A reservoir, which has no streams, counts the rows offered here.
 
   // Written by learners.
   alignas(128) atomic<i64> sample_count;
@@ -78,9 +78,13 @@ struct Control {
   atomic<u64> dropped;
 
   alignas(128) atomic<i64> evicted;  // Rows with lower ids are dead: frames of theirs may be gone.
+
+  alignas(128) atomic<i64> removed;  // Slots whose row was removed, and that no writer has taken.
+  atomic<i64> removed_end;           // The highest id that was removed, plus one.
+  atomic<i64> rescored;              // Rises when a row may have lost its place among the best.
 };
 static_assert(offsetof(Control, cursor) == 128 && offsetof(Control, futexes) == 640 &&
-              offsetof(Control, tail) == 768);
+              offsetof(Control, tail) == 768 && offsetof(Control, removed) == 1024);
 
 // One record for each client number. Its holder keeps a lock on that byte of the header file.
 struct alignas(128) Client {
@@ -99,12 +103,13 @@ static_assert(sizeof(Client) == 128);
 // A stamp, from the top: version (32 bits), generation (19), client (10), linked (1), state (2).
 // While the slot is held, the `linked` bit says instead that its row is being updated in place.
 namespace stamp {
-constexpr u64 kHeld = 1, kReady = 2, kStateMask = 3, kLinked = 4;
+constexpr u64 kHeld = 1, kReady = 2, kRemoved = 3, kStateMask = 3, kLinked = 4;
 constexpr u64 kOwnerMask = 0xfffffff8, kVersionStep = u64{1} << 32;
 
 constexpr bool held(u64 stamp) { return (stamp & kStateMask) == kHeld; }
 constexpr bool updating(u64 stamp) { return (stamp & (kStateMask | kLinked)) == (kHeld | kLinked); }
 constexpr bool ready(u64 stamp) { return (stamp & kStateMask) == kReady; }
+constexpr bool removed(u64 stamp) { return (stamp & kStateMask) == kRemoved; }
 constexpr u64 client(u64 stamp) { return (stamp >> 3) % kMaxClients; }
 constexpr u64 owner(u64 client, u64 generation) {
   return (generation << 13 | client << 3) & kOwnerMask;

@@ -122,6 +122,14 @@ class Queue {
     note_hole(id);
   }
 
+  // For a row that is removed. A reader that has already copied it may still take it.
+  bool withdraw(i64 id) const {
+    Verdict found = read(id);
+    if (found.id != id || found.fate != kAccepted) return false;
+    note_hole(id);
+    return word(id).compare_exchange_strong(found.word, word_for(id, kVoid));
+  }
+
   bool lapped(i64 id) const { return read(id).id > id; }
 
   // For a writer that died in the attempt. `id` is the highest that this receipt has tried.

@@ -3,6 +3,7 @@
 
 #include <array>
 
+#include "core/keeping.h"
 #include "core/queue.h"
 #include "core/write.h"
 
@@ -154,6 +155,22 @@ inline i64 restore_rows(const Ring& ring, const Tree* tree, const Queue* queue,
   raise_to(ring.control->unlinked_head, unlinked_end);
   if (tree) tree->propagate(touched);
   return end_id;
+}
+
+// For a table that keeps rows by its own rule. Returns its head.
+inline i64 offer_records(const Ring& ring, const Tree* tree, Keeper& keeper,
+                         const Translation& translation, const char* records, size_t count) {
+  std::vector<const char*> columns(ring.fields.size());
+  for (; count--; records += sizeof(Record) + ring.row_bytes) {
+    Record record;
+    std::memcpy(&record, records, sizeof record);
+    for (size_t i = 0; i < columns.size(); ++i) {
+      columns[i] = records + sizeof record + translation.offsets[i];
+    }
+    keeper.offer(columns.data(), 0, tree ? translation.new_mass(*tree, record.mass) : 0,
+                 [](i64, u64) {});
+  }
+  return ring.head();
 }
 
 // Counts the slots that hold a row, are held, and contradict the rest of the table.

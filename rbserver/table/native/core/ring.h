@@ -125,21 +125,28 @@ struct Ring {
   // Returns the stamp now held, or 0 if a live writer holds the slot or a newer row is in it.
   u64 claim(u64 slot, i64 id) const {
     Slot& target = at(slot);
-    u64 before = target.stamp.load(kAcquire);
     for (;;) {
+      u64 before = target.stamp.load(kAcquire);
       if (stamp::updating(before)) [[unlikely]]
         before = stamp_after_updates(slot, before);
       if (stamp::held(before) && !holder_is_dead(before)) return 0;
       if (target.id_plus_one.load(kRelaxed) > static_cast<u64>(id)) return 0;
-      RB_STEP("about to claim");
-      const u64 mine = stamp::next_version(before) | owner | stamp::kHeld;
-      if (target.stamp.compare_exchange_weak(before, mine, std::memory_order_acq_rel, kAcquire)) {
-        std::atomic_thread_fence(kRelease);  // Whoever sees a new byte then sees the claim.
-        RB_STEP("claimed");
-        target.id_plus_one.store(id + 1, kRelaxed);
-        return mine;
-      }
+      if (const u64 mine = claim_from(slot, before, id)) return mine;
     }
+  }
+
+  // The same, or 0 unless the stamp is still `before`.
+  [[gnu::always_inline]] u64 claim_from(u64 slot, u64 before, i64 id) const {
+    Slot& target = at(slot);
+    RB_STEP("about to claim");
+    const u64 mine = stamp::next_version(before) | owner | stamp::kHeld;
+    if (!target.stamp.compare_exchange_strong(before, mine, std::memory_order_acq_rel)) return 0;
+    std::atomic_thread_fence(kRelease);  // Whoever sees a new byte then sees the claim.
+    RB_STEP("claimed");
+    if (stamp::removed(before) && i64(target.id_plus_one.load(kRelaxed)) > floor()) [[unlikely]]
+      control->removed.fetch_sub(1);
+    target.id_plus_one.store(id + 1, kRelaxed);
+    return mine;
   }
 
   // Returns the stamp now held, or 0 if the slot has changed since it was seen.

@@ -221,6 +221,7 @@ inline i64 clear_rows(const Ring& ring, const Tree* tree, i64 at_least, i64 rese
   const i64 floor = ring.raise_floor(at_least, reserved);
   RB_STEP("floor raised");
   ring.control->balance.store(0);
+  ring.control->removed.store(0);
   ring.control->max_priority.store(0);
   ring.control->finished.store(0);
   if (tree) tree->rebuild();

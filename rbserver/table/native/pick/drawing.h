@@ -92,8 +92,11 @@ u64 scan_cost(const Ring& ring, const auto& window) {
 }
 
 template <class Window>
-void scan(const Call& call, Window& window, auto found) {
+void scan(const Call& call, Window& window, auto take) {
   const Ring& ring = call.ring;
+  const auto found = [&](u64 slot) {
+    if (window.matches(slot)) take(slot);
+  };
   if (const u64 length = ring.length(); scan_cost(ring, window) < length) {
     for (i64 id = window.first_anchor(), end = ring.head(); id < end; ++id) {
       if (window.rows_visited() > kRowsBetweenChecks) call.go_on();
@@ -112,7 +115,7 @@ template <class Window>
 void go_on_if_long(const Call& call, const Window& window) {
   const Batch& batch = window.batch();
   const size_t bytes = call.filled * window.spec().length * (sizeof(Slot) + batch.row_bytes);
-  if (bytes >= kBytesBetweenChecks || batch.from_disk || Window::Spec::kWalksFar) call.go_on();
+  if (bytes >= kBytesBetweenChecks || batch.from_disk || window.spec().walks_far) call.go_on();
 }
 
 template <class Window>

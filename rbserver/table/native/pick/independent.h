@@ -49,14 +49,15 @@ Status draw_independently(Call& call, Window& window, Random& random, u64 scan_r
   u64 wasted = 0;
   for (int scans = 0; call.left() && wasted <= patience;) {
     if (call.filled) go_on_if_long(call, window);
-    const std::span draws(all, std::min(call.left(), kDrawsAtOnce));
+    const bool sifts = window.batch().filter && candidates.empty();
+    const std::span draws(all, std::min(sifts ? 8 * call.left() + 16 : call.left(), kDrawsAtOnce));
     if (candidates.empty()) {
       pick(draws);
     } else {
       for (Draw& draw : draws) draw = candidates.draw(random);
     }
     const u64 visited = window.rows_visited(), before = call.filled;
-    call.filled = fetch(call.ring, window, draws, before);
+    call.filled = fetch(call.ring, window, sifts ? window.sift(draws, call.left()) : draws, before);
     const u64 hits = call.filled - before;
     if (hits) scans = 0;
     wasted += (window.rows_visited() - visited) * (draws.size() - hits) / draws.size();

@@ -29,7 +29,7 @@ struct PassSampler : Sampler {
     for (u64 turn = 0; given < count && pass.position < pass.size;) {
       const u64 slot = shuffle ? shuffled(pass.position) : pass.position;
       ++pass.position;
-      if (world_size > 1 && !window.fits(slot)) continue;
+      if (world_size > 1 && !(window.fits(slot) && window.matches(slot))) continue;
       if (turn == rank) draws[given] = {slot, 0};
       if (++turn == world_size) turn = 0, ++given;
     }

@@ -16,8 +16,9 @@ using namespace nb::literals;
 
 inline void map_rows(Kernel& kernel, nb::handle slots, nb::handle links, nb::handle tree,
                      nb::handle verdicts, size_t stride, const std::vector<ColumnArgs>& fields,
-                     const std::vector<Kernel::Camera>& cameras, double alpha, double eps) {
-  kernel.map(slots, links, tree, verdicts, stride, columns_of(fields), cameras, alpha, eps);
+                     const std::vector<Kernel::Camera>& cameras, double alpha, double eps,
+                     i64 score) {
+  kernel.map(slots, links, tree, verdicts, stride, columns_of(fields), cameras, alpha, eps, score);
 }
 
 template <auto kWord>
@@ -33,12 +34,12 @@ inline void bind_kernel(nb::module_& module) {
   kernel.def(nb::init<nb::handle, nb::handle, u64, int>())
       .def("join", &Kernel::join, "number"_a, "probe_fd"_a, "locks"_a.none())
       .def("map", &map_rows, "slots"_a, "links"_a, "tree"_a.none(), "verdicts"_a.none(), "stride"_a,
-           "fields"_a, "cameras"_a, "alpha"_a, "eps"_a)
+           "fields"_a, "cameras"_a, "alpha"_a, "eps"_a, "score"_a)
       .def("write", &calls::write, "leaves"_a, "env_axis"_a, "step_axis"_a, "raw_bits"_a,
            "streams"_a.none(), "receipt"_a.none(), "env_ids"_a.none(), "priority"_a.none(),
            "paced"_a, "want_ids"_a, "as_torch"_a)
       .def("sample", &calls::sample, "reader"_a, "places"_a.none(), "count"_a, "beta"_a,
-           "one_pass"_a, "paced"_a, "want_info"_a, "as_torch"_a, "out"_a.none())
+           "one_pass"_a, "paced"_a, "want_info"_a, "as_torch"_a, "out"_a.none(), "where"_a.none())
       .def("extent", [](const Kernel& self) { return self.ring.length(); })
       .def("masses",
            [](const Kernel& self) {
@@ -61,6 +62,13 @@ inline void bind_kernel(nb::module_& module) {
            "priority"_a.none())
       .def("update", &calls::update, "targets"_a.none(), "by_slot"_a, "places"_a, "leaves"_a,
            "raw_bits"_a)
+      .def("remove", &calls::remove, "targets"_a.none(), "by_slot"_a, "where"_a.none())
+      .def("removed_slots", &calls::removed_slots)
+      .def("match_rate", &calls::match_rate)
+      .def("seed_keeper",
+           [](Kernel& self, u64 seed) {
+             if (self.keeper) self.keeper->seed = seed;
+           })
       .def("clear", &calls::clear)
       .def("export_slots", &calls::export_slots)
       .def("restore", &calls::restore)
@@ -120,6 +128,7 @@ inline void bind_kernel(nb::module_& module) {
   bind_word<&Control::clients_used>(kernel, "clients_used");
   bind_word<&Control::aged_rows>(kernel, "aged_rows");
   bind_word<&Control::age_sum>(kernel, "age_sum");
+  bind_word<&Control::evicted>(kernel, "evicted");
   bind_word<&Control::dropped>(kernel, "dropped");
 }
 

@@ -1,9 +1,13 @@
 // One process's attachment to a table: its memory, and the views of it that the calls work on.
 #pragma once
 
+#include <nanobind/stl/tuple.h>
+
 #include <list>
 
+#include "core/keeping.h"
 #include "core/queueing.h"
+#include "core/removal.h"
 #include "python/columns.h"
 #include "python/gil.h"
 #include "python/mapping.h"
@@ -16,7 +20,7 @@ inline nb::object fail(Status status) { return nb::int_(static_cast<int>(status)
 
 class Kernel {
  public:
-  enum Kind { kReplay, kWaitingQueue, kDroppingQueue };
+  enum Kind { kReplay, kWaitingQueue, kDroppingQueue, kKeeping };
 
   Kernel(nb::handle control, nb::handle clients, u64 capacity, int kind) : kind_(kind) {
     if (capacity == 0 || capacity >> 41) throw nb::value_error("capacity out of range");
@@ -34,6 +38,7 @@ class Kernel {
     ring.probe_fd = probe_fd;
     inherited_changes_ = ring.join(number);
     for (FrameRing& camera : frames_) camera.follow_join();
+    if (keeper) keeper->after_fork();
     joined = true;
     repair_inherited();
   }
@@ -42,8 +47,8 @@ class Kernel {
   using Camera = std::tuple<nb::object, u64, size_t, std::vector<std::array<size_t, 3>>>;
 
   void map(nb::handle slots, nb::handle links, nb::handle tree, nb::handle verdicts, size_t stride,
-           std::vector<Column> given, const std::vector<Camera>& cameras, double alpha,
-           double eps) {
+           std::vector<Column> given, const std::vector<Camera>& cameras, double alpha, double eps,
+           i64 score) {
     if (ring.slots) return;
     if (given.empty()) throw nb::value_error("a row has no fields");
     std::vector<Field> fields;
@@ -83,7 +88,7 @@ class Kernel {
     ring.links = reinterpret_cast<Links*>(hold(links, ring.capacity * sizeof(Links)));
     if (!tree.is_none())
       tree_.emplace(ring, hold(tree, Tree::bytes_for(ring.capacity)), alpha, eps);
-    if (kind_ != kReplay) {
+    if (is_queue()) {
       queue_.emplace(ring, hold(verdicts, Queue::bytes_for(ring.capacity)),
                      kind_ == kDroppingQueue);
     }
@@ -93,6 +98,11 @@ class Kernel {
     ring.fields = std::move(fields);
     ring.stride = stride;
     ring.row_bytes = row_bytes;
+    if (kind_ == kKeeping) {
+      const std::optional<Number> number = number_at(score);
+      if (!frames_.empty() || (score >= 0 && !number)) throw nb::value_error("bad score");
+      keeper.emplace(ring, this->tree(), number, score);
+    }
     ring.slots = slot_memory;
     repair_inherited();
   }
@@ -104,7 +114,10 @@ class Kernel {
 
   // Until a queue's rows are mapped, its holes count too.
   u64 length() const {
-    if (kind_ == kReplay) return std::clamp<i64>(ring.head() - ring.evicted(), 0, ring.length());
+    if (!is_queue()) {
+      const i64 rows = std::clamp<i64>(ring.head() - ring.evicted(), 0, ring.length());
+      return std::max<i64>(rows - removed_rows(ring, by_age()), 0);
+    }
     const Queue::Span span = Queue::span(ring);
     return std::min<u64>(queue_ ? queue_->occupied(span) : span.cursor - span.tail, ring.capacity);
   }
@@ -117,12 +130,43 @@ class Kernel {
   const Tree* tree() const { return tree_ ? &*tree_ : nullptr; }
   const Queue* queue() const { return queue_ ? &*queue_ : nullptr; }
 
+  bool is_queue() const { return kind_ == kWaitingQueue || kind_ == kDroppingQueue; }
+  bool by_age() const { return kind_ != kKeeping; }
+
+  // Nothing, unless that field is one number that can be compared.
+  std::optional<Number> number_at(u64 place) const {
+    if (place >= columns.size() || !ring.fields[place].in_row()) return std::nullopt;
+    const auto [code, bits, lanes] = columns[place].dtype.type;
+    const Field& field = ring.fields[place];
+    const bool is_float = code == kFloat32.code, is_signed = code == kInt64.code;
+    const bool is_known = is_float ? bits >= 32 : is_signed || code == 1 || code == kBoolean.code;
+    if (!is_known || field.bytes * 8 != bits) return std::nullopt;
+    return Number{field.offset, field.bytes,
+                  is_float    ? Number::kFloat
+                  : is_signed ? Number::kSigned
+                              : Number::kUnsigned};
+  }
+
+  // From a tuple of (place, lowest key, highest key).
+  bool read_filter(nb::handle where, Filter& filter) const {
+    if (!PyTuple_Check(where.ptr())) return false;
+    for (const nb::handle item : where) {
+      std::tuple<u64, u64, u64> range;
+      if (!nb::try_cast(item, range)) return false;
+      const std::optional<Number> number = number_at(get<0>(range));
+      if (!number) return false;
+      filter.ranges.push_back({*number, get<1>(range), get<2>(range)});
+    }
+    return filter.ranges.size();
+  }
+
   size_t row_cost() const { return sizeof(Slot) + ring.row_bytes; }
 
   Ring ring;
   std::vector<Column> columns;
   DType int64, float32, boolean;
   Patience patience;
+  std::optional<Keeper> keeper;
   Coldness coldness;
   bool joined = false;
   bool on_disk = false;

@@ -5,25 +5,13 @@
 #include "python/kernel.h"
 #include "python/outputs.h"
 #include "python/reader.h"
+#include "python/view.h"
 
 namespace rb::calls {
 
-// The rows as a mirror's read sees them, with references in place of some fields.
-struct MirrorView {
-  MirrorView(const Kernel& kernel, Staging& staging) : columns(kernel.columns) {
-    staging.begin(kernel.ring);
-    ring = staging.view();
-    for (const size_t place : staging.references) columns[place] = {kernel.int64, {}};
-  }
-
-  Ring ring;
-  std::vector<Column> columns;
-};
-
 // `labelled` outputs have slots and row ids in their info.
 inline Outputs make_outputs(Kernel& self, const Places& places, Shape lead, bool labelled,
-                            bool as_torch, const Offer& out = {},
-                            const MirrorView* view = nullptr) {
+                            bool as_torch, const Offer& out = {}, const ReadView* view = nullptr) {
   Outputs outputs(view ? view->ring : self.ring, view ? view->columns : self.columns, places, lead,
                   as_torch, out);
   outputs.batch.from_disk = self.on_disk && self.coldness.cold();
@@ -57,39 +45,55 @@ struct SampleArgs {
 
 template <class Window, class Kind>
 nb::object sample_with(Kernel& self, Reader& reader, Kind& sampler,
-                       const typename Window::Spec& spec, const Places& places,
-                       const SampleArgs& args, nb::handle given) {
+                       const typename Window::Spec& spec, nb::handle wanted, const SampleArgs& args,
+                       nb::handle given, const Filter* filter) {
   using Spec = typename Window::Spec;
   const auto [count, beta, one_pass, paced, want_info, as_torch] = args;
   if ((Kind::kByMass && !self.tree()) || !spec.suits(self.ring)) return fail(kMismatch);
   const i64 dims[] = {count, static_cast<i64>(spec.length)};
   const Shape each_step(dims, 1 + Spec::kStepAxis), each_draw(dims, 1);
+  std::unique_ptr<ReadView> view;
+  if (reader.staging || spec.aliases.size() || spec.repeats.size()) [[unlikely]] {
+    view = std::make_unique<ReadView>(self, spec);
+    if (reader.staging && !view->refer(self, nb::cast<HeldStaging&>(reader.staging)))
+      return fail(kMismatch);
+    view->add_steps(spec);
+  }
+  const std::vector<Column>& columns = view ? view->columns : self.columns;
+  Places places;
   Offer out;
-  if (!out.read(given, self.columns, places, each_step, as_torch)) return fail(kMismatch);
+  if (!places.read(wanted, columns.size()) ||
+      !out.read(given, columns, places, each_step, as_torch))
+    return fail(kMismatch);
+  if (self.queue() && (view || filter)) return fail(kMismatch);
   if (self.queue()) return take(self, reader, places, count, want_info, as_torch, out);
   if (one_pass && (reader.lock_with_gil() && sampler.pass_is_over(self.ring, reader.pass))) {
     return named(sampled_type, nb::list(), nb::dict(), nb::int_(0));
   }
   if (const Status status = flow::admit_sample(self.ring, paced)) return fail(status);
 
-  std::unique_ptr<MirrorView> view;
-  if (reader.staging) {
-    HeldStaging& staging = nb::cast<HeldStaging&>(reader.staging);
-    if (!staging.suits(self.ring) || !given.is_none()) return fail(kMismatch);
-    view = std::make_unique<MirrorView>(self, staging);
-  }
   Outputs outputs = make_outputs(self, places, each_step, want_info, as_torch, out, view.get());
   Batch& batch = outputs.batch;
-  batch.threads = view ? 1 : reader.threads.load();
+  batch.threads = reader.staging ? 1 : reader.threads.load();
+  batch.filter = filter, batch.repeats = spec.repeats;
+  if (spec.repeats.size()) {
+    batch.has_every_field = false, batch.row_bytes = 0;
+    for (size_t i = 0; i < places.size(); ++i) batch.row_bytes += columns[places[i]].bytes();
+  }
   if (want_info) {
     if (Kind::kByMass) outputs.add("priority_weight", self.float32, each_draw, batch.masses);
     Batch::Info* next = batch.infos;
-    spec.describe_info([&]<class T>(const char* name, T, InfoShape shape) {
+    spec.describe_info([&]<class T>(const char* name, T, InfoShape shape, i64 width) {
       const DType& dtype = sizeof(T) == 1   ? self.boolean
                            : sizeof(T) == 4 ? self.float32
                                             : self.int64;
-      next->item_bytes = sizeof(T);
-      outputs.add(name, dtype, shape == kEachStep ? each_step : each_draw, next++->data);
+      const i64 wide[] = {count, width};
+      next->item_bytes = sizeof(T) * std::max<i64>(width, 1);
+      outputs.add(name, dtype,
+                  width                ? wide
+                  : shape == kEachStep ? each_step
+                                       : each_draw,
+                  next++->data);
     });
   }
 
@@ -97,7 +101,7 @@ nb::object sample_with(Kernel& self, Reader& reader, Kind& sampler,
   size_t filled;
   Status status;
   {
-    LongWork work(batch.from_disk || Spec::kWalksFar || view
+    LongWork work(batch.from_disk || spec.walks_far || reader.staging
                       ? SIZE_MAX
                       : count * rows_each * outputs.row_cost());
     const i64 disk_reads = self.on_disk ? os::disk_reads() : 0;
@@ -122,14 +126,15 @@ nb::object sample_with(Kernel& self, Reader& reader, Kind& sampler,
 // The fields at `wanted` go into the arrays of `given`, which is None or an Offer. With `one_pass`,
 // only the result's first `rows` are filled.
 inline nb::object sample(Kernel& self, Reader& reader, nb::handle wanted, i64 count, double beta,
-                         bool one_pass, bool paced, bool want_info, bool as_torch,
-                         nb::handle given) {
+                         bool one_pass, bool paced, bool want_info, bool as_torch, nb::handle given,
+                         nb::handle where) {
   if (const Status status = self.ready()) return fail(status);
-  Places places;
-  if (count < 1 || !places.read(wanted, self.columns.size())) return fail(kMismatch);
+  Filter filter;
+  if (count < 1 || !(where.is_none() || self.read_filter(where, filter))) return fail(kMismatch);
   const SampleArgs args{count, beta, one_pass, paced, want_info, as_torch};
   const auto with = [&]<class Window>(auto& sampler, const Planned<Window>& window) {
-    return sample_with<Window>(self, reader, sampler, window.spec, places, args, given);
+    return sample_with<Window>(self, reader, sampler, window.spec, wanted, args, given,
+                               where.is_none() ? nullptr : &filter);
   };
   return std::visit(with, reader.sampler, reader.window);
 }
@@ -154,6 +159,32 @@ inline nb::object get(Kernel& self, nb::handle ids, nb::handle wanted, bool as_t
     read_ids(self.ring, copied, outputs.batch, valid, [&] { work.go_on(); });
   }
   return outputs.result(copied.size());
+}
+
+// Returns (the share of the newest `last` rows, or of all the mass, that matches,). It is exact for
+// a few rows, and otherwise never quite 0.
+inline nb::object match_rate(Kernel& self, nb::handle where, bool by_mass, u64 last, u64 seed) {
+  constexpr u64 kProbes = 4096;
+  if (const Status status = self.ready()) return fail(status);
+  const Ring& ring = self.ring;
+  Filter filter;
+  if (!self.read_filter(where, filter) || (by_mass && !self.tree())) return fail(kMismatch);
+  const u64 length = ring.length(), rows = std::min(length, last), probes = std::min(rows, kProbes);
+  const i64 first = rows < length ? ring.head() - rows : 0;
+  Random random(seed, 0);
+  double matching = rows > probes ? 0.5 : 0, all = 0;
+  for (u64 i = 0; i < probes; ++i) {
+    Draw draw{ring.slot_of(first + (rows > probes ? random.below(rows) : i)), 0};
+    double point = by_mass ? random.fraction() * self.tree()->total() : 0, weight = 1;
+    if (by_mass && rows > probes) self.tree()->descend({&point, 1}, &draw);
+    if (by_mass && rows == probes) weight = leaf::mass(self.tree()->leaf_at(draw.slot));
+    Seen row;
+    all += weight;
+    if (draw.slot < length && ring.see(draw.slot, ring.oldest(), row) &&
+        filter.matches(ring.row(draw.slot)))
+      matching += weight;
+  }
+  return nb::make_tuple(all > 0 ? matching / all : 0.0);
 }
 
 inline nb::object masses(Kernel& self, nb::handle targets, bool by_slot) {

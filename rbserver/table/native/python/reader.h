@@ -3,6 +3,7 @@
 
 #include <variant>
 
+#include "pick/fresh.h"
 #include "pick/passes.h"
 #include "pick/prioritized.h"
 #include "pick/recent.h"
@@ -10,13 +11,14 @@
 #include "python/own_sampler.h"
 #include "window/hindsight.h"
 #include "window/nstep.h"
+#include "window/offsets.h"
 #include "window/row.h"
 #include "window/slice.h"
 
 namespace rb {
 
-using AnySampler =
-    std::variant<UniformSampler, PrioritizedSampler, PassSampler, RecentSampler, OwnSampler>;
+using AnySampler = std::variant<UniformSampler, PrioritizedSampler, PassSampler, RecentSampler,
+                                FreshSampler, OwnSampler>;
 
 template <class Kind>
 struct Planned {
@@ -29,7 +31,7 @@ struct Planned {
 };
 
 using AnyWindow = std::variant<Planned<RowWindow>, Planned<SliceWindow>, Planned<NStepWindow>,
-                               Planned<HindsightWindow>>;
+                               Planned<HindsightWindow>, Planned<OffsetsWindow>>;
 
 struct HeldStaging : private Memory, Staging {
   explicit HeldStaging(nb::handle stamps)

@@ -13,6 +13,7 @@ inline nb::object clear(Kernel& self, i64 at_least, i64 reserved) {
   {
     const LongWork work(self.tree() ? self.ring.capacity * sizeof(u64) : 0);
     floor = clear_rows(self.ring, self.tree(), at_least & kIdMask, reserved & kIdMask);
+    if (!self.by_age()) self.ring.control->stream_count = 0;
   }
   return nb::make_tuple(floor);
 }
@@ -43,9 +44,22 @@ inline nb::object restore(Kernel& self, const Translation& translation, nb::hand
   i64 end_id;
   {
     const LongWork work;
-    end_id = restore_rows(self.ring, self.tree(), self.queue(), translation, memory.data(), count);
+    end_id =
+        self.keeper
+            ? offer_records(self.ring, self.tree(), *self.keeper, translation, memory.data(), count)
+            : restore_rows(self.ring, self.tree(), self.queue(), translation, memory.data(), count);
   }
   return nb::make_tuple(end_id);
+}
+
+// The slots whose rows were removed, as int64s.
+inline nb::object removed_slots(Kernel& self) {
+  if (const Status status = self.ready()) return fail(status);
+  std::vector<i64> slots;
+  for (u64 slot = 0, end = self.ring.length(); slot < end; ++slot) {
+    if (stamp::removed(self.ring.at(slot).stamp.load(kRelaxed))) slots.push_back(slot);
+  }
+  return nb::bytes(slots.data(), slots.size() * sizeof(i64));
 }
 
 inline std::vector<u64> stuck_slots(Kernel& self) {

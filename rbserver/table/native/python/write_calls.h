@@ -76,7 +76,7 @@ inline nb::object write(Kernel& self, const nb::list& leaves, bool env_axis, boo
                         nb::handle priority, bool paced, bool want_ids, bool as_torch) {
   if (const Status status = self.ready()) return fail(status);
   Inputs inputs;
-  if (self.queue() && !receipt) return fail(kMismatch);
+  if ((self.queue() && !receipt) || (self.keeper && streams)) return fail(kMismatch);
   if (!inputs.match(self.columns, leaves, env_axis + step_axis, raw_bits)) return fail(kMismatch);
   const Shape lead = inputs.lead();
   const size_t envs = env_axis ? lead.front() : 1, steps = step_axis ? lead.back() : 1;
@@ -119,8 +119,9 @@ inline nb::object write(Kernel& self, const nb::list& leaves, bool env_axis, boo
   Status status;
   {
     const LongWork work(envs * steps * self.row_cost());
-    status = self.queue() ? enqueue(self.ring, *self.queue(), write)
-                          : write_rows(self.ring, self.tree(), write);
+    status = self.queue()  ? enqueue(self.ring, *self.queue(), write)
+             : self.keeper ? self.keeper->write(write)
+                           : write_rows(self.ring, self.tree(), write);
   }
   if (status) return fail(status);
   meter::rows(self.ring, kWriters, envs * steps);
@@ -156,7 +157,9 @@ inline int update(Kernel& self, nb::handle targets, bool by_slot, nb::handle wan
   std::vector<Column> columns;
   std::vector<Field> fields;
   size_t bytes = sizeof(Slot);
+  bool rescores = false;
   for (size_t i = 0; i < places.size(); ++i) {
+    rescores |= self.keeper && self.keeper->is_scored() && self.keeper->place == places[i];
     columns.push_back(self.columns[places[i]]);
     if (!fields.emplace_back(self.ring.fields[places[i]]).in_row()) return kMismatch;
     bytes += fields.back().bytes;
@@ -170,8 +173,39 @@ inline int update(Kernel& self, nb::handle targets, bool by_slot, nb::handle wan
   if (const Status status = read_targets(self, view, by_slot, copied)) return status;
   meter::call(self.ring);
   const LongWork work(copied.size() * bytes);
+  if (rescores) self.ring.control->rescored.fetch_add(1);  // At both ends, in case it dies.
   update_rows(self.ring, {copied, by_slot, fields, inputs.pointers()});
+  if (rescores) self.ring.control->rescored.fetch_add(1);
   return kOk;
+}
+
+// Removes the rows that match `where`, or if that is None, those of `targets`. Returns (how many,).
+inline nb::object remove(Kernel& self, nb::handle targets, bool by_slot, nb::handle where) {
+  if (const Status status = self.ready()) return fail(status);
+  const Ring& ring = self.ring;
+  View view;
+  Filter filter;
+  std::vector<i64> copied;
+  if (!(where.is_none() ? view_ids(targets, view) : self.read_filter(where, filter)))
+    return fail(kMismatch);
+  if (const Status status = where.is_none() ? read_targets(self, view, by_slot, copied) : kOk)
+    return fail(status);
+  meter::call(ring);
+  i64 count = 0;
+  {
+    const LongWork work;
+    const Remover remover(ring, self.tree(), self.queue(), self.by_age());
+    for (const i64 target : copied) {
+      const auto is_target = [&](const Seen& row) { return by_slot || row.id == target; };
+      count += target != kNoRow && remover.remove(ring.slot_of(target), is_target);
+    }
+    const u64 slots = where.is_none() ? 0 : self.queue() ? ring.capacity : ring.length();
+    for (u64 slot = 0; slot < slots; ++slot) {
+      count += remover.remove(slot, [&](const Seen&) { return filter.matches(ring.row(slot)); });
+    }
+    flow::wake(ring.control->futexes[kWriters]);
+  }
+  return nb::make_tuple(count);
 }
 
 // Ends the streams of the envs `env_ids`, or all of them if that is None.

@@ -28,15 +28,10 @@ class Staging {
     staged.clear(), rows.clear(), newest_.clear();
   }
 
-  // The ring as a window reads it, with a reference in place of each field in `references`.
-  Ring view() {
-    Ring view = *ring_;
-    for (const size_t i : references) {
-      Field& field = view.fields[i];
-      field.own_bytes = field.stored_bytes(), field.staging = this;
-      field.frames = nullptr, field.bytes = sizeof(i64);
-    }
-    return view;
+  // Makes a copy of one of the ring's fields into a reference.
+  void refer(Field& field) {
+    field.own_bytes = field.stored_bytes(), field.staging = this;
+    field.frames = nullptr, field.bytes = sizeof(i64);
   }
 
   // 1 + the slot if the mirror has this row, or else ~(its place among the staged ones). It is 0,

@@ -6,10 +6,13 @@
 //   scan(first, end, found)
 //                       over all ranges of slots, calls `found` with every such slot, visiting each
 //                       row a bounded number of times
+//
+// For `Fresh`, a window that needs later rows also has its own `completed_by`.
 #pragma once
 
 #include <ranges>
 #include <tuple>
+#include <unordered_map>
 #include <utility>
 
 #include "core/meters.h"
@@ -28,12 +31,17 @@ inline Scalar scalar(const ScalarArgs& args) { return {get<0>(args), get<1>(args
 
 enum InfoShape { kEachDraw, kEachStep };
 
+// The fields that are not padded with zeros, each with one element of its padding.
+using Fillers = std::vector<std::pair<size_t, std::vector<uint8_t>>>;
+
+// By stream: the step at which an episode starts, and the last step that is known to be in it.
+using EpisodeStarts = std::unordered_map<i64, std::pair<i64, i64>>;
+
 // A kind of window has a `Spec` that derives from this, with a `kName` and the `Args` that Python
 // makes it from.
 struct WindowSpec {
   static constexpr bool kLinked = true;     // It needs rows that were written with a layout.
   static constexpr bool kStepAxis = false;  // A draw gives `length` rows.
-  static constexpr bool kWalksFar = false;  // A draw may visit any number of rows.
 
   WindowSpec(size_t length = 1, const EpisodeArgs& marks = {}) : length(length) {
     for (const ScalarArgs& end : marks.first) episodes.ends.push_back(scalar(end));
@@ -48,14 +56,26 @@ struct WindowSpec {
   // Whether a window can be read by this without leaving the rows.
   bool suits(const Ring& ring) const {
     return length >= 1 && inside(ring, episodes.trajectory) &&
-           std::ranges::all_of(episodes.ends, [&](const Scalar& end) { return inside(ring, end); });
+           std::ranges::all_of(episodes.ends,
+                               [&](const Scalar& end) { return inside(ring, end); }) &&
+           std::ranges::all_of(aliases, [&](size_t i) { return i < ring.fields.size(); }) &&
+           std::ranges::all_of(fillers, [&](const auto& filler) {
+             const auto& [i, element] = filler;
+             return i < ring.fields.size() && element.size() &&
+                    ring.fields[i].bytes % element.size() == 0;
+           });
   }
 
-  // Calls `add(name, a value of its type, shape)` for each array, which `Batch::info` then finds.
+  // Calls `add(name, a value of its type, shape, any last axis or 0)` for each array, which
+  // `Batch::info` then finds.
   void describe_info(auto) const {}
 
   size_t length;
   EpisodeRule episodes;
+  Fillers fillers;
+  bool walks_far = false;       // A draw may visit any number of rows.
+  std::vector<size_t> aliases;  // The fields that a batch has again, after all the others.
+  std::vector<size_t> repeats;  // Empty, or for each field the size of its axis of steps, or 0.
 };
 
 class WindowBase {
@@ -71,7 +91,7 @@ class WindowBase {
         oldest_(ring.oldest()),
         length_(ring.length()),
         lines_(ring, batch, spec.episodes.ends | std::views::transform(&Scalar::offset)),
-        walker_(ring, spec.episodes, Spec::kWalksFar ? std::nullopt : std::optional(lines_),
+        walker_(ring, spec.episodes, spec.walks_far ? std::nullopt : std::optional(lines_),
                 oldest_),
         moves_(ring, batch.columns) {}
 
@@ -90,6 +110,34 @@ class WindowBase {
     choosy_ = true, first_anchor_ = first, end_anchor_ = end;
   }
   i64 first_anchor() const { return first_anchor_; }
+
+  // It is unchecked: the read looks again.
+  [[gnu::always_inline]] bool matches(u64 slot) const {
+    return !batch_.filter || batch_.filter->matches(ring_.row(slot));
+  }
+
+  // Keeps at most `most` draws that match, having read only that part of their rows.
+  std::span<Draw> sift(std::span<Draw> draws, size_t most) {
+    constexpr size_t kAhead = 32;
+    if (!batch_.filter) return draws;
+    const Filter& filter = *batch_.filter;
+    const char* const first = ring_.row(0) + filter.ranges[0].number.offset;
+    const auto prefetch = [&](size_t i) __attribute__((always_inline)) {
+      if (i < draws.size()) __builtin_prefetch(first + draws[i].slot * ring_.stride);
+    };
+    for (size_t i = 0; i < kAhead; ++i) prefetch(i);
+    size_t kept = 0, i = 0;
+    for (; i < draws.size() && kept < most; ++i) {
+      prefetch(i + kAhead);
+      draws[kept] = draws[i];
+      kept += filter.matches(ring_.row(draws[i].slot));
+    }
+    walker_.rows_visited += i - kept;
+    return draws.first(kept);
+  }
+
+  // Whether the row in `slot` is the last that some window needs, and if so where that is drawn.
+  bool completed_by(u64 slot, EpisodeStarts&, u64& anchor) { return anchor = slot, true; }
 
   bool present(const Draw& draw) {
     Seen seen;
@@ -128,6 +176,7 @@ class WindowBase {
   }
 
   [[gnu::always_inline]] bool is_meant(const Draw& draw, const Seen& seen) const {
+    if (!matches(draw.slot)) return false;
     if (!tree_) return seen.id >= first_anchor_ && seen.id < end_anchor_;
     return draw.slot < length_ && leaf::mass(draw.leaf) > 0 &&
            tree_->is_tag_of(leaf::tag(draw.leaf), seen);
@@ -142,6 +191,17 @@ class WindowBase {
   [[gnu::always_inline]] void gather(const Seen* rows, size_t count, size_t place) const {
     if (moves_) return moves_.copy(rows, count, place);
     gather_rows(ring_, rows, count, batch_.columns, place);
+  }
+
+  void pad_field(size_t i, size_t place, size_t count) const {
+    const Field& field = ring_.fields[i];
+    char* const first = batch_.columns[i] + place * field.bytes;
+    std::fill_n(first, count * field.bytes, 0);
+    for (const auto& [padded, element] : common_.fillers) {
+      for (size_t at = 0; padded == i && !field.staging && at < count * field.bytes;
+           at += element.size())
+        std::ranges::copy(element, first + at);
+    }
   }
 
   bool all_unchanged(const Seen* rows, size_t count) {
@@ -172,7 +232,7 @@ class WindowBase {
         __builtin_prefetch(&ring_.links[draws[next].slot]);
       }
       if (const size_t i = next - later + soon; i < draws.size())
-        walker_.prefetch_from(draws[i].slot, common_.length - 1);
+        walker_.prefetch_from(draws[i].slot, common_.walks_far ? 0 : common_.length - 1);
       if (next < later) continue;
       const size_t i = next - later;
       bool whole;
@@ -199,7 +259,7 @@ class WindowBase {
   Walker walker_;
   Moves moves_;
   std::vector<Seen> rows_;
-  bool choosy_ = tree_;  // Whether a whole row may yet be the wrong one.
+  bool choosy_ = tree_ || batch_.filter;  // Whether a whole row may yet be the wrong one.
   i64 first_anchor_ = 0, end_anchor_ = INT64_MAX;
   bool updated_ = false;  // An update spoiled the last copy.
 };

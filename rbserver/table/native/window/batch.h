@@ -3,6 +3,7 @@
 
 #include <concepts>
 
+#include "core/filter.h"
 #include "storage/staging.h"
 
 namespace rb {
@@ -24,6 +25,9 @@ struct Batch {
   T* info(size_t number) const {
     return reinterpret_cast<T*>(infos[number].data);
   }
+
+  const Filter* filter = nullptr;   // That each drawn row must match.
+  std::span<const size_t> repeats;  // As the window's.
 
   size_t threads = 1;      // That may fill it.
   bool from_disk = false;  // Its rows are probably not in memory.
@@ -48,7 +52,7 @@ class Lines {
       if (field.staging) mirrored_ = field.staging->stamps();
       const bool is_mark = std::ranges::count(marks, field.offset);
       if (is_mark || (batch.columns[i] && !field.staging))
-        add(sizeof(Slot) + field.offset, field.stored_bytes());
+        add(sizeof(Slot) + field.offset, field.stored_bytes() > 512 ? 1 : field.stored_bytes());
     }
   }
 

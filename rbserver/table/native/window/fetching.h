@@ -75,7 +75,8 @@ class Coldness {
 
 inline void move_row(const Ring& ring, const Batch& batch, size_t from, size_t to) {
   for (size_t i = 0; i < ring.fields.size(); ++i) {
-    const size_t bytes = ring.fields[i].bytes;
+    const size_t steps = i < batch.repeats.size() && batch.repeats[i] ? batch.repeats[i] : 1;
+    const size_t bytes = ring.fields[i].bytes * steps;
     if (batch.columns[i])
       std::copy_n(batch.columns[i] + from * bytes, bytes, batch.columns[i] + to * bytes);
   }

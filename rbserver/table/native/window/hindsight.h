@@ -9,7 +9,6 @@ namespace rb {
 
 struct HindsightSpec : WindowSpec {
   static constexpr char kName[] = "hindsight";
-  static constexpr bool kWalksFar = true;
   using Args = std::tuple<EpisodeArgs, double, bool, std::vector<i64>, u64>;
 
   explicit HindsightSpec(const Args& args)
@@ -17,7 +16,9 @@ struct HindsightSpec : WindowSpec {
         ratio(get<1>(args)),
         final_step(get<2>(args)),
         achieved(get<3>(args)),
-        shortcuts(std::make_shared<Shortcuts>(get<4>(args))) {}
+        shortcuts(std::make_shared<Shortcuts>(get<4>(args))) {
+    walks_far = true;
+  }
 
   bool suits(const Ring& ring) const {
     const auto& fields = ring.fields;
@@ -30,7 +31,7 @@ struct HindsightSpec : WindowSpec {
     return suited;
   }
 
-  void describe_info(auto add) const { add("hindsight", bool{}, kEachDraw); }
+  void describe_info(auto add) const { add("hindsight", bool{}, kEachDraw, 0); }
 
   double ratio;
   bool final_step;

@@ -58,7 +58,7 @@ class RowWindow : public WindowBase {
     moves_.copy(rows, kGroup, place);
 #pragma GCC unroll 4
     for (size_t i = 0; i < kGroup; ++i) {
-      if (!ring_.intact(rows[i]) || (choosy_ && !is_meant(draws[i], rows[i]))) return false;
+      if ((choosy_ && !is_meant(draws[i], rows[i])) || !ring_.intact(rows[i])) return false;
     }
     label(rows, kGroup, place);
     for (size_t i = 0; batch_.masses && i < kGroup; ++i)
@@ -99,6 +99,7 @@ class RowWindow : public WindowBase {
 
   [[gnu::noinline]] bool read_again(Seen& row, size_t place) const {
     for (Rereading rereading(ring_.control); rereading.go_on() && ring_.see_again(row);) {
+      if (!matches(row.slot)) break;
       gather(&row, 1, place);
       if (ring_.intact(row)) return true;
     }

@@ -12,31 +12,31 @@ enum class Pad { kNone, kShort, kTail };
 struct SliceSpec : WindowSpec {
   static constexpr char kName[] = "slice";
   static constexpr bool kStepAxis = true;
-  using Fillers = std::vector<std::pair<size_t, std::vector<uint8_t>>>;
-  using Args = std::tuple<u32, EpisodeArgs, std::string, Fillers>;
+  using Args = std::tuple<u32, EpisodeArgs, std::string, Fillers, u32, bool, bool>;
 
   explicit SliceSpec(const Args& args)
-      : WindowSpec(get<0>(args), get<1>(args)),
+      : WindowSpec(size_t{get<0>(args)} + get<4>(args), get<1>(args)),
         pad(get<2>(args) == "short"  ? Pad::kShort
             : get<2>(args) == "tail" ? Pad::kTail
                                      : Pad::kNone),
-        fillers(get<3>(args)) {}
-
-  bool suits(const Ring& ring) const {
-    return WindowSpec::suits(ring) && std::ranges::all_of(fillers, [&](const auto& filler) {
-             const auto& [i, element] = filler;
-             return i < ring.fields.size() && element.size() &&
-                    ring.fields[i].bytes % element.size() == 0;
-           });
+        own(get<0>(args)),
+        before(get<4>(args)),
+        edge(get<5>(args)),
+        by_episode(get<6>(args)) {
+    fillers = get<3>(args), walks_far = by_episode;
   }
 
+  bool suits(const Ring& ring) const { return WindowSpec::suits(ring) && own; }
+
   void describe_info(auto add) const {
-    add("mask", bool{}, kEachStep);
-    add("anchor_id", i64{}, kEachDraw);
+    add("mask", bool{}, kEachStep, 0);
+    add("anchor_id", i64{}, kEachDraw, 0);
   }
 
   Pad pad;
-  Fillers fillers;  // The fields that are not padded with zeros.
+  size_t own, before;  // The steps that decide whether a slice is valid, and those in front.
+  bool edge;           // Padding repeats the nearest real step.
+  bool by_episode;     // A draw counts if it is an episode's last row, and gives any of its slices.
 };
 
 // Consecutive steps of one episode. A prioritized anchor may stand anywhere in its window; any
@@ -49,13 +49,29 @@ class SliceWindow : public WindowBase {
 
   size_t read(std::span<const Draw> draws, size_t place) {
     return read_each(draws, place, [&](const Step& anchor, size_t at) {
-      return find_rows(anchor, at) && copy_rows(anchor, at);
+      if (spec_.by_episode) return choose_rows(anchor, at) && copy_rows(rows_[0].id, at);
+      return find_rows(anchor, spec_.before ? kNowhere : at) && copy_rows(anchor.seen.id, at);
     });
   }
 
   bool fits(u64 slot) {
     Step anchor;
-    return walker_.load(slot, anchor) && find_rows(anchor);
+    return walker_.load(slot, anchor) &&
+           (spec_.by_episode ? choose_rows(anchor, 0) : find_rows(anchor));
+  }
+
+  // Slices follow one another from the episode's start. Its last may be short, if it is padded.
+  bool completed_by(u64 slot, EpisodeStarts& starts, u64& anchor) {
+    Step at;
+    if (!walker_.load(slot, at)) return false;
+    size_t steps = (at.step - start_of(at, starts)) % spec_.own + 1;
+    if (Step next = at;
+        steps < spec_.own && (spec_.pad == Pad::kNone || walker_.forward(next, 1) != kEdge))
+      return false;
+    while (--steps) {
+      if (walker_.back(at) != kMoved) return false;
+    }
+    return anchor = at.seen.slot, true;
   }
 
   template <class Found>
@@ -70,9 +86,10 @@ class SliceWindow : public WindowBase {
       const size_t run = rows_.size();
       longest_run = std::max<u64>(longest_run, run);
       const bool whole = spec_.pad == Pad::kShort && start == kEdge && last == kEdge;
-      size_t anchors = run >= spec_.length ? run - spec_.length + 1 : whole;
+      size_t anchors = run >= spec_.own ? run - spec_.own + 1 : whole;
       if (spec_.pad == Pad::kTail || (tree_ && anchors)) anchors = run;
-      for (size_t i = 0; i < anchors; ++i) found(rows_[i].slot);
+      if (spec_.by_episode && anchors) found(rows_.back().slot);
+      for (size_t i = 0; !spec_.by_episode && i < anchors; ++i) found(rows_[i].slot);
     }
   }
 
@@ -107,40 +124,82 @@ class SliceWindow : public WindowBase {
   }
 
   bool find_rows(Step at, size_t place = kNowhere) {
-    const Hop end = collect(at, spec_.length, place);
-    if (rows_.size() == spec_.length || spec_.pad == Pad::kTail) return true;
+    const Hop end = collect(at, spec_.own, place);
+    if (rows_.size() == spec_.own || spec_.pad == Pad::kTail) return true;
     const bool may_be_whole = spec_.pad == Pad::kShort && end == kEdge;
     if (!tree_) return may_be_whole && walker_.back(at) == kEdge;
 
     const size_t ahead = rows_.size();
     Hop start = kMoved;
     copied_ = 0;
-    while (rows_.size() < spec_.length && (start = walker_.back(at)) == kMoved) {
+    while (rows_.size() < spec_.own && (start = walker_.back(at)) == kMoved) {
       remember(at);
     }
     std::reverse(rows_.begin() + ahead, rows_.end());
     std::rotate(rows_.begin(), rows_.begin() + ahead, rows_.end());
     between_edges_ = start == kEdge && end == kEdge;
-    return rows_.size() == spec_.length || (may_be_whole && start == kEdge);
+    return rows_.size() == spec_.own || (may_be_whole && start == kEdge);
   }
 
-  void pad(size_t place, size_t count) const {
-    for (size_t i = 0; i < ring_.fields.size(); ++i) {
-      const size_t bytes = ring_.fields[i].bytes;
-      if (batch_.columns[i]) std::fill_n(batch_.columns[i] + place * bytes, count * bytes, 0);
+  i64 start_of(const Step& at, EpisodeStarts& starts) {
+    if (spec_.episodes.ends.empty() && !spec_.episodes.trajectory.bytes) return 0;
+    auto& [start, last] = starts.try_emplace(at.stream, 0, -1).first->second;
+    if (start <= at.step && at.step <= last) return start;
+    Step earlier = at;
+    while (earlier.step != last && walker_.back(earlier) == kMoved) {
     }
-    for (const auto& [i, element] : spec_.fillers) {
-      const size_t bytes = ring_.fields[i].bytes;
-      if (ring_.fields[i].staging) continue;
-      for (size_t at = 0; batch_.columns[i] && at < count * bytes; at += element.size()) {
-        std::ranges::copy(element, batch_.columns[i] + place * bytes + at);
-      }
-    }
+    if (earlier.step != last) start = earlier.step;
+    return last = at.step, start;
   }
 
-  bool copy_rows(const Step& anchor, size_t place) {
-    const size_t first = place * spec_.length, count = rows_.size();
-    const size_t padding = spec_.length - count;
+  // If `at` is the last stored row of an episode, sets `rows_` to one of its valid slices.
+  bool choose_rows(Step at, size_t place) {
+    Step next = at;
+    const Hop end = walker_.forward(next, 1);
+    if (end == kMoved) return false;
+    rows_.assign(1, at.seen);
+    Hop start;
+    while ((start = walker_.back(at)) == kMoved && rows_.size() < ring_.capacity) remember(at);
+    const size_t run = rows_.size();
+    const bool whole = spec_.pad == Pad::kShort && start == kEdge && end == kEdge;
+    const size_t choices = spec_.pad == Pad::kTail ? run
+                           : run >= spec_.own      ? run - spec_.own + 1
+                                                   : whole;
+    if (!choices) return false;
+    std::ranges::reverse(rows_);
+    rows_.erase(rows_.begin(), rows_.begin() + Random(salt, place).below(choices));
+    rows_.resize(std::min(rows_.size(), spec_.own));
+    return copied_ = 0, true;
+  }
+
+  // Puts the steps in front before `rows_`, and returns how many there are.
+  size_t look_back() {
+    const size_t own = rows_.size();
+    Step at;
+    if (!spec_.before || !walker_.load(rows_[0].slot, at) || at.seen.id != rows_[0].id) return 0;
+    while (rows_.size() < own + spec_.before && walker_.back(at) == kMoved) remember(at);
+    std::reverse(rows_.begin() + own, rows_.end());
+    std::rotate(rows_.begin(), rows_.begin() + own, rows_.end());
+    return rows_.size() - own;
+  }
+
+  void pad(size_t place, size_t count, size_t nearest) const {
+    for (size_t i = 0; count && i < ring_.fields.size(); ++i) {
+      char* const column = batch_.columns[i];
+      const size_t bytes = ring_.fields[i].bytes;
+      if (column && !spec_.edge) pad_field(i, place, count);
+      for (size_t n = 0; column && spec_.edge && n < count; ++n)
+        std::copy_n(column + nearest * bytes, bytes, column + (place + n) * bytes);
+    }
+    if (!batch_.ids) return;
+    std::fill_n(batch_.slots + place, count, kNoRow);
+    std::fill_n(batch_.ids + place, count, kNoRow);
+    std::fill_n(batch_.info<bool>(0) + place, count, false);
+  }
+
+  bool copy_rows(i64 anchor_id, size_t place) {
+    const size_t behind = look_back(), missing = spec_.before - behind;
+    const size_t first = place * spec_.length + missing, count = rows_.size();
     if (const size_t threads = threads_for(batch_, count); threads > 1) {
       const size_t each = (kTaskBytes / batch_.row_bytes / kStreams + 1) * kStreams;
       ThreadPool::run((count + each - 1) / each, threads, [&](size_t task) {
@@ -150,14 +209,16 @@ class SliceWindow : public WindowBase {
     } else {
       gather(rows_.data() + copied_, count - copied_, first + copied_);
     }
-    if (!all_unchanged(rows_.data(), count)) return false;
-    if (padding) pad(first + count, padding);
+    // The slice may still be valid if only a step in front has gone.
+    if (!all_unchanged(rows_.data(), count)) return updated_ |= behind > 0, false;
+    if (count < spec_.length) {
+      pad(first - missing, missing, first);
+      pad(first + count, spec_.length - missing - count, first + count - 1);
+    }
     label(rows_.data(), count, first);
     if (!batch_.ids) return true;
-    std::fill_n(batch_.slots + first + count, padding, kNoRow);
-    std::fill_n(batch_.ids + first + count, padding, kNoRow);
-    std::fill_n(std::fill_n(batch_.info<bool>(0) + first, count, true), padding, false);
-    batch_.info<i64>(1)[place] = anchor.seen.id;
+    std::fill_n(batch_.info<bool>(0) + first, count, true);
+    batch_.info<i64>(1)[place] = anchor_id;
     return true;
   }
 

@@ -1,0 +1,39 @@
+// The rows as one read sees them, where that is not as they are stored.
+#pragma once
+
+#include "python/kernel.h"
+
+namespace rb {
+
+// A window may give a field twice, or with an axis of steps. A mirror's read has references in
+// place of some.
+struct ReadView {
+  ReadView(const Kernel& kernel, const WindowSpec& spec)
+      : ring(kernel.ring), columns(kernel.columns) {
+    for (const size_t place : spec.aliases) {
+      ring.fields.push_back(kernel.ring.fields[place]);
+      columns.push_back(kernel.columns[place]);
+    }
+  }
+
+  [[nodiscard]] bool refer(const Kernel& kernel, Staging& staging) {
+    if (!staging.suits(ring)) return false;
+    staging.begin(kernel.ring);
+    for (const size_t place : staging.references) {
+      staging.refer(ring.fields[place]);
+      columns[place] = {kernel.int64, {}};
+    }
+    return true;
+  }
+
+  void add_steps(const WindowSpec& spec) {
+    for (size_t i = 0; i < spec.repeats.size(); ++i) {
+      if (spec.repeats[i]) columns[i].shape.insert(columns[i].shape.begin(), spec.repeats[i]);
+    }
+  }
+
+  Ring ring;
+  std::vector<Column> columns;
+};
+
+}  // namespace rb
