@@ -39,6 +39,8 @@ test-lowest: .venv/.has-test | .venv-lowest/pyvenv.cfg
 chaos: .venv/.built
 	cd tests && ../.venv/bin/python -m chaos.rig ring --seed $(SEED) $(ARGS)
 	cd tests && ../.venv/bin/python -m chaos.rig frames --seed $(SEED) $(ARGS)
+	cd tests && ../.venv/bin/python -m chaos.rig best --seed $(SEED) $(ARGS)
+	cd tests && ../.venv/bin/python -m chaos.rig reservoir --seed $(SEED) $(ARGS)
 	cd tests && ../.venv/bin/python -m chaos.rig flow --seed $(SEED) $(ARGS)
 	cd tests && ../.venv/bin/python -m chaos.rig operator --seed $(SEED) --faults 50 $(ARGS)
 

@@ -11,10 +11,18 @@ import tempfile
 
 from chaos.faults import FAILURES, HANG_S, Hang
 from chaos.flow import FlowRig
+from chaos.keeping import BestRig, ReservoirRig
 from chaos.mistakes import OperatorRig
 from chaos.ring import FramesRig, RingRig
 
-RIGS = {"ring": RingRig, "frames": FramesRig, "flow": FlowRig, "operator": OperatorRig}
+RIGS = {
+    "ring": RingRig,
+    "frames": FramesRig,
+    "flow": FlowRig,
+    "operator": OperatorRig,
+    "best": BestRig,
+    "reservoir": ReservoirRig,
+}
 
 
 def main():

@@ -4,6 +4,7 @@ import numpy as np
 
 ENVS = 2
 EPISODE = 13
+OFFSETS = [-3, -1, 0, 2]
 SHORT_KEYS = ["key", "reward", "done", "next_key", "goal"]  # They are copied in another way.
 _FRAMES, _PATTERN = np.arange(8)[:, None], np.arange(1, 33)
 _LATENT = np.arange(1, 65)
@@ -78,7 +79,16 @@ def count_torn(batch, info):
     if "mask" in info:
         real = info["mask"]
         follows = (np.diff(key) == 1) & ~batch["done"][:, :-1] & real[:, :-1]
-        good = np.where(real, good, blank).all(1) & (follows | ~real[:, 1:]).all(1) & real[:, 0]
+        starts = real & ~np.pad(follows, ((0, 0), (1, 0)))
+        good = np.where(real, good, blank).all(1) & (starts.sum(1) == 1)
     if "priority_weight" in info:
         good &= (info["priority_weight"] > 0) & (info["priority_weight"] <= 1)
     return int((~good).sum())
+
+
+def count_misplaced(batch, info):
+    """The same for a batch in which "key" has OFFSETS."""
+    own, real = batch["next_key"][:, None], info["mask"]["key"]
+    in_episode = (own + OFFSETS) % 2**32 // EPISODE == own % 2**32 // EPISODE
+    good = (batch["key"] == (own + OFFSETS) * real) & (in_episode | ~real)
+    return int((~(good.all(1) & _matches(batch["obs"], own[:, 0]))).sum())

@@ -1,5 +1,6 @@
 """The writers and learners, and the ledger in which they record what they were promised."""
 
+import contextlib
 import ctypes
 import itertools
 import mmap
@@ -11,8 +12,11 @@ import numpy as np
 
 from chaos import rows
 from rbclient import (
+    Empty,
+    Fresh,
     Hindsight,
     NStep,
+    Offsets,
     Prioritized,
     Recent,
     Sampler,
@@ -125,9 +129,18 @@ def learn(seat, rig, number):
             *itertools.product(samplers, windows),
             (Recent(CAPACITY - 1), NStep(3, 1.0)),
             (Any(), None),
+            (Uniform(), Slice(2, before=5)),
+            (Uniform(), Slice(3, weight="episode")),
         ]
     ]
+    offsets = handles[0].view(window=Offsets({"key": rows.OFFSETS}))
+    fresh = handles[0].view(sampler=Fresh(), window=Slice(3))
     for turn, rb in enumerate(itertools.cycle(handles)):
+        seat.torn += rows.count_misplaced(*offsets.sample(64, return_info=True))
+        seat.torn += int(handles[0].sample(64, where={"done": False})["done"].sum())
+        if turn % 64 == 0:  # It waits a moment for each writer that has stopped.
+            with contextlib.suppress(Empty):
+                seat.torn += rows.count_torn(*fresh.sample(4, return_info=True, timeout=0))
         seat.torn += rows.count_torn(*rb.sample(64, keys=rows.SHORT_KEYS, return_info=True))
         batch, info = rb.sample(16, return_info=True)
         seat.torn += rows.count_torn(batch, info)

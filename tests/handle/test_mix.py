@@ -237,9 +237,15 @@ def test_shares_change_with_no_new_graph_and_an_empty_member_fills_later(compile
         return info["source"]
 
     compiled, demo = compiler(step), 101 if transform else 1
-    for given, own in (None, 0), ([1, 1], 4), ({demos: 1, online: 3}, 6), ([0, 1], 0), ([1, 0], 8):
-        if given:
-            mix.shares = given
+    for weights, own in (
+        (None, 0),
+        ([1, 1], 4),
+        ({demos: 1, online: 3}, 6),
+        ([0, 1], 0),
+        ([1, 0], 8),
+    ):
+        if weights:
+            mix.shares = weights
         for call in compiled, step:
             assert call().tolist() == [0] * own + [1] * (8 - own)
             assert out.tolist() == [0] * own + [demo] * (8 - own)
@@ -254,7 +260,7 @@ def test_a_mix_that_skips_waits_only_if_every_member_is_empty(serve):
         mix.sample(4, timeout=0.01)
     threading.Timer(0.05, members[1].add, [7]).start()
     assert mix.sample(4).tolist() == [7] * 4
-    for given in [1], {members[0]: 1}, [0, 0], [1, -1], "ab":
+    for weights in [1], {members[0]: 1}, [0, 0], [1, -1], "ab":
         with pytest.raises(ArgumentError, match="share"):
-            mix.shares = given
+            mix.shares = weights
     assert list(mix.shares.values()) == [0.5, 0.5]

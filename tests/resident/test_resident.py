@@ -102,7 +102,7 @@ def test_a_failed_sample_cannot_pass_for_data_and_changes_no_later_draw(sampler,
     assert (info["row_id"] == -1).all() and (info["index"] == -1).all()
     rest = [own for key, own in info.items() if key not in ("index", "row_id", "anchor_id")]
     assert not any(own.any() for own in tree_leaves(rest))
-    rb.update(info, batch)
+    rb.update(info, {"obs": batch["obs"]})
     with pytest.raises(Empty, match="found the table empty"):
         rb.check()
     torch.testing.assert_close(step(rb, steps(1)), step(twin, steps(1)), rtol=0, atol=0)
