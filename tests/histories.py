@@ -19,7 +19,7 @@ WRITE = st.tuples(
 HISTORY = st.tuples(WRITE, st.lists(WRITE | st.tuples(st.integers(0, 1), st.integers(0, 2))))
 
 
-PLACES = [pytest.param("mirror", marks=pytest.mark.slow), "resident", "served"]
+PLACES = ["served", *(pytest.param(own, marks=pytest.mark.slow) for own in ("resident", "mirror"))]
 
 
 def replay(address, place, capacity, history, **options):

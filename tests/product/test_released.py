@@ -22,6 +22,7 @@ def test_its_handles_connect_send_the_same_reading_and_draw_the_same_rows(serve,
     rb = reconnect(address, "replay", options)
     assert rb.sample(4, return_info=True)[1]["row_id"].tolist() == row_ids
     plan = rb._handle.reader.cursor.plan
+    plan.window = plan.window.for_revision(0)
     assert payloads.pack_reading(plan) == reading
     assert payloads.pack_reading(payloads.reading_of(reading, plan.schema)) == reading
     again = pickle.loads(pickle.dumps(rb))

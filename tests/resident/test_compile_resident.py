@@ -169,6 +169,7 @@ def test_what_would_repeat_or_lose_a_call_is_refused(compiler):
     assert len(rb) == 4
 
 
+@pytest.mark.slow
 def test_every_tensor_that_a_graph_changes_has_a_static_address(compiler):
     """Or else `reduce-overhead` would make no CUDA graph."""
     from torch._dynamo.backends.common import aot_autograd

@@ -26,6 +26,7 @@ def contents(rb):
     return found
 
 
+@pytest.mark.slow
 @settings(max_examples=80)
 @given(
     st.booleans(),

@@ -41,6 +41,7 @@ def test_iteration_ends_with_the_pass_and_each_pass_is_shuffled_anew(make):
 
 
 @EITHER
+@pytest.mark.wide
 @given(st.integers(1, 700), st.integers(1, 300), st.booleans(), st.booleans())
 def test_a_pass_has_each_row_once(kind, rows, batch_size, shuffle, drop_last):
     rb = holding(rows, batch_size, rows + 5, shuffle=shuffle, drop_last=drop_last, make=kind)

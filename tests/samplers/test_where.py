@@ -1,5 +1,6 @@
 """`where=` draws among the rows that match, and `remove` takes rows out."""
 
+import contextlib
 import math
 
 import numpy as np
@@ -62,6 +63,46 @@ def test_a_rare_match_an_own_sampler_and_prefetching():
         rb = ReplayBuffer(300, seed=0, **options)
         rb.extend(steps(300)), rb.sample(5)
         assert rb.sample(5, where={"t": torch.tensor(77)})["t"].tolist() == [77] * 5
+
+
+@settings(max_examples=60)
+@given(
+    st.integers(3, 30),
+    st.lists(st.tuples(st.sampled_from("wwwurc"), st.integers(0, 999)), max_size=8),
+)
+def test_what_a_reader_has_noted_never_hides_a_row(capacity, actions):
+    """Each sample is repeated, since a reader takes notes only once the table has been calm."""
+    rb = ReplayBuffer(capacity, layout="env_time", seed=0)
+    episodes, written = rb.view(window=Slice(2, weight="episode")), 0
+    for action, seed in [("w", 3), *actions]:
+        random = np.random.default_rng(seed)
+        if action == "w":
+            t = written + np.arange(2 * (1 + seed % 9)).reshape(2, -1)
+            rb.extend(
+                {
+                    "t": t,
+                    "task": random.integers(3, size=t.shape),
+                    "done": random.random(t.shape) < 0.2,
+                }
+            )
+            written += t.size
+        elif action == "u" and len(rb):
+            rb.update(
+                rb.sample(3, return_info=True)[1],
+                {"task": random.integers(3, size=3), "done": random.random(3) < 0.5},
+            )
+        else:
+            rb.clear() if action == "c" else rb.remove(where={"t": seed % written})
+        rows, wanted = rb[:], (seed % 3, seed % 2 + 1)
+        matching = rows["t"][(rows["task"] >= wanted[0]) & (rows["task"] <= wanted[1])]
+        for _ in range(6 * bool(len(matching))):
+            assert torch.equal(
+                rb.sample(400, where={"task": wanted})["t"].unique(), matching.unique()
+            )
+        with contextlib.suppress(Empty):
+            slices = rb.view(window=Slice(2)).sample(2000)["t"].unique(dim=0)
+            for _ in range(6):
+                assert torch.equal(episodes.sample(2000)["t"].unique(dim=0), slices)
 
 
 EDGES = [0, 1, -1, 2, 127, -128, 255, 2**24 + 1, 2**53 + 1, 2**63 - 1, -(2**63), 2**64 - 1, 2**70]

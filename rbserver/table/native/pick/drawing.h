@@ -33,6 +33,7 @@ struct Progress {
   atomic<double> least_mass = 0;  // That the last importance weights were relative to.
   bool hasty = false;             // Give up, as kContended, where a call would begin to take long.
   Pass pass;
+  Notes notes;
 
   // For `pass` and a sampler's own state, between this process's threads. Its holder may run a
   // signal handler, and so needs the GIL: `before_waiting` must let go of that.
@@ -128,6 +129,9 @@ Status sample_rows(Call& call, auto& sampler, const typename Window::Spec& spec,
     if (ring.control->unlinked_head.load(kRelaxed) > oldest) return kUnlinked;
   }
   Window window(ring, call.tree, spec, batch);
+  const bool sifts = window.sifts();
+  const Notes::Use notes(reader.notes, ring, sifts && batch.in_order, sifts ? window.subject() : 0);
+  window.take_notes(notes.get());
   call.number = reader.calls.fetch_add(1, kRelaxed);
   window.salt = Random(~reader.seed, call.number).next();
   const auto give_number_back = [&] {  // So that waiting changes no later draw.

@@ -49,8 +49,8 @@ Status draw_independently(Call& call, Window& window, Random& random, u64 scan_r
   u64 wasted = 0;
   for (int scans = 0; call.left() && wasted <= patience;) {
     if (call.filled) go_on_if_long(call, window);
-    const bool sifts = window.batch().filter && candidates.empty();
-    const std::span draws(all, std::min(sifts ? 8 * call.left() + 16 : call.left(), kDrawsAtOnce));
+    const bool sifts = window.sifts() && candidates.empty();
+    const std::span draws(all, std::min(sifts ? 8 * call.left() + 64 : call.left(), kDrawsAtOnce));
     if (candidates.empty()) {
       pick(draws);
     } else {

@@ -75,7 +75,7 @@ nb::object sample_with(Kernel& self, Reader& reader, Kind& sampler,
   Outputs outputs = make_outputs(self, places, each_step, want_info, as_torch, out, view.get());
   Batch& batch = outputs.batch;
   batch.threads = reader.staging ? 1 : reader.threads.load();
-  batch.filter = filter, batch.repeats = spec.repeats;
+  batch.in_order = self.by_age(), batch.filter = filter, batch.repeats = spec.repeats;
   if (spec.repeats.size()) {
     batch.has_every_field = false, batch.row_bytes = 0;
     for (size_t i = 0; i < places.size(); ++i) batch.row_bytes += columns[places[i]].bytes();

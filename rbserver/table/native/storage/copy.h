@@ -132,6 +132,12 @@ inline void gather_field(const Ring& ring, const Field& field, const Seen* rows,
     for (const char*& source : from) source = first + rows++->slot * stride;
     copy_in_turns(column + place * bytes, from, bytes);
   }
+  for (; bytes >= kStreams * kLongField && bytes % kStreams == 0 && count; --count, ++place) {
+    const char* from[kStreams];
+    for (size_t i = 0; i < kStreams; ++i)
+      from[i] = first + rows->slot * stride + i * (bytes / kStreams);
+    copy_in_turns(column + place * bytes, from, bytes / kStreams), ++rows;
+  }
   with_copier(bytes, [=](auto copy) {
     char* to = column + place * bytes;
     for (size_t i = 0; i < count; ++i, to += bytes) copy(to, first + rows[i].slot * stride);

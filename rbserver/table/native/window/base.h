@@ -21,6 +21,7 @@
 #include "storage/copy.h"
 #include "storage/moves.h"
 #include "window/episodes.h"
+#include "window/notes.h"
 
 namespace rb {
 
@@ -73,9 +74,10 @@ struct WindowSpec {
   size_t length;
   EpisodeRule episodes;
   Fillers fillers;
-  bool walks_far = false;       // A draw may visit any number of rows.
-  std::vector<size_t> aliases;  // The fields that a batch has again, after all the others.
-  std::vector<size_t> repeats;  // Empty, or for each field the size of its axis of steps, or 0.
+  u64 first_hops = Walker::kAhead;  // The most that are prefetched before a draw's turn.
+  bool walks_far = false;           // A draw may visit any number of rows.
+  std::vector<size_t> aliases;      // The fields that a batch has again, after all the others.
+  std::vector<size_t> repeats;      // Empty, or for each field the size of its axis of steps, or 0.
 };
 
 class WindowBase {
@@ -116,24 +118,33 @@ class WindowBase {
     return !batch_.filter || batch_.filter->matches(ring_.row(slot));
   }
 
+  // Whether most blind draws will miss, and `sift` should go first.
+  bool sifts() const { return batch_.filter; }
+  u64 subject() const { return batch_.filter->ranges[0].number.offset; }
+
+  void take_notes(Notes* notes) {
+    if (!(notes_ = notes) || !batch_.filter) return;
+    const auto& [_, lowest, highest] = batch_.filter->ranges[0];
+    unwanted_.assign(256, false);
+    for (size_t i = 0; i < notes->values.size(); ++i)
+      unwanted_[i + 1] = notes->values[i] < lowest || notes->values[i] > highest;
+  }
+
   // Keeps at most `most` draws that match, having read only that part of their rows.
   std::span<Draw> sift(std::span<Draw> draws, size_t most) {
-    constexpr size_t kAhead = 32;
-    if (!batch_.filter) return draws;
-    const Filter& filter = *batch_.filter;
-    const char* const first = ring_.row(0) + filter.ranges[0].number.offset;
-    const auto prefetch = [&](size_t i) __attribute__((always_inline)) {
-      if (i < draws.size()) __builtin_prefetch(first + draws[i].slot * ring_.stride);
-    };
-    for (size_t i = 0; i < kAhead; ++i) prefetch(i);
-    size_t kept = 0, i = 0;
-    for (; i < draws.size() && kept < most; ++i) {
-      prefetch(i + kAhead);
-      draws[kept] = draws[i];
-      kept += filter.matches(ring_.row(draws[i].slot));
-    }
-    walker_.rows_visited += i - kept;
-    return draws.first(kept);
+    const auto& [number, lowest, highest] = batch_.filter->ranges[0];
+    const auto is_unwanted = [&](uint8_t note) { return unwanted_[note]; };
+    return sift(draws, most, sizeof(Slot) + number.offset, is_unwanted, [&](u64 slot) {
+      if (Seen row; notes_ && !notes_->of(slot) && ring_.see(slot, oldest_, row)) {
+        const u64 key = number.key_at(ring_.row(slot) + number.offset);
+        if (ring_.unchanged(row)) {
+          const uint8_t note = notes_->note_for(key);
+          unwanted_[note] = note && (key < lowest || key > highest);
+          notes_->note(row, note);
+        }
+      }
+      return matches(slot);
+    });
   }
 
   // Whether the row in `slot` is the last that some window needs, and if so where that is drawn.
@@ -167,6 +178,31 @@ class WindowBase {
   }
 
  protected:
+  std::span<Draw> sift(std::span<Draw> draws, size_t most, size_t offset, auto is_unwanted,
+                       auto passes) {
+    constexpr size_t kAhead = 24;
+    size_t kept = 0, left = notes_ ? 0 : draws.size();
+    for (size_t i = 0; notes_ && i < draws.size(); ++i) {
+      const uint8_t note = notes_->of(draws[i].slot);
+      draws[left] = draws[i];
+      left += !is_unwanted(note);
+    }
+    const auto prefetch = [&](size_t i) __attribute__((always_inline)) {
+      if (i >= left) return;
+      const char* const slot = reinterpret_cast<const char*>(&ring_.at(draws[i].slot));
+      __builtin_prefetch(slot + offset);
+      if (notes_) __builtin_prefetch(slot);
+    };
+    for (size_t i = 0; i < kAhead; ++i) prefetch(i);
+    for (size_t i = 0; i < left && kept < most; ++i) {
+      prefetch(i + kAhead);
+      draws[kept] = draws[i];
+      kept += passes(draws[i].slot);
+    }
+    walker_.rows_visited += draws.size() - kept;
+    return draws.first(kept);
+  }
+
   // A prioritized draw counts only for the row whose mass it was drawn by, and only once
   // `len` includes that row.
   bool drawn_fairly(const Draw& draw, bool found, const Seen& seen) const {
@@ -232,7 +268,8 @@ class WindowBase {
         __builtin_prefetch(&ring_.links[draws[next].slot]);
       }
       if (const size_t i = next - later + soon; i < draws.size())
-        walker_.prefetch_from(draws[i].slot, common_.walks_far ? 0 : common_.length - 1);
+        walker_.prefetch_from(draws[i].slot, common_.walks_far ? 0 : common_.length - 1,
+                              common_.first_hops);
       if (next < later) continue;
       const size_t i = next - later;
       bool whole;
@@ -259,6 +296,8 @@ class WindowBase {
   Walker walker_;
   Moves moves_;
   std::vector<Seen> rows_;
+  Notes* notes_ = nullptr;
+  std::vector<uint8_t> unwanted_;         // By note.
   bool choosy_ = tree_ || batch_.filter;  // Whether a whole row may yet be the wrong one.
   i64 first_anchor_ = 0, end_anchor_ = INT64_MAX;
   bool updated_ = false;  // An update spoiled the last copy.

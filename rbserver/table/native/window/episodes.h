@@ -45,6 +45,8 @@ enum Hop {
 // word by word stalls the CPU.
 class Walker {
  public:
+  static constexpr u64 kAhead = 8;
+
   // The rows ahead are prefetched by `lines`, or for their marks alone if there are none.
   Walker(const Ring& ring, const EpisodeRule& rule, std::optional<Lines> lines, i64 floor)
       : ring_(ring), rule_(rule), lines_(lines), floor_(floor) {}
@@ -101,17 +103,15 @@ class Walker {
 
   // Before a walk from `slot`: the rows that its first hops would find unprefetched. Neighbours are
   // usually evenly spaced, and a wrong guess only wastes a read.
-  [[gnu::always_inline]] void prefetch_from(u64 slot, u64 hops = kAhead) const {
+  [[gnu::always_inline]] void prefetch_from(u64 slot, u64 hops = kAhead, u64 most = kAhead) const {
     const i64 next = ring_.links[slot].next.load(kRelaxed);
     const u64 distance = next + u64{1} - ring_.at(slot).id_plus_one.load(kRelaxed);
-    for (u64 i = 1; next >= 0 && i <= std::min(hops, kAhead); ++i) prefetch(slot + i * distance);
+    for (u64 i = 1; next >= 0 && i <= std::min(hops, most); ++i) prefetch(slot + i * distance);
   }
 
   u64 rows_visited = 0;
 
  private:
-  static constexpr u64 kAhead = 8;
-
   [[gnu::always_inline]] void prefetch(u64 slot) const {
     if (slot >= ring_.capacity) return;
     __builtin_prefetch(&ring_.links[slot]);

@@ -15,7 +15,7 @@ struct OffsetsSpec : WindowSpec {
         groups(get<1>(args)),
         group_of(get<2>(args)),
         edge(get<3>(args)) {
-    fillers = get<4>(args);
+    fillers = get<4>(args), first_hops = 32;  // The last draw's long copies hide them.
     for (const auto& offsets : groups) {
       for (const i64 offset : offsets) {
         length = std::max<i64>(length, offset + 1), behind = std::max(behind, -offset), ++steps;

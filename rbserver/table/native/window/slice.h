@@ -60,6 +60,30 @@ class SliceWindow : public WindowBase {
            (spec_.by_episode ? choose_rows(anchor, 0) : find_rows(anchor));
   }
 
+  bool sifts() const { return spec_.by_episode || WindowBase::sifts(); }
+  u64 subject() const { return spec_.by_episode ? ~u64{0} : WindowBase::subject(); }
+
+  std::span<Draw> sift(std::span<Draw> draws, size_t most) {
+    constexpr uint8_t kGoesOn = 1;
+    if (!spec_.by_episode) return WindowBase::sift(draws, most);
+    const auto is_unwanted = [](uint8_t note) { return note == kGoesOn; };
+    return WindowBase::sift(draws, most, 0, is_unwanted, [&](u64 slot) {
+      Step at;
+      if (!walker_.load(slot, at)) return false;
+      const Seen row = at.seen;
+      if (walker_.forward(at, 1) != kMoved) return true;
+      // The slots just after it cost little more, and are soon all known.
+      for (u64 next = slot + 1; notes_ && next < std::min(slot + 16, length_) && !notes_->of(next);
+           ++next) {
+        if (!walker_.load(next, at)) continue;
+        if (const Seen other = at.seen; walker_.forward(at, 1) == kMoved)
+          notes_->note(other, kGoesOn);
+      }
+      if (notes_) notes_->note(row, kGoesOn);
+      return false;
+    });
+  }
+
   // Slices follow one another from the episode's start. Its last may be short, if it is padded.
   bool completed_by(u64 slot, EpisodeStarts& starts, u64& anchor) {
     Step at;
@@ -152,11 +176,30 @@ class SliceWindow : public WindowBase {
     return last = at.step, start;
   }
 
+  // Within an episode that is known to be so long. A stream's ids are usually evenly spaced.
+  bool go_back(Step& at, i64 steps) {
+    Step to;
+    if (walker_.neighbour(at, at.seen.id - steps * u64(at.seen.id - at.previous), -steps, to))
+      return at = to, true;
+    while (steps && walker_.back(at) == kMoved) --steps;
+    return !steps;
+  }
+
   // If `at` is the last stored row of an episode, sets `rows_` to one of its valid slices.
   bool choose_rows(Step at, size_t place) {
     Step next = at;
     const Hop end = walker_.forward(next, 1);
     if (end == kMoved) return false;
+    Random random(salt, place);
+    const i64 last_id = at.seen.id;
+    if (notes_ && notes_->episode_steps.contains(last_id)) {
+      const u64 steps = notes_->episode_steps[last_id],
+                least = spec_.pad == Pad::kTail ? 1 : spec_.own;
+      if (Step first = at; go_back(first, least - 1 + random.below(steps - least + 1))) {
+        collect(first, spec_.own);
+        return rows_.size() >= least;
+      }
+    }
     rows_.assign(1, at.seen);
     Hop start;
     while ((start = walker_.back(at)) == kMoved && rows_.size() < ring_.capacity) remember(at);
@@ -166,8 +209,9 @@ class SliceWindow : public WindowBase {
                            : run >= spec_.own      ? run - spec_.own + 1
                                                    : whole;
     if (!choices) return false;
+    if (notes_ && run >= spec_.own) notes_->episode_steps[last_id] = run;
     std::ranges::reverse(rows_);
-    rows_.erase(rows_.begin(), rows_.begin() + Random(salt, place).below(choices));
+    rows_.erase(rows_.begin(), rows_.begin() + random.below(choices));
     rows_.resize(std::min(rows_.size(), spec_.own));
     return copied_ = 0, true;
   }
