@@ -234,6 +234,10 @@ class ReplayBuffer:
         handle = self._handle
         if (info is None) == (where is None):
             raise ArgumentError("remove() takes either an info or where=. Give one.")
+        if updating.has_keys(info) and "source" in list(info.keys()):
+            raise ArgumentError(
+                "That info has rows of several tables. Pass it to the Mix's remove()."
+            )
         remove = _traced(handle).remove if is_tracing() else type(handle).remove
         return remove(handle, *updating.rows_of(info), where)
 

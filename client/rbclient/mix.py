@@ -179,7 +179,8 @@ class Mix:
         if not return_info:
             return batch
         infos = [
-            {**info, "source": _filled(info["row_id"], source, "int64")}
+            {key: own for key, own in info.items() if key not in self._mixer.lacking}
+            | {"source": _filled(info["row_id"], source, "int64")}
             for source, (_, info) in parts
         ]
         if any(self._prioritized):
@@ -216,6 +217,12 @@ class Mix:
         """Rewrite fields of each member's own rows."""
         for member, share in self._shares(info, (True,) * len(self._members)):
             member.update(share, fields)
+
+    def remove(self, info: Any) -> int:
+        """Take sampled rows out of their own members, and return how many."""
+        shares = [_share_of(info, source)["row_id"] for source in range(len(self._members))]
+        pairs = zip(self._members, shares, strict=True)
+        return sum([member.remove({"row_id": ids}) for member, ids in pairs])
 
     def _is_drawn(self, source: int) -> bool:
         return bool(self._mixer.shares[source] and self._members[source]._handle.key)

@@ -186,6 +186,8 @@ class Session:
         steps = call.number("steps", 0, messages.MAX_ROWS) if axes[1] else 1
         lead, count = (envs,) * axes[0] + (steps,) * axes[1], envs * steps
         self._check_size(call, count, count * schema.row_bytes)
+        if call.at_once and table.header.keep:  # It may scan the table, or wait for a writer.
+            raise Later
         frames = list(call.frames)
         if len(frames) < flag("prioritized") + flag("named"):
             raise malformed("number of frames")

@@ -16,6 +16,7 @@ from rbserver.errors import (
     Closed,
     ReplayError,
     SchemaError,
+    StorageError,
     Unreachable,
     WaitTimeout,
 )
@@ -310,6 +311,12 @@ class Members:
         return dict(sorted(results.items()))
 
     def row_ids(self, shard: Shard, ids: Any) -> Any:
+        if shard.table.header.keep and ids.size and ids.max() >> _ID_BITS > 0:
+            raise StorageError(
+                f"Shard {shard.number} has used up its row ids, as a table with keep= can by "
+                "replacing one row millions of times. Export its rows, and import them into a new "
+                "one."
+            )
         return (ids + (shard.tag << _ID_BITS)) * self.count + shard.number
 
     def own_ids(self, shard: Shard, row_ids: Any) -> tuple[Any, Any]:

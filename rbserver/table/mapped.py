@@ -275,7 +275,8 @@ class MappedTable(Attachment):
         kernel = self._kernel
         counters = Counters(*(getattr(kernel, name) for name in Counters._fields))
         # A load's holes last until a clear, or until the ring has been written over.
-        loading = counters.floor < kernel.load_end > kernel.cursor - self.header.slots
+        passed = 0 if self.header.keep else kernel.cursor - self.header.slots
+        loading = counters.floor < kernel.load_end > passed
         del kernel  # A traceback would keep the table mapped.
         self._check()
         if loading:

@@ -264,3 +264,14 @@ def test_a_mix_that_skips_waits_only_if_every_member_is_empty(serve):
         with pytest.raises(ArgumentError, match="share"):
             mix.shares = weights
     assert list(mix.shares.values()) == [0.5, 0.5]
+
+
+def test_rows_are_removed_from_their_own_member():
+    members = [filled(ReplayBuffer, n, sampler=WithoutReplacement()) for n in (0, 100)]
+    mix = Mix(dict.fromkeys(members, 1))
+    batch, info = mix.sample(4, return_info=True)
+    with pytest.raises(ArgumentError, match="Mix's remove"):
+        members[0].remove(info)
+    assert mix.remove(info) == 4
+    left = torch.cat([batch["t"], *(member[:]["t"] for member in members)])
+    assert sorted(left.tolist()) == [*range(8), *range(100, 108)]

@@ -6,6 +6,7 @@ import torch
 import rbserver
 from rbclient import (
     ArgumentError,
+    Best,
     Field,
     Frames,
     ReplayBuffer,
@@ -13,6 +14,7 @@ from rbclient import (
     WithoutReplacement,
     connect,
 )
+from rbclient.integrations.files import export_rows, import_rows
 
 SCHEMA = {
     "image": Field((2,), "uint8", scale=1 / 255, default=1.0),
@@ -132,3 +134,14 @@ def test_start_takes_several_tables(serve):
     ]:
         with pytest.raises(ArgumentError, match=message):
             rbserver.start(**settings)
+
+
+def test_an_export_is_imported_at_its_own_scale_or_not_at_all(tmp_path):
+    rb = ReplayBuffer(3, schema={"x": Field((), "uint8", scale=0.5), "t": Field()})
+    rb.extend({"x": torch.tensor([1.5, 2, 0]), "t": torch.arange(3)})
+    export_rows(rb, tmp_path / "rows.npz")
+    import_rows(best := ReplayBuffer(1, keep=Best("t")), tmp_path / "rows.npz")
+    assert best[0] == {"x": 0, "t": 2}
+    for field in Field(), Field((), "uint8", scale=0.25):
+        with pytest.raises(SchemaError, match="same scale"):
+            import_rows(ReplayBuffer(3, schema={"x": field, "t": Field()}), tmp_path / "rows.npz")

@@ -127,3 +127,22 @@ def test_mixed_with_a_uniform_view_it_trains_on_every_new_row_in_one_graph(compi
         fresh.append(batch[info["source"] == 0].tolist())
         rb.extend(torch.arange(5, 6 if turn == 3 else 5))
     assert (fresh, compiler.graphs) == ([[0, 1], [2, 3], [], [], [4, 5], []], 1)
+
+
+@pytest.mark.parametrize("first", [0, 15])
+def test_it_resumes_at_the_same_row_though_a_load_closes_the_holes(first):
+    rb, resumed = (ReplayBuffer(20, sampler=Fresh()) for _ in "ab")
+    rb.extend(torch.arange(first)), drained(rb), rb.extend(torch.arange(first, first + 10))
+    rb.remove(rb.sample(5, return_info=True)[1]), rb.remove({"row_id": [first + 5]})
+    resumed.load_state_dict(rb.state_dict())
+    assert drained(resumed) == drained(rb) == list(range(first + 6, first + 10))
+
+
+def test_a_call_that_failed_moves_no_later_slice():
+    rb = ReplayBuffer(17, layout="time", sampler=Fresh(), window=Slice(4))
+    t = torch.arange(23)
+    rb.extend({"t": t[:16], "done": t[:16] == 20}), rb.sample(4)
+    rb.extend({"t": t[16:], "done": t[16:] == 20})
+    with pytest.raises(Empty):
+        rb.sample(2)
+    assert drained(rb, "t") == [[16, 17, 18, 19]]

@@ -14,6 +14,7 @@ from rbclient import (
     ArgumentError,
     Empty,
     Field,
+    Frames,
     Mix,
     NoSuchRow,
     NotAllowed,
@@ -284,3 +285,26 @@ def test_a_queue_passes_over_removed_rows_and_has_their_room(make):
     assert queue.remove(where={"task": 0}) + queue.remove({"row_id": info["row_id"][:2]}) == 2
     queue.extend(steps(3, 6))
     assert (len(queue), queue.sample(6)["t"].tolist()) == (6, [2, 4, 5, 6, 7, 8])
+
+
+@pytest.mark.filterwarnings("ignore:These rows share")
+def test_a_removed_row_that_loses_its_frames_is_left_out_once():
+    rb = ReplayBuffer(1000, frames=[Frames(["obs"])], seed=0)
+    for first in range(0, 900, 100):
+        t = torch.arange(first, first + 100)
+        (
+            rb.extend({"t": t, "obs": torch.rand(100, 8, 4)}),
+            rb.remove(where={"t": (first, first + 49)}),
+        )
+        held = rb.get(torch.arange(first + 100), keys=["t"])[1].sum()
+        assert len(rb) == held == len(rb[:]["t"])
+
+
+def test_a_server_saves_a_table_whose_only_change_is_a_removal(serve, tmp_path):
+    (config := tmp_path / "server.toml").write_text(
+        'tables.a.capacity = 9\nsnapshots.dir = "saved"'
+    )
+    for change in lambda rb: rb.extend(steps(5)), lambda rb: rb.remove([0, 1]):
+        with serve(config, dir=tmp_path / "live") as server, connect(server.address) as rb:
+            change(rb)
+    assert len(connect(serve(config).address)) == 3

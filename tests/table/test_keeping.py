@@ -1,6 +1,8 @@
 """Tables that keep the best rows, or an even sample, in place of the newest."""
 
 import math
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -19,6 +21,7 @@ from rbclient import (
     Recent,
     ReplayBuffer,
     Reservoir,
+    Sampler,
     SchemaError,
     Slice,
     connect,
@@ -152,3 +155,31 @@ def test_rows_with_no_score_fix_no_schema():
     rb.add({"score": 1.0})
     with pytest.raises(ArgumentError, match="latest"):
         rb.latest()
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint8])
+def test_the_two_lowest_unsigned_scores_differ(dtype):
+    rb = ReplayBuffer(2, keep=Best("s"))
+    rb.extend({"s": torch.tensor([0, 0, 1, 1], dtype=dtype)})
+    assert rb[:]["s"].all()
+
+
+@pytest.mark.parametrize("keep", [Best("t"), Reservoir()], ids=repr)
+def test_a_write_that_a_clear_overtakes_does_not_make_the_table_full(keep):
+    rb, rows = ReplayBuffer(20_000, keep=keep, output="numpy"), np.arange(20_000)
+    with ThreadPoolExecutor(1) as pool:
+        for turn in range(1, 30):
+            rb.clear(), rb.extend({"t": rows})
+            writing = pool.submit(rb.extend, {"t": rows[:15_000] + 20_000})
+            time.sleep(turn * 2e-5), rb.clear(), writing.result()
+            assert len(rb[:]["t"]) == len(rb) <= 15_000
+
+
+def test_an_own_sampler_reaches_rows_that_replaced_others():
+    class First(Sampler):
+        def pick(self, table, count, rng):
+            return [0] * count
+
+    rb = ReplayBuffer(1, keep=Best("t"), sampler=First())
+    rb.extend({"t": torch.arange(5)})
+    assert rb.sample(1)["t"] == 4

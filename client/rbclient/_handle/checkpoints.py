@@ -122,7 +122,9 @@ def load_state_dict(handle: Handle, state: Mapping[str, Any]) -> None:
     translation = read(handle, reader)
     # A pass is tied to the floor that it began at, and loading may have moved that.
     same_rows = pass_floor == reader.counters.floor and size <= handle.table.counter("extent")
-    floor = whole.counters().floor if same_rows else -1
+    floor = whole.counters().floor if same_rows and not whole.header.keep else -1
+    if handle.picker.goes_by_age and handle.picker.keeps_position:  # Its position is an id's.
+        position = max(translation.next_id(min(pass_floor + position, 2**62)) - floor, 0)
     handle.reader.restart(seed, (calls, number, size, position, floor))
     handle.reader.loops, handle.reader.mixed = loops, mixed
     if beta is not None:

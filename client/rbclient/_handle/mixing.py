@@ -39,6 +39,8 @@ class Mixer:
         self.handles, self.batch_size, self._skips = handles, batch_size, skips
         self.device = handles[0].device
         self.weighs = any(handle.table.header.priorities for handle in handles)
+        #: The info that a server of the first release does not give.
+        self.lacking = () if all(own.table.header.revision for own in handles) else ("steps",)
         self.key = self.batch_key = ""
         self.token: Any = None
         self._forms: dict[tuple[str, str], tuple[Form, tuple[int, ...]]] = {}
@@ -124,7 +126,11 @@ class Mixer:
         if not self.key:
             lead = next((own for own in drawn if self._skips and own.form), drawn[0])
             own = lead.wait_for_form(0 if self._skips else timeout).batch
-            more = [info for info in own.info[len(LABELS) :] if info != _WEIGHT]
+            more = [
+                info
+                for info in own.info[len(LABELS) :]
+                if info.name not in (_WEIGHT.name, *self.lacking)
+            ]
             info = (*LABELS, *[_WEIGHT] * self.weighs, *more, Info("source", "int64"))
             self._lead = own
             self.form = Form(own.schema, own.output, own.window_shape, info, own.device)

@@ -22,7 +22,7 @@ def check_forms(forms: list[Form], keys: Any) -> None:
         return entry.shape if is_float else entry  # type: ignore[attr-defined]
 
     def style(form: Form) -> object:
-        info = [own.name for own in form.info if own.name != "priority_weight"]
+        info = [own.name for own in form.info if own.name not in ("priority_weight", "steps")]
         return form.output, form.device, form.window_shape, dict(form.schema.steps), info
 
     first, *others = (form if keys is None else form.select(keys) for form in forms)

@@ -16,9 +16,10 @@ from rbclient._rows import arrays
 from rbclient.buffer import ReplayBuffer, connect, require_buffer, sibling
 from rbclient.integrations import _arrays, _datasets, _foreign, _records
 from rbserver import values
-from rbserver.errors import ArgumentError, Empty, FormatError, ReplayError
+from rbserver.errors import ArgumentError, Empty, FormatError, ReplayError, SchemaError
 from rbserver.snapshots import transfer
 from rbserver.table import system
+from rbserver.table.schema import label
 from rbserver.values import as_path
 
 __all__ = ["export_rows", "import_rows"]
@@ -103,7 +104,7 @@ def import_rows(
 
 
 def _append(buffer: ReplayBuffer, dataset: _datasets.Dataset, source: Path) -> int:
-    if dataset.rows > buffer.capacity:
+    if dataset.rows > buffer.capacity and not buffer._handle.table.header.keep:
         raise ArgumentError(
             f"The dataset has {dataset.rows:,} rows, and the table's capacity is "
             f"{buffer.capacity:,}. Raise the capacity."
@@ -111,7 +112,13 @@ def _append(buffer: ReplayBuffer, dataset: _datasets.Dataset, source: Path) -> i
     layout = "time" if dataset.linked else None
     writer = sibling(buffer, layout=layout, output="numpy", window=None, device=None)
     if dataset.schema:
-        buffer._handle.fix_form(dataset.schema)
+        held = buffer._handle.fix_form(dataset.schema).schema.by_path
+        for path, own in dataset.schema.by_path.items():
+            if path in held and held[path].scale != own.scale and "float" not in own.dtype:
+                raise SchemaError(
+                    f"The file has {label(path)} as {own}, and the table as {held[path]}, which "
+                    "would misread its numbers. Give them the same scale."
+                )
     done = 0
     with (
         writer.unthrottled(),

@@ -1,7 +1,9 @@
 // Tables that keep the best rows, or an even sample of all, in place of the newest.
 //
 // They fill in order. After that a row takes a chosen slot, with the next id that belongs to it, so
-// stamps, laps and the floor work as in a ring.
+// stamps, laps and the floor work as in a ring. The head stops at the first lap's end, and an offer
+// goes by the floor that it began with, so one that a clear overtakes cannot make the table look
+// full.
 #pragma once
 
 #include <mutex>
@@ -18,13 +20,15 @@ class Keeper {
       : place(place), ring_(ring), tree_(tree), score_(score) {}
 
   bool is_scored() const { return score_.has_value(); }
-  void after_fork() { new (&mutex_) std::mutex, new (&worst_) std::vector<Entry>; }
+  void after_fork() { new (&mutex_) std::mutex, new (&worst_) std::vector<Entry>, era_ = -1; }
+  bool must_list() const { return score_ && era_ != era(); }
 
   // Stores place `at` of the columns, or not, and returns its id or kNoRow.
   // `before_publishing(id, held)` is called in either case.
   i64 offer(const char* const* columns, size_t at, float mass, auto before_publishing) {
-    const Claim claim = score_ ? claim_by_score(key_of(columns[place] + at * score_->bytes))
-                               : claim_by_chance(ring_.control->stream_count.fetch_add(1));
+    const i64 floor = ring_.floor();
+    const Claim claim = score_ ? claim_by_score(floor, key_of(columns[place] + at * score_->bytes))
+                               : claim_by_chance(floor, ring_.control->stream_count.fetch_add(1));
     before_publishing(claim.id, claim.held);
     if (!claim.held) return kNoRow;
     const u64 slot = ring_.slot_of(claim.id);
@@ -36,7 +40,7 @@ class Keeper {
     }
     ring_.publish(slot, claim.held, false);
     raise_to(ring_.control->unlinked_head, claim.id + 1);
-    raise_to(ring_.control->head, claim.id + 1);
+    raise_to(ring_.control->head, std::min<i64>(claim.id + 1, floor + ring_.capacity));
     if (tree_) {
       std::vector<u64> nodes{slot};
       tree_->propagate(nodes);
@@ -84,22 +88,27 @@ class Keeper {
     auto operator<=>(const Entry&) const = default;
   };
 
-  u64 key_of(const char* score) const { return std::max<u64>(score_->key_at(score), 1); }
+  u64 key_of(const char* score) const {
+    const u64 key = score_->key_at(score);
+    return key + (key != ~u64{0});  // 0 is for holes.
+  }
 
-  Claim claim_unused() const {
-    for (i64 id = ring_.control->cursor.load(); id - ring_.floor() < i64(ring_.capacity);) {
-      if (!ring_.control->cursor.compare_exchange_weak(id, id + 1)) continue;
+  Claim claim_unused(i64 floor) const {
+    for (i64 word = ring_.control->filled.load();;) {
+      const i64 id = std::max(word & kIdMask, floor);
+      if (id - floor >= i64(ring_.capacity)) return {};
+      if (!ring_.control->filled.compare_exchange_weak(word, id + 1)) continue;
+      raise_to(ring_.control->cursor, id + 1);
       RB_STEP("ids taken");
       if (const u64 held = ring_.claim(ring_.slot_of(id), id)) return {id, held};
-      id = ring_.control->cursor.load();
+      word = ring_.control->filled.load();
     }
-    return {};
   }
 
   // Only if the slot still has that stamp. The first lap's ids may belong to writers under way.
-  Claim claim_seen(u64 slot, u64 stamp) const {
+  Claim claim_seen(i64 floor, u64 slot, u64 stamp) const {
     const i64 last = (ring_.at(slot).id_plus_one.load(kRelaxed) & kIdMask) - 1;
-    const i64 id = (std::max<i64>(last, ring_.floor() + slot) + ring_.capacity) & kIdMask;
+    const i64 id = (std::max<i64>(last, floor + slot) + ring_.capacity) & kIdMask;
     raise_to(ring_.control->cursor, id + 1);
     return {id, ring_.claim_from(slot, stamp, id)};
   }
@@ -113,14 +122,14 @@ class Keeper {
     }
   }
 
-  Claim claim_by_chance(i64 number) const {
-    if (const Claim claim = claim_unused(); claim.held) return claim;
+  Claim claim_by_chance(i64 floor, i64 number) const {
+    if (const Claim claim = claim_unused(floor); claim.held) return claim;
     const u64 offered = std::max<u64>(number & kIdMask, ring_.capacity) + 1;
-    const u64 slot = Random(seed + ring_.floor(), number).below(offered);
-    while (slot < ring_.capacity) {
+    const u64 slot = Random(seed + floor, number).below(offered);
+    while (slot < ring_.capacity && floor == ring_.floor()) {
       const std::optional<u64> stamp = settled(slot);
       if (!stamp) break;
-      if (const Claim claim = claim_seen(slot, *stamp); claim.held) return claim;
+      if (const Claim claim = claim_seen(floor, slot, *stamp); claim.held) return claim;
     }
     return {};
   }
@@ -132,27 +141,30 @@ class Keeper {
     return is_row ? key_of(ring_.row(slot) + score_->offset) : 0;
   }
 
+  i64 era() const { return ring_.floor() + ring_.control->rescored.load(); }  // Both only rise.
+
   void list_slots() {
-    const std::pair era{ring_.floor(), ring_.control->rescored.load()};
-    if (era == era_ && worst_.size()) return;
-    era_ = era;
+    if (!must_list()) return;
+    const i64 now = era();
     worst_.resize(ring_.capacity);
     for (u64 slot = 0; slot < ring_.capacity; ++slot) {
       const u64 stamp = ring_.at(slot).stamp.load(kAcquire), key = key_in(slot, stamp);
       worst_[slot] = {ring_.unchanged({slot, stamp, 0}) ? key : 0, slot};
     }
     std::ranges::make_heap(worst_, std::greater{});
+    era_ = now;
   }
 
   // Each writer has its own heap of the slots, and corrects an entry when it comes to the top. The
   // top is the table's worst row once it needs no correction.
-  Claim claim_by_score(u64 key) {
-    if (const Claim claim = claim_unused(); claim.held) return claim;
+  Claim claim_by_score(i64 floor, u64 key) {
+    if (const Claim claim = claim_unused(floor); claim.held) return claim;
     const std::lock_guard lock(mutex_);
     list_slots();
     Claim claim;
     auto end = worst_.end();  // The slots of stopped writers are put aside, after it.
-    while (!claim.held && end != worst_.begin() && worst_.front().key < key) {
+    while (!claim.held && floor == ring_.floor() && end != worst_.begin() &&
+           worst_.front().key < key) {
       std::pop_heap(worst_.begin(), end, std::greater{});
       Entry& entry = end[-1];
       const std::optional<u64> stamp = settled(entry.slot);
@@ -162,7 +174,7 @@ class Keeper {
       }
       const u64 found = key_in(entry.slot, *stamp);
       if (ring_.unchanged({entry.slot, *stamp, 0})) {
-        if (found <= entry.key) claim = claim_seen(entry.slot, *stamp);
+        if (found <= entry.key) claim = claim_seen(floor, entry.slot, *stamp);
         entry.key = claim.held ? key : found;
       }
       std::push_heap(worst_.begin(), end, std::greater{});
@@ -176,7 +188,7 @@ class Keeper {
   const std::optional<Number> score_;
   std::mutex mutex_;  // Between this process's threads, for the rest.
   std::vector<Entry> worst_;
-  std::pair<i64, i64> era_;
+  atomic<i64> era_ = -1;  // Of `worst_`.
 };
 
 }  // namespace rb

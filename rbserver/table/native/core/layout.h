@@ -82,6 +82,7 @@ struct Control {
   alignas(128) atomic<i64> removed;  // Slots whose row was removed, and that no writer has taken.
   atomic<i64> removed_end;           // The highest id that was removed, plus one.
   atomic<i64> rescored;              // Rises when a row may have lost its place among the best.
+  atomic<i64> filled;  // With `keep`, the next id of the first lap, unless the floor is higher.
 };
 static_assert(offsetof(Control, cursor) == 128 && offsetof(Control, futexes) == 640 &&
               offsetof(Control, tail) == 768 && offsetof(Control, removed) == 1024);

@@ -87,6 +87,14 @@ struct Translation {
     return old - first < count ? renumbered + (old - first) : kNoRow;
   }
 
+  // Of the first row that is being restored from `old` on, or what follows the last.
+  i64 next_id(i64 old) const {
+    for (const auto& [first, count, renumbered] : runs) {
+      if (old - first < count) return renumbered + std::max<i64>(old - first, 0);
+    }
+    return runs.empty() ? 0 : runs.back()[2] + runs.back()[1];
+  }
+
   float new_mass(const Tree& tree, float mass) const {
     if (alpha == 0) return tree.mass_of(1);
     if (tree.has_exponent(alpha, eps)) return mass > 0 ? std::max(mass, FLT_MIN) : 0;

@@ -15,6 +15,21 @@ inline i64 removed_rows(const Ring& ring, bool by_age) {
   return any ? std::max<i64>(ring.control->removed.load(kRelaxed), 0) : 0;
 }
 
+// As that, less those that have lost their frames too, and so are left out already.
+inline i64 holes_in_length(const Ring& ring, bool by_age) {
+  const i64 count = removed_rows(ring, by_age), first = count ? ring.evicted() : 0;
+  if (first <= ring.floor() || first <= ring.head() - i64(ring.capacity) || !ring.slots)
+    return count;
+  const i64 end = std::min<i64>(ring.control->removed_end.load(), first + ring.capacity);
+  i64 live = 0;
+  for (i64 id = first; id < end; ++id) {
+    Seen row;
+    ring.see(ring.slot_of(id), first, row);
+    live += stamp::removed(row.stamp) && row.id == id;
+  }
+  return live;
+}
+
 class Remover {
  public:
   Remover(const Ring& ring, const Tree* tree, const Queue* queue, bool by_age)

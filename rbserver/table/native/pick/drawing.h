@@ -115,7 +115,8 @@ void scan(const Call& call, Window& window, auto take) {
 template <class Window>
 void go_on_if_long(const Call& call, const Window& window) {
   const Batch& batch = window.batch();
-  const size_t bytes = call.filled * window.spec().length * (sizeof(Slot) + batch.row_bytes);
+  const size_t bytes = call.filled * (window.spec().length + window.spec().behind) *
+                       (sizeof(Slot) + batch.row_bytes);
   if (bytes >= kBytesBetweenChecks || batch.from_disk || window.spec().walks_far) call.go_on();
 }
 
@@ -145,7 +146,7 @@ Status sample_rows(Call& call, auto& sampler, const typename Window::Spec& spec,
     give_number_back();
     throw;
   }
-  if (status == kOk) return meter::ages(ring, window.ages), kOk;
+  if (status == kOk) return meter::ages(ring, batch.in_order ? window.ages : Ages{}), kOk;
   give_number_back();
   if (window.outdated() || (reader.hasty && status == kContended)) return kContended;
   reader.longest_run = window.longest_run;

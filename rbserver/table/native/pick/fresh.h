@@ -20,7 +20,8 @@ class FreshSampler : public Sampler {
     const i64 floor = ring.floor(), head = ring.head();
     const i64 oldest = std::max<i64>(ring.oldest(), head - ring.capacity);
     const bool goes_on = pass.floor == floor && pass.position <= u64(std::max(head, floor) - floor);
-    if (floor != floor_ || starts_.size() > kStreamsKept) starts_.clear(), floor_ = floor;
+    if (floor != floor_ || starts_.kept.size() > kStreamsKept) starts_.kept.clear(), floor_ = floor;
+    starts_.pending.clear();
     window.only_anchors(oldest, head);
 
     i64 id = std::max<i64>(floor + (goes_on ? pass.position : 0), oldest);
@@ -44,12 +45,13 @@ class FreshSampler : public Sampler {
         go_on_if_long(call, window);
       }
     } while (call.left() && draws.size());
+    for (const auto& [stream, span] : starts_.pending) starts_.kept[stream] = span;
     call.reader.pass = {0, 0, u64(id - floor), floor};
     return kOk;
   }
 
   void forget(bool after_fork) {
-    after_fork ? void(new (&starts_) EpisodeStarts) : starts_.clear();
+    after_fork ? void(new (&starts_) EpisodeStarts) : starts_.kept.clear();
   }
 
  private:

@@ -116,7 +116,7 @@ class Kernel {
   u64 length() const {
     if (!is_queue()) {
       const i64 rows = std::clamp<i64>(ring.head() - ring.evicted(), 0, ring.length());
-      return std::max<i64>(rows - removed_rows(ring, by_age()), 0);
+      return std::max<i64>(rows - holes_in_length(ring, by_age()), 0);
     }
     const Queue::Span span = Queue::span(ring);
     return std::min<u64>(queue_ ? queue_->occupied(span) : span.cursor - span.tail, ring.capacity);

@@ -85,6 +85,7 @@ void bind_codec(nb::module_& module) {
 void bind_translation(nb::module_& module) {
   nb::class_<Translation>(module, "Translation")
       .def(nb::init<std::vector<std::array<i64, 3>>, std::vector<size_t>, double, double>())
+      .def("next_id", &Translation::next_id)
       .def("new_id", &Translation::new_id);
   module.attr("RECORD_BYTES") = sizeof(Record);
 }

@@ -19,7 +19,7 @@ struct OwnSampler : Sampler {
     for (u64 round = 0, fruitless = 0; call.left(); ++round) {
       if (fruitless >= kFruitlessRounds && fruitless * call.left() >= kFruitlessPicks)
         return explain_nothing(call.ring, kStarved);
-      window.only_anchors(0, first_unwritten(call.ring));
+      window.only_anchors(0, window.batch().in_order ? first_unwritten(call.ring) : INT64_MAX);
       std::vector<Draw> draws = ask(call, round);
       const size_t before = call.filled;
       for (size_t first = 0; first < draws.size(); first += kDrawsAtOnce) {

@@ -103,7 +103,8 @@ nb::object sample_with(Kernel& self, Reader& reader, Kind& sampler,
   {
     LongWork work(batch.from_disk || spec.walks_far || reader.staging
                       ? SIZE_MAX
-                      : count * rows_each * outputs.row_cost());
+                      : count * (rows_each * outputs.row_cost() +
+                                 (spec.length - rows_each + spec.behind) * 64));
     const i64 disk_reads = self.on_disk ? os::disk_reads() : 0;
     Call call{view ? view->ring : self.ring,
               Kind::kByMass ? self.tree() : nullptr,

@@ -57,7 +57,9 @@ inline nb::object removed_slots(Kernel& self) {
   if (const Status status = self.ready()) return fail(status);
   std::vector<i64> slots;
   for (u64 slot = 0, end = self.ring.length(); slot < end; ++slot) {
-    if (stamp::removed(self.ring.at(slot).stamp.load(kRelaxed))) slots.push_back(slot);
+    Seen row;
+    self.ring.see(slot, 0, row);
+    if (stamp::removed(row.stamp) && row.id >= self.ring.oldest()) slots.push_back(slot);
   }
   return nb::bytes(slots.data(), slots.size() * sizeof(i64));
 }

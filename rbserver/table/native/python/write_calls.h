@@ -118,7 +118,8 @@ inline nb::object write(Kernel& self, const nb::list& leaves, bool env_axis, boo
       want_ids ? make_array(as_torch, self.int64, lead, {}, write.ids) : nb::none();
   Status status;
   {
-    const LongWork work(envs * steps * self.row_cost());
+    const bool scans = self.keeper && self.keeper->must_list();
+    const LongWork work(envs * steps * self.row_cost() + scans * self.ring.capacity * 64);
     status = self.queue()  ? enqueue(self.ring, *self.queue(), write)
              : self.keeper ? self.keeper->write(write)
                            : write_rows(self.ring, self.tree(), write);
@@ -194,6 +195,7 @@ inline nb::object remove(Kernel& self, nb::handle targets, bool by_slot, nb::han
   i64 count = 0;
   {
     const LongWork work;
+    ring.control->update_count.fetch_add(1);  // At both ends, as in an update.
     const Remover remover(ring, self.tree(), self.queue(), self.by_age());
     for (const i64 target : copied) {
       const auto is_target = [&](const Seen& row) { return by_slot || row.id == target; };
@@ -203,6 +205,7 @@ inline nb::object remove(Kernel& self, nb::handle targets, bool by_slot, nb::han
     for (u64 slot = 0; slot < slots; ++slot) {
       count += remover.remove(slot, [&](const Seen&) { return filter.matches(ring.row(slot)); });
     }
+    ring.control->update_count.fetch_add(1);
     flow::wake(ring.control->futexes[kWriters]);
   }
   return nb::make_tuple(count);

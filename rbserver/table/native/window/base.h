@@ -36,7 +36,17 @@ enum InfoShape { kEachDraw, kEachStep };
 using Fillers = std::vector<std::pair<size_t, std::vector<uint8_t>>>;
 
 // By stream: the step at which an episode starts, and the last step that is known to be in it.
-using EpisodeStarts = std::unordered_map<i64, std::pair<i64, i64>>;
+struct EpisodeStarts {
+  using Span = std::pair<i64, i64>;
+
+  Span& of(i64 stream) {
+    const auto known = kept.find(stream);
+    return pending.try_emplace(stream, known == kept.end() ? Span{0, -1} : known->second)
+        .first->second;
+  }
+
+  std::unordered_map<i64, Span> kept, pending;  // A call that fails forgets the second.
+};
 
 // A kind of window has a `Spec` that derives from this, with a `kName` and the `Args` that Python
 // makes it from.
@@ -72,6 +82,7 @@ struct WindowSpec {
   void describe_info(auto) const {}
 
   size_t length;
+  i64 behind = 0;  // The steps that a draw may visit beside those.
   EpisodeRule episodes;
   Fillers fillers;
   u64 first_hops = Walker::kAhead;  // The most that are prefetched before a draw's turn.

@@ -27,7 +27,7 @@ struct Batch {
   }
 
   const Filter* filter = nullptr;   // That each drawn row must match.
-  bool in_order = true;             // Whether slots are written in turn, as notes need.
+  bool in_order = true;             // Whether ids tell the order in which rows came.
   std::span<const size_t> repeats;  // As the window's.
 
   size_t threads = 1;      // That may fill it.

@@ -35,7 +35,6 @@ struct OffsetsSpec : WindowSpec {
   Groups groups;              // Of offsets.
   std::vector<i64> group_of;  // For each field; -1 if it comes from the drawn row alone.
   bool edge;
-  i64 behind = 0;
   size_t steps = 0;  // Of all groups.
 };
 

@@ -167,7 +167,7 @@ class SliceWindow : public WindowBase {
 
   i64 start_of(const Step& at, EpisodeStarts& starts) {
     if (spec_.episodes.ends.empty() && !spec_.episodes.trajectory.bytes) return 0;
-    auto& [start, last] = starts.try_emplace(at.stream, 0, -1).first->second;
+    auto& [start, last] = starts.of(at.stream);
     if (start <= at.step && at.step <= last) return start;
     Step earlier = at;
     while (earlier.step != last && walker_.back(earlier) == kMoved) {
