@@ -26,6 +26,7 @@ parser.add_argument("--eager", action="store_true", help="do not compile")
 parser.add_argument("--seed", type=int, default=0)
 args = parser.parse_args()
 torch.manual_seed(args.seed)
+torch.set_num_threads(1)  # The networks are small, and threads that share a busy core stall.
 torch.set_default_device(args.device)
 
 

@@ -81,7 +81,7 @@ class Options:
             )
         if output == "numpy" and resident:
             raise ArgumentError(
-                'resident=True gives torch tensors. Leave it out, or output="numpy".'
+                'resident=True gives torch tensors. Leave out either it or output="numpy".'
             )
         device = None if output == "numpy" else device
         devices.resolved(device)

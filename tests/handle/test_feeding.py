@@ -137,6 +137,10 @@ def halved(batch):
 @pytest.mark.mirror
 def test_out_is_filled_and_returned(make, options):
     rows = {"obs": torch.randn(9, 3), "next": {"n": torch.arange(9)}}
+    if make.mode == "mirror" and "output" in options:
+        with pytest.raises(ArgumentError, match="gives torch tensors"):
+            make(9, **options)
+        return
     rb = make(9, **options)
     rb.extend(rows)
     out = {"next": {"n": torch.zeros(4, dtype=torch.int64)}, "obs": torch.zeros(3, 4).T}
