@@ -172,14 +172,19 @@ def _is_in_checkpoint() -> bool:
     return any(name.startswith("CheckpointHigherOrder") for name in names)
 
 
-@at_trace_time
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def ask(token: torch.Tensor, name: str, *constants: Any) -> Any:
     """Of a resident handle."""
-    if torch.compiler.is_exporting():
-        raise ArgumentError(
+    if torch.compiler.is_exporting():  # Only the thread that exports is sure to be told.
+        raise _passing_through(ArgumentError)(
             "torch.export cannot follow a resident table's changes. Export the model alone, and "
             "pass it each batch."
         )
+    return _answer(token, name, *constants)
+
+
+@at_trace_time
+def _answer(token: torch.Tensor, name: str, *constants: Any) -> Any:
     if torch.is_grad_enabled() and (shortcuts.recomputes_for_memory() or _is_in_checkpoint()):
         raise recomputing.refusal()
     return getattr(tokens.handle_of(token).checks, name)(tokens.handle_of(token), *constants)
