@@ -22,15 +22,7 @@ class RowWindow : public WindowBase {
     walker_.rows_visited += draws.size();
     for (size_t i = 0; i < std::min(kAhead, draws.size()); ++i) lines_.prefetch(draws[i].slot);
     if (!moves_) return read_any(draws, place);
-    const Draw *next = draws.data(), *end = next + draws.size();
-    for (; end - next >= i64{kGroup}; next += kGroup) {
-      if (end - next >= i64{kAhead + kGroup}) {
-        const Draw* soon = next + kAhead;
-        lines_.prefetch(soon[0].slot, soon[1].slot, soon[2].slot, soon[3].slot);
-      }
-      place = read_group(next, place) ? place + kGroup : read_any({next, kGroup}, place);
-    }
-    return read_any({next, end}, place);
+    return choosy_ ? read_groups<true>(draws, place) : read_groups<false>(draws, place);
   }
 
   // Every slot counts, so that ranks agree on their shares whatever writers are doing.
@@ -48,7 +40,21 @@ class RowWindow : public WindowBase {
   // Small groups spread the prefetches out, so that memory works while rows are copied.
   static constexpr size_t kGroup = Moves::kRowsAtOnce, kAhead = 16;
 
+  template <bool kChoosy>
+  [[gnu::noinline]] size_t read_groups(std::span<const Draw> draws, size_t place) {
+    const Draw *next = draws.data(), *end = next + draws.size();
+    for (; end - next >= i64{kGroup}; next += kGroup) {
+      if (end - next >= i64{kAhead + kGroup}) {
+        const Draw* soon = next + kAhead;
+        lines_.prefetch(soon[0].slot, soon[1].slot, soon[2].slot, soon[3].slot);
+      }
+      place = read_group<kChoosy>(next, place) ? place + kGroup : read_any({next, kGroup}, place);
+    }
+    return read_any({next, end}, place);
+  }
+
   // Short rows, all or none.
+  template <bool kChoosy>
   [[gnu::always_inline]] bool read_group(const Draw* draws, size_t place) {
     Seen rows[kGroup];
 #pragma GCC unroll 4
@@ -58,10 +64,10 @@ class RowWindow : public WindowBase {
     moves_.copy(rows, kGroup, place);
 #pragma GCC unroll 4
     for (size_t i = 0; i < kGroup; ++i) {
-      if ((choosy_ && !is_meant(draws[i], rows[i])) || !ring_.intact(rows[i])) return false;
+      if ((kChoosy && !is_meant(draws[i], rows[i])) || !ring_.intact(rows[i])) return false;
     }
     label(rows, kGroup, place);
-    for (size_t i = 0; batch_.masses && i < kGroup; ++i)
+    for (size_t i = 0; kChoosy && batch_.masses && i < kGroup; ++i)
       batch_.masses[place + i] = leaf::mass(draws[i].leaf);
     return true;
   }
