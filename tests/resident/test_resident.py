@@ -185,6 +185,7 @@ ACTIONS = st.lists(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=120)
 @given(
     st.integers(4, 30),

@@ -66,6 +66,10 @@ def test_a_rare_match_an_own_sampler_and_prefetching():
         assert rb.sample(5, where={"t": torch.tensor(77)})["t"].tolist() == [77] * 5
 
 
+def pairs(rb):
+    return set(zip(*rb.sample(2000)["t"].T.tolist(), strict=True))
+
+
 @settings(max_examples=60)
 @given(
     st.integers(3, 30),
@@ -101,9 +105,9 @@ def test_what_a_reader_has_noted_never_hides_a_row(capacity, actions):
                 rb.sample(400, where={"task": wanted})["t"].unique(), matching.unique()
             )
         with contextlib.suppress(Empty):
-            slices = rb.view(window=Slice(2)).sample(2000)["t"].unique(dim=0)
+            slices = pairs(rb.view(window=Slice(2)))
             for _ in range(6):
-                assert torch.equal(episodes.sample(2000)["t"].unique(dim=0), slices)
+                assert pairs(episodes) == slices
 
 
 EDGES = [0, 1, -1, 2, 127, -128, 255, 2**24 + 1, 2**53 + 1, 2**63 - 1, -(2**63), 2**64 - 1, 2**70]
