@@ -1,4 +1,4 @@
-"""Drawing each batch from several buffers, in fixed shares."""
+"""Drawing each batch from several buffers, in given shares."""
 
 import sys
 from collections.abc import Collection, Iterator, Mapping
