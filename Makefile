@@ -8,9 +8,13 @@ UV := .venv/bin/uv pip install --quiet
 TOOLS := filelock hypothesis nanobind pytest pytest-timeout pytest-xdist scipy
 LOWEST := $(addprefix --extra ,torch tensordict ray sb3 gymnasium datasets)
 NEEDS_NEWER := not (torchrl or README or arrow or parquet or e8m0 or float4 or pythons_casts or test_ale)
-ALL_CPP := $(NATIVE) tests/variant/steps.h benchmarks/read_floor.cpp
+# The longer checkpoint runs pass there too, and are left out to save time.
+OLD_TORCHRL := $(wildcard tests/integrations/test_torchrl*) -k "not (both_ways and 122)"
+# With only loopback, since Ray asks cloud metadata addresses even when its statistics are off.
+ALONE := unshare -rn sh -c 'ip link set lo up && exec "$$@"' sh
+ALL_CPP := $(NATIVE) tests/variant/steps.h $(wildcard benchmarks/*.cpp)
 
-.PHONY: demo test test-slow test-newest test-lowest test-all lint format chaos bench gpu clean
+.PHONY: demo test test-slow test-newest test-torchrl test-lowest test-all test-wheels wheels docs lint format chaos bench gpu clean
 .SECONDARY:
 
 demo: .venv/.has-demo .venv/.built
@@ -19,7 +23,7 @@ demo: .venv/.has-demo .venv/.built
 test: .venv/.has-test .venv/.built
 	.venv/bin/python $(PYTEST) -m "not slow" $(ARGS)
 
-test-all: test test-slow test-newest
+test-all: test test-slow test-newest test-torchrl
 
 test-slow: .venv/.has-test .venv/.built
 	.venv/bin/python $(PYTEST) -m slow $(ARGS)
@@ -29,6 +33,16 @@ test-newest: .venv/.has-test | .venv-newest/pyvenv.cfg
 	$(UV) --python .venv-newest --upgrade --editable . -r pyproject.toml --all-extras $(TOOLS)
 	.venv-newest/bin/python $(PYTEST) -m compiles $(ARGS)
 
+# The older releases of TorchRL, each laid over the tests' own environment.
+test-torchrl: $(addprefix test-torchrl-,0.8 0.11)
+
+test-torchrl-%: build/torchrl-%/.installed .venv/.built
+	PYTHONPATH=$(CURDIR)/build/torchrl-$* .venv/bin/python $(PYTEST) $(OLD_TORCHRL) $(ARGS)
+
+build/torchrl-%/.installed: requirements/torchrl-%.txt .venv/.has-test
+	rm -rf $(@D) && $(UV) --python .venv --no-deps --target $(@D) -r $<
+	@touch $@
+
 # Each requirement at its lower bound. TorchRL and compiling need a newer torch.
 test-lowest: .venv/.has-test | .venv-lowest/pyvenv.cfg
 	$(UV) --python .venv-lowest --resolution lowest-direct -r pyproject.toml $(LOWEST)
@@ -36,9 +50,24 @@ test-lowest: .venv/.has-test | .venv-lowest/pyvenv.cfg
 	.venv-lowest/bin/python $(PYTEST) -m "not slow and not compiles" --ignore-glob "*torchrl*" \
 		--ignore-glob "*test_compile*" -k "$(NEEDS_NEWER)" $(ARGS)
 
+# These need micromamba, and the second qemu-user. ARGS picks some: "aarch64", "3.12", "x86_64-3.14".
+wheels: .venv/.has-release
+	.venv/bin/python release/build.py $(ARGS)
+
+test-wheels: .venv/.has-release
+	.venv/bin/python release/check.py $(ARGS)
+
+docs: .venv/.has-docs
+	mkdir -p build/pages && ln -sfnr README.md CHANGELOG.md CONTRIBUTING.md docs build/pages
+	PATH="$(CURDIR)/.venv/bin:$$PATH" NO_MKDOCS_2_WARNING=1 mkdocs build
+	@echo "Open build/site/index.html"
+
 chaos: .venv/.built
 	cd tests && ../.venv/bin/python -m chaos.rig ring --seed $(SEED) $(ARGS)
 	cd tests && ../.venv/bin/python -m chaos.rig frames --seed $(SEED) $(ARGS)
+	cd tests && ../.venv/bin/python -m chaos.rig heap --seed $(SEED) $(ARGS)
+	cd tests && ../.venv/bin/python -m chaos.rig heap-flow --seed $(SEED) $(ARGS)
+	cd tests && ../.venv/bin/python -m chaos.rig tasks --seed $(SEED) $(ARGS)
 	cd tests && ../.venv/bin/python -m chaos.rig best --seed $(SEED) $(ARGS)
 	cd tests && ../.venv/bin/python -m chaos.rig reservoir --seed $(SEED) $(ARGS)
 	cd tests && ../.venv/bin/python -m chaos.rig flow --seed $(SEED) $(ARGS)
@@ -58,7 +87,9 @@ format: .venv/.has-test
 
 bench: .venv-bench/.has-bench .venv-bench/.built .venv-reverb/.has-reverb
 	.venv-bench/bin/python benchmarks/run.py $(ARGS)
+	.venv-bench/bin/python benchmarks/laps.py
 	.venv-bench/bin/python benchmarks/compiled.py
+	.venv-bench/bin/python benchmarks/adapter.py
 	.venv-bench/bin/python benchmarks/cliffs.py
 	.venv-bench/bin/python benchmarks/crowding.py
 	mkdir -p build && $(CXX) -O3 benchmarks/read_floor.cpp -o build/read_floor && build/read_floor
@@ -66,13 +97,18 @@ bench: .venv-bench/.has-bench .venv-bench/.built .venv-reverb/.has-reverb
 	.venv-bench/bin/python benchmarks/server.py
 	.venv-bench/bin/python benchmarks/snapshots.py
 	.venv-bench/bin/python benchmarks/network.py .venv-reverb/bin/python
-	.venv-bench/bin/python benchmarks/shards.py
+	.venv-bench/bin/python benchmarks/fan_out.py
+	$(ALONE) .venv-bench/bin/python benchmarks/shards.py
 	.venv-bench/bin/python benchmarks/counters.py
 	.venv-bench/bin/python benchmarks/feeding.py
 	.venv-bench/bin/python benchmarks/resident.py
 	.venv-bench/bin/python benchmarks/fields.py
 	.venv-bench/bin/python benchmarks/disk.py
+	$(CXX) -O2 -shared -fPIC benchmarks/codec_floor.cpp -o build/codec_floor.so
+	.venv-bench/bin/python benchmarks/heap.py build/codec_floor.so
+	$(ALONE) .venv-bench/bin/python benchmarks/tasks.py
 	.venv-bench/bin/python benchmarks/pong.py
+	$(ALONE) .venv-bench/bin/python benchmarks/training.py --reverb .venv-reverb/bin/python
 
 # Every CUDA test and benchmark. It needs the CUDA build of torch that the benchmarks have.
 gpu: .venv-bench/.has-bench .venv-bench/.built
@@ -103,6 +139,6 @@ clean:
 	@touch $@
 
 %/.built: pyproject.toml CMakeLists.txt $(NATIVE) | %/pyvenv.cfg
-	@echo "Compiling the kernels, which takes under a minute."
+	@echo "Compiling the kernels, which takes a minute or two."
 	$*/bin/python -m pip install --quiet --editable .
 	@touch $@

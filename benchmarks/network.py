@@ -56,14 +56,12 @@ def echo(answer, secret, pipe):
         channel.curve_server, channel.curve_secretkey = True, secret
     pipe.send(channel.bind_to_random_port("tcp://127.0.0.1"))
     while True:
-        route, _ = channel.recv_multipart(copy=False)
-        channel.send_multipart([route, answer], copy=False)
+        route, request = channel.recv_multipart(copy=False)
+        channel.send_multipart([route, b"" if len(request) else answer], copy=False)
 
 
-def bare(stack, workload, writing, count, curve):
-    """One frame there and one back, with no copy on either side."""
-    payload = b"".join(workload.rows(count).values())
-    request, answer = (payload, b"") if writing else (b"", payload)
+def bare_channel(stack, answer, curve):
+    """To a server that gives `answer` to an empty request, and an empty one to any other."""
     public, secret = zmq.curve_keypair() if curve else (None, None)
     ours, theirs = multiprocessing.Pipe()
     process = multiprocessing.get_context("fork").Process(
@@ -76,6 +74,13 @@ def bare(stack, workload, writing, count, curve):
         channel.curve_serverkey = public
         channel.curve_publickey, channel.curve_secretkey = zmq.curve_keypair()
     channel.connect(f"tcp://127.0.0.1:{ours.recv()}")
+    return channel
+
+
+def bare(stack, workload, writing, count, curve):
+    """One frame there and one back, with no copy on either side."""
+    payload = b"".join(workload.rows(count).values())
+    channel, request = bare_channel(stack, payload, curve), payload * writing
     return lambda: rate(
         lambda: (channel.send(request, copy=False), channel.recv(copy=False)), count
     )
@@ -115,6 +120,7 @@ def rows_of(line, rates):
         yield [
             title + ", pipelined" * (name != "ours"),
             *(report.cell(own and Figure.of(own)) for own in (*pair, peer)),
+            f"{ratio(*reversed(pair)).median:.0%}",
             " / ".join(f"{ratio(own, peer).median:.0f}x" for own in pair if peer),
             " / ".join(f"{ratio(*two).median:.0%}" for two in zip(pair, bare_pair, strict=True)),
         ]
@@ -127,7 +133,8 @@ def main():
         keygen = [sys.executable, "-m", "rbserver", "keygen", keys]
         subprocess.run(keygen, check=True, stdout=subprocess.DEVNULL)
         rows = [row for line in LINES for row in rows_of(line, measure(line, keys))]
-    header = ["Rows a second", "Insecure", "With keys", "Reverb", "Times Reverb", "Of bare pyzmq"]
+    shares = ["With keys, of insecure", "Times Reverb", "Of bare pyzmq"]
+    header = ["Rows a second", "Insecure", "With keys", "Reverb", *shares]
     report.publish("network", report.table(header, rows))
 
 

@@ -1,5 +1,7 @@
 """Writing results into docs/performance.md."""
 
+import os
+import platform
 import re
 from pathlib import Path
 
@@ -19,9 +21,16 @@ def table(header, rows):
     return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
 
 
+def machine():
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    name = re.sub(r"\((R|TM)\)| Processor", "", model[1]) if model else platform.machine()
+    return f"Measured on {os.cpu_count()} cores of {name}.\n"
+
+
 def publish(section, *tables):
     """Print the tables, and put them between the page's two `<!-- section -->` marks."""
-    page, mark, text = DOCS / "performance.md", f"<!-- {section} -->", "\n".join(tables)
+    page, mark = DOCS / "performance.md", f"<!-- {section} -->"
+    text = "\n".join([*tables, machine()])
     print(text, flush=True)
     before, _, after = re.split(f"^{mark}$", page.read_text(), flags=re.MULTILINE)
     page.write_text(f"{before}{mark}\n\n{text}\n{mark}{after}")

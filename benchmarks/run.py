@@ -41,6 +41,14 @@ RATIOS = {
     "Served, in copies": ("served", "copy"),
     "File, in copies": ("file", "copy, file"),
 }
+HEADLINES = (
+    "state: extend 64",
+    "state: sample 256",
+    "state: prioritized 256, and update",
+    "state: extend 64, slices 16x64",
+    "pixels: extend 64",
+    "pixels: sample 32",
+)
 
 
 def measure(line, contenders, rounds):
@@ -79,6 +87,17 @@ def tables(results):
     return report.table(header, relative), report.table(["Microseconds", *COLUMNS], absolute)
 
 
+def summary(results):
+    rows = []
+    for title in HEADLINES:
+        times = results[title]
+        ratios = speed_ups(times)["single"], ratio(times["TorchRL"], times["TensorDict"])
+        best, torchrl = (f"{report.number(own.median)}x" for own in ratios)
+        ours = report.number(statistics.median(times["single"]))
+        rows.append([title, ours, f"{best} {fastest_peer(times)}", torchrl])
+    return report.table(["Call", "µs", "Over the fastest peer", "Over TorchRL"], rows)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="?", help="only print the lines whose title has this")
@@ -105,6 +124,7 @@ def main():
     if args.only:
         print(*tables(results), sep="\n")
     else:
+        report.publish("summary", summary(results))
         report.publish("lines", *tables(results))
         report.chart({title: speed_ups(times) for title, times in results.items()})
 

@@ -6,7 +6,6 @@ This process is on the first node. TorchRL's actor is there too, which is its be
 
 import contextlib
 import os
-import tempfile
 import time
 from pathlib import Path
 
@@ -17,14 +16,9 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from tensordict import TensorDict
 from torchrl.data import LazyTensorStorage, RayReplayBuffer
 
-import rbserver
-from rbclient import Prioritized, connect
+from rbclient import Prioritized
 from rbclient.integrations.ray import serve
-from rbserver.shards.members import At
-from rbserver.wire import keys
-from rbserver.wire.address import parse
-from rbserver.wire.attach import attach
-from timing import medians
+from timing import cpu_s, medians
 from workloads import PIXELS, STATE
 
 LINES = [(STATE, 64, 256), (PIXELS, 32, 32)]
@@ -74,12 +68,6 @@ def compare(workload, written, sampled):
             )
 
 
-def cpu_s(pid):
-    """Of all its threads."""
-    tasks = Path(f"/proc/{pid}/task").glob("*/schedstat")
-    return sum(int(task.read_text().split()[0]) for task in tasks) / 1e9
-
-
 def loopback_bytes():
     lines = Path("/proc/net/dev").read_text().splitlines()
     return next(int(line.split()[1]) for line in lines if line.strip().startswith("lo:"))
@@ -116,35 +104,6 @@ def costs(workload):
                 )
 
 
-class Far(At):
-    """Reached over TCP, though it is on this machine."""
-
-    def attach(self, table, pipeline):
-        return attach(self.address, table, self.key, pipeline, 5, 5)
-
-
-def fan_out(count=32):
-    with contextlib.ExitStack() as stack:
-        folder = stack.enter_context(tempfile.TemporaryDirectory())
-        keys.generate(Path(folder), Path(folder), ["client"], ())
-        settings = {"capacity": 10_000, "alpha": 0.6, "listen": "tcp://127.0.0.1:0", "keys": folder}
-        servers = [stack.enter_context(rbserver.start(**settings)) for _ in range(count)]
-        for server in servers:
-            connect(server.address).extend(STATE.rows(10_000))
-        far = [Far(parse(server.tcp_address), f"{folder}/client.key") for server in servers]
-        rb = stack.enter_context(connect(far, sampler=Prioritized()))
-        for rows in (512, 4096):
-            before = time.process_time(), sum(cpu_s(server.pid) for server in servers)
-            for _ in range(100):
-                rb.update_priority(rb.sample(rows, return_info=True)[1], torch.rand(rows))
-            after = time.process_time(), sum(cpu_s(server.pid) for server in servers)
-            own, theirs = ((b - a) * 1e4 for a, b in zip(before, after, strict=True))
-            print(
-                f"| state: sample and update, {count} shards | {rows} | {own:,.0f} | "
-                f"{theirs / count:,.0f} each | |"
-            )
-
-
 if __name__ == "__main__":
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     torch.set_num_threads(1)
@@ -167,4 +126,3 @@ if __name__ == "__main__":
     finally:
         ray.shutdown()
         cluster.shutdown()
-    fan_out()

@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from pathlib import Path
 from typing import NamedTuple
 
 
@@ -48,3 +49,9 @@ def ratio(these, those):
 def medians(calls, turns=15, turn_s=0.1):
     """The microseconds of each call in its median turn."""
     return list(map(statistics.median, take_turns([timed(c, turn_s) for c in calls], turns)))
+
+
+def cpu_s(pid):
+    """Of all its threads."""
+    tasks = Path(f"/proc/{pid}/task").glob("*/schedstat")
+    return sum(int(task.read_text().split()[0]) for task in tasks) / 1e9

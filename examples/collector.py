@@ -17,7 +17,7 @@ from torch import nn
 import rbclient
 
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-parser.add_argument("address", nargs="?", default="cartpole", help="as connect() takes it")
+parser.add_argument("address", nargs="*", default=["cartpole"], help="a server's, or each shard's")
 parser.add_argument("--table", default="replay")
 parser.add_argument("--weights-table", default="weights")
 parser.add_argument("--steps", type=int, default=10_000_000)
@@ -25,9 +25,10 @@ parser.add_argument("--seed", type=int, help="(default: another one each time)")
 
 
 def collect(args):
-    replay = rbclient.connect(args.address, args.table, layout="time")
+    address = args.address if len(args.address) > 1 else args.address[0]
+    replay = rbclient.connect(address, args.table, layout="time")
     try:
-        weights = rbclient.connect(args.address, args.weights_table)
+        weights = rbclient.connect(args.address[0], args.weights_table)
     except rbclient.NoSuchTable:
         print(f"The server has no table {args.weights_table!r}, so actions stay random.")
         weights = None

@@ -18,7 +18,7 @@ EXAMPLES = Path(__file__).resolve().parent
 @contextlib.contextmanager
 def running(*arguments):
     """Run Python with these arguments; on leaving, stop it and whatever it has started."""
-    process = subprocess.Popen([sys.executable, *map(str, arguments)], process_group=0)
+    process = subprocess.Popen([sys.executable, *map(str, arguments)], start_new_session=True)
     try:
         yield process
     finally:

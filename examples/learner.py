@@ -17,7 +17,7 @@ from torch import nn
 import rbclient
 
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-parser.add_argument("address", nargs="?", default="cartpole", help="as connect() takes it")
+parser.add_argument("address", nargs="*", default=["cartpole"], help="a server's, or each shard's")
 parser.add_argument("--table", default="replay")
 parser.add_argument("--weights-table", default="weights")
 parser.add_argument("--prioritized", action="store_true", help="the table needs an alpha")
@@ -48,7 +48,7 @@ def evaluate(policy, seed, episodes=20):
 
 def learn(args):
     replay = rbclient.connect(
-        args.address,
+        args.address if len(args.address) > 1 else args.address[0],
         args.table,
         sampler=rbclient.Prioritized(beta=0.4) if args.prioritized else rbclient.Uniform(),
         window=rbclient.NStep(args.n_step, GAMMA) if args.n_step > 1 else None,
@@ -56,7 +56,7 @@ def learn(args):
         seed=args.seed,
     )
     try:
-        weights = rbclient.connect(args.address, args.weights_table)
+        weights = rbclient.connect(args.address[0], args.weights_table)
     except rbclient.NoSuchTable:
         print(f"The server has no table {args.weights_table!r}, so weights are not published.")
         weights = None

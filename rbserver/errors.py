@@ -1,5 +1,10 @@
 """The errors that rbserver and rbclient raise. Each also derives from the fitting built-in."""
 
+import os
+import sys
+
+_FOLDER = os.path.dirname(__file__)
+
 
 class ReplayError(Exception):
     """The base of every error raised here."""
@@ -7,6 +12,18 @@ class ReplayError(Exception):
 
 class ArgumentError(ReplayError, ValueError):
     """An argument or a setting is invalid, or conflicts with the table. Nothing was changed."""
+
+
+def needs_linux(what: str) -> ArgumentError:
+    if os.path.isdir(os.path.join(_FOLDER, "table", "native")) and sys.platform == "linux":
+        return ArgumentError(
+            f"Python has imported rbserver's source in {_FOLDER!r}, where the kernels are not "
+            "built. Run from another folder, or install it with `pip install --editable .`"
+        )
+    return ArgumentError(
+        f"{what} needs Linux, and this build of rbserver has no kernels. Use "
+        "ReplayBuffer(capacity, resident=True), which needs only torch, or install it on Linux."
+    )
 
 
 class SchemaError(ArgumentError):
@@ -66,3 +83,12 @@ class NotAllowed(ReplayError, PermissionError):
 
 class Closed(ReplayError, RuntimeError):
     """The handle was closed, or its table no longer exists."""
+
+
+class LeaseLost(ReplayError, RuntimeError):
+    """A lease ended before its holder was done, and its rows go to another worker."""
+
+
+def add_note(error: BaseException, note: str) -> None:
+    """As the method of that name, which Python 3.10 lacks."""
+    vars(error).setdefault("__notes__", []).append(note)

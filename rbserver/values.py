@@ -18,6 +18,10 @@ _SIZE = re.compile(r"(\d+(?:\.\d+)?(?:e\+?\d{1,2})?)\s*([kmg]?)", re.ASCII)
 _COMMA_GROUPS = re.compile(r"[1-9]\d{0,2}(,\d{3})+", re.ASCII)
 _DOT_GROUP = re.compile(r"[1-9]\d{0,2}\.\d{3}", re.ASCII)
 _SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9}
+_BYTES = re.compile(r"(.*?)\s*(?:([kmg])(i?))?b", re.ASCII | re.IGNORECASE)
+_DURATION = re.compile(r"(\d+(?:\.\d+)?)\s*(s|m|min|h|d)", re.ASCII)
+_SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86_400}
+_OTHERS_FOR_CAPACITY = ("max_size", "maxsize", "buffer_size", "size", "maxlen", "max_length")
 _NAME = re.compile(r"\w[\w.-]*")
 _MAX_NAME_BYTES = 100
 
@@ -38,7 +42,10 @@ def printable(text: str) -> str:
 def suggest(given: object, known: Iterable[str]) -> str:
     """A sentence that names the nearest of `known`, or else lists them."""
     options = list(known)
-    near = difflib.get_close_matches(str(given).lower(), options, n=1)
+    text = str(given).lower()
+    if text.strip("-").replace("-", "_") in _OTHERS_FOR_CAPACITY:
+        text = next((own for own in options if own.strip("-") == "capacity"), text)
+    near = difflib.get_close_matches(text, options, n=1)
     if near:
         return f"Did you mean {near[0]!r}?"
     return f"Choose from {', '.join(map(repr, options))}."
@@ -81,6 +88,24 @@ def size(name: str, value: object, lowest: int = 0, highest: int = 2**62) -> int
     return whole(name, int(number), lowest, highest)
 
 
+def byte_size(name: str, value: object, lowest: int = 0, highest: int = 2**62) -> int:
+    """As `size`, or with a unit: "64MB" is of 1,000s, and "64MiB" of 1,024s."""
+    if not (match := isinstance(value, str) and _BYTES.fullmatch(value.strip())):
+        return size(name, value, lowest, highest)
+    suffix = (match[2] or "").lower()
+    if _DOT_GROUP.fullmatch(match[1]) or not re.fullmatch(r"\d{1,20}(\.\d{1,9})?", match[1]):
+        raise ArgumentError(f'{name} must be a size such as "64MB" or "1.5GiB", not {show(value)}.')
+    unit = 1024 ** list(_SUFFIXES).index(suffix) if match[3] else _SUFFIXES[suffix]
+    return whole(name, int(Decimal(match[1]) * unit), lowest, highest)
+
+
+def duration(name: str, value: object, highest: float) -> float:
+    """Seconds, or text such as "10m"."""
+    if isinstance(value, str) and (match := _DURATION.fullmatch(value.strip().lower())):
+        value = float(match[1]) * _SECONDS[match[2]]
+    return real(f'{name} (seconds, or such as "10m" or "2h")', value, highest)
+
+
 def real(name: str, value: Any, highest: float = math.inf) -> float:
     """A finite number from 0 to `highest`."""
     try:
@@ -93,12 +118,12 @@ def real(name: str, value: Any, highest: float = math.inf) -> float:
     return number
 
 
-def seconds(value: Any) -> float:
+def seconds(value: Any, name: str = "timeout") -> float:
     """A timeout, with None as infinity."""
     with contextlib.suppress(TypeError, ValueError, OverflowError, RuntimeError):
         if value is None or float(value) == math.inf:
             return math.inf
-    return real("timeout", value)
+    return real(name, value)
 
 
 def file_name(what: str, value: object) -> str:

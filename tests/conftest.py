@@ -8,7 +8,6 @@ import signal
 
 import hypothesis
 import pytest
-import torch
 
 import rbserver
 from helpers import MODES, OPEN_PORT
@@ -26,7 +25,10 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
-torch.set_num_threads(1)
+with contextlib.suppress(ModuleNotFoundError):  # The wheels are tested without it.
+    import torch
+
+    torch.set_num_threads(1)
 # A shell's background job ignores Ctrl-C, and the tests' processes would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 # OpenBLAS's idle threads spin in each process that a test starts.
@@ -96,7 +98,7 @@ def make(request, tmp_path, serve, cleanup):
                 settings["eps"] = sampler.eps
             settings |= {
                 key: options.pop(key)
-                for key in ("kind", "on_full", "frames", "keep")
+                for key in ("kind", "on_full", "frames", "keep", "reserve", "tasks", "attempts")
                 if key in options
             }
             server = serve(capacity=capacity, **settings)

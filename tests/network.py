@@ -31,13 +31,15 @@ class Service:
 
 
 class Proxy:
-    """Passes bytes on, until it is told to lose the answers or to cut its connections."""
+    """Passes bytes on, until it is told to cut its connections, to refuse new ones, or to lose
+    the answers (`deaf`) or the requests (`mute`)."""
 
-    def __init__(self, stack, address):
+    def __init__(self, stack, address, recording=False):
+        self.record = bytearray() if recording else None
         self._target = ("127.0.0.1", int(address.rpartition(":")[2]))
         self._listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
         self.address = f"tcp://127.0.0.1:{self._listener.getsockname()[1]}"
-        self.deaf = False
+        self.deaf = self.mute = self.refusing = False
         self._cutting, self._cut, self._open = False, threading.Event(), True
         thread = threading.Thread(target=self._run)
         thread.start()
@@ -55,19 +57,22 @@ class Proxy:
             if self._cutting or not self._open:
                 for end in partner:
                     end.close()
-                partner, self._cutting, self.deaf = {}, False, False
+                partner, self._cutting, self.deaf, self.mute = {}, False, False, False
                 self._cut.set()
             for end in select.select([self._listener, *partner], [], [], 0.005)[0]:
                 if end is self._listener:
                     near, far = end.accept()[0], socket.socket()
-                    far.connect_ex(self._target)  # If it fails, both ends are closed below.
+                    if not self.refusing:  # Unconnected, both ends are closed below.
+                        far.connect_ex(self._target)
                     partner |= {near: far, far: near}
                     to_server.add(far)
                     continue
                 data = b""
                 with contextlib.suppress(OSError, KeyError):
                     data = end.recv(1 << 16)
-                    if not (self.deaf and end in to_server):
+                    if self.record is not None:
+                        self.record += data
+                    if not (self.deaf if end in to_server else self.mute):
                         partner[end].sendall(data)
                 if not data and end in partner:
                     partner.pop(other := partner.pop(end))

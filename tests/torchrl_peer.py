@@ -1,38 +1,42 @@
 """TorchRL's own buffers beside ours."""
 
 import numpy as np
+import pytest
 import torch
 from tensordict import TensorDict
-from torchrl.data.replay_buffers.samplers import prioritized
+from torchrl import collectors
+from torchrl import data as theirs
+
+from rbclient.integrations import torchrl as ours
+from rbclient.integrations.torchrl._versions import RELEASE
+
+LAZY = [theirs.LazyTensorStorage, theirs.LazyMemmapStorage]
+Collector = getattr(collectors, "Collector", None) or collectors.SyncDataCollector
+AsyncCollector = (
+    getattr(collectors, "MultiAsyncCollector", None) or collectors.MultiaSyncDataCollector
+)
 
 
-class _Tree:
-    """Stands in for the trees of TorchRL's C++ extension, which needs a newer torch than the tests
-    have. The rest of its prioritized sampler is Python, and runs as it is."""
-
-    def __init__(self, size):
-        self.leaves = np.full(1 << int(size).bit_length(), self.UNUSED, np.float32)
-
-    def __getitem__(self, index):
-        return self.leaves[np.asarray(index)]
-
-    def __setitem__(self, index, value):
-        self.leaves[np.asarray(index)] = np.asarray(value)
-
-    def query(self, first, end):
-        return self.REDUCE(self.leaves[first:end])
-
-    def scan_lower_bound(self, masses):
-        return np.searchsorted(self.leaves.cumsum(dtype=float), masses)
+def since(*release):
+    return pytest.mark.skipif(release > RELEASE, reason=f"TorchRL {RELEASE} lacks it")
 
 
-if prioritized.SumSegmentTreeFp32 is None:
-    prioritized.SumSegmentTreeFp32 = prioritized.SumSegmentTreeFp64 = type(
-        "Sums", (_Tree,), {"UNUSED": 0.0, "REDUCE": staticmethod(np.sum)}
-    )
-    prioritized.MinSegmentTreeFp32 = prioritized.MinSegmentTreeFp64 = type(
-        "Minima", (_Tree,), {"UNUSED": np.inf, "REDUCE": staticmethod(np.min)}
-    )
+def pair(kind="TensorDictReplayBuffer", envs=None, storage=LAZY[0], size=100, **options):
+    """Ours and TorchRL's. Where its C++ extension does not load, both have our NumPy trees."""
+    ndim = {} if envs is None else {"ndim": 2}
+    return [
+        getattr(side, kind)(storage=storage(size, **ndim), **options) for side in (ours, theirs)
+    ]
+
+
+def write(buffers, *arguments, **options):
+    results = [rb.extend(steps(*arguments, **options)) for rb in buffers]
+    assert torch.equal(*results)
+    return results[0]
+
+
+def seeded(buffers, call, seed=0):
+    return [(torch.manual_seed(seed), call(rb))[1] for rb in buffers]
 
 
 def steps(first, count, envs=None, episode=7):
@@ -56,8 +60,8 @@ def assert_same(ours, theirs):
         nodes = {(): data, **dict(data.items(True))}
         return {key: (node.shape, node.device) for key, node in nodes.items()}
 
-    assert outline(ours) == outline(theirs)
-    torch.testing.assert_close(ours.to_dict(), theirs.to_dict())
+    assert outline(ours) == outline(theirs), outline(ours).items() ^ outline(theirs).items()
+    torch.testing.assert_close(ours.clone().to_dict(), theirs.clone().to_dict())
 
 
 def by_row(batch, key="t"):

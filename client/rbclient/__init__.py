@@ -1,6 +1,7 @@
 """A replay buffer that is shared, fast, and traced whole by torch.compile."""
 
 from rbclient import _compile as _compile
+from rbclient._handle.leasing import Lease
 from rbclient.buffer import ReplayBuffer, connect
 from rbclient.mix import Mix
 from rbclient.samplers import Prioritized, Sampler, Uniform, WithoutReplacement
@@ -11,6 +12,7 @@ from rbserver.errors import (
     Empty,
     Finished,
     FormatError,
+    LeaseLost,
     NoSuchRow,
     NoSuchTable,
     NotAllowed,
@@ -20,7 +22,7 @@ from rbserver.errors import (
     Unreachable,
     WaitTimeout,
 )
-from rbserver.table.fields import Field, Ragged, Text
+from rbserver.table.fields import Bytes, Compressed, Field, Ragged, Text
 from rbserver.table.frames import Frames
 from rbserver.table.keeping import Best, Reservoir
 from rbserver.table.samplers.fresh import Fresh
@@ -29,7 +31,9 @@ from rbserver.table.samplers.recent import Recent
 __all__ = [
     "ArgumentError",
     "Best",
+    "Bytes",
     "Closed",
+    "Compressed",
     "Empty",
     "Field",
     "Finished",
@@ -37,6 +41,8 @@ __all__ = [
     "Frames",
     "Fresh",
     "Hindsight",
+    "Lease",
+    "LeaseLost",
     "Mix",
     "NStep",
     "NoSuchRow",

@@ -5,10 +5,13 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from inspect import signature
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
-from rbclient._handle import checkpoints, opening, updating
+from typing_extensions import Self
+
+from rbclient._handle import checkpoints, leasing, opening, updating
 from rbclient._handle.handle import Handle
+from rbclient._handle.writing import append
 from rbclient._rows import arrays, targets
 from rbclient._rows.forms import with_masks
 from rbclient._torch import recomputing
@@ -43,10 +46,13 @@ class ReplayBuffer:
         self,
         capacity: int | float | str,
         *,
-        kind: Literal["replay", "queue"] = "replay",
+        kind: Literal["replay", "queue"] | None = None,
         on_full: Literal["wait", "drop_oldest"] | None = None,
+        tasks: Sequence[str] | None = None,
+        attempts: int | None = None,
         keep: Best | Reservoir | None = None,
         frames: Sequence[Frames] | None = None,
+        reserve: Literal["full", "lazy"] = "full",
         path: str | os.PathLike[str] | None = None,
         if_exists: Literal["resume", "error", "replace"] = "resume",
         recover: bool = False,
@@ -81,8 +87,11 @@ class ReplayBuffer:
             "capacity": capacity,
             "kind": kind,
             "on_full": on_full,
+            "tasks": tasks,
+            "attempts": attempts,
             "keep": keep,
             "frames": frames,
+            "reserve": reserve,
         }
         settings = opening.settings_of(given, options)
         if options.resident:
@@ -111,7 +120,13 @@ class ReplayBuffer:
     ) -> Any:
         """Write one row, or one step of every env if the layout has envs. Returns as `extend`."""
         handle = self._handle
-        write = _traced(handle).write if is_tracing() else handle.writer.write
+        if is_tracing():
+            write = _traced(handle).write
+        else:
+            slots = append(handle, handle.adder, row, streams, priority, return_info, timeout)
+            if slots is not None:
+                return slots
+            write = handle.writer.write
         results = write(handle, row, False, streams, priority, bool(return_info), timeout)
         return _with_info(results) if return_info else results[0]
 
@@ -130,9 +145,24 @@ class ReplayBuffer:
         refused or times out stores nothing. A handle with `pipeline=True` returns None.
         """
         handle = self._handle
-        write = _traced(handle).write if is_tracing() else handle.writer.write
+        if is_tracing():
+            write = _traced(handle).write
+        else:
+            quick = None if isinstance(rows, list) else handle.extender
+            slots = append(handle, quick, rows, streams, priority, return_info, timeout)
+            if slots is not None:
+                return slots
+            write = handle.writer.write
         results = write(handle, rows, True, streams, priority, bool(return_info), timeout)
         return _with_info(results) if return_info else results[0]
+
+    async def aadd(self, row: Any, **options: Any) -> Any:
+        """As `add`, for asyncio. If it is cancelled, the row is stored whole or not at all."""
+        return await self._handle.threads().write(lambda: self.add(row, **options))
+
+    async def aextend(self, rows: Any, **options: Any) -> Any:
+        """As `extend`, in the same way."""
+        return await self._handle.threads().write(lambda: self.extend(rows, **options))
 
     def flush(self, *, timeout: Timeout = DEFAULT) -> None:
         """Wait until every pipelined write is stored, or raise the error that one of them met."""
@@ -148,13 +178,15 @@ class ReplayBuffer:
         timeout: Timeout = DEFAULT,
         out: Any = None,
         where: Mapping[NestedKey, Any] | None = None,
+        packed: bool = False,
     ) -> Any:
         """Draw a batch, which the caller owns. With `return_info`, return (batch, info).
 
         A served table waits until it can give one; a single-process table raises `Empty`. With
         `keys`, only those fields are read. `out`, a tree like an earlier batch, is filled and
         returned in place of a new one. With `where`, only rows whose fields equal those values, or
-        lie in those closed ranges, are drawn.
+        lie in those closed ranges, are drawn. With `packed`, the values of a `Ragged` lie end to
+        end, with no padding.
 
         >>> rb = ReplayBuffer(1000)
         >>> index = rb.extend({"task": torch.arange(9) % 3, "version": torch.arange(9)})
@@ -163,8 +195,12 @@ class ReplayBuffer:
         """
         handle = self._handle
         transform, return_info = handle.transform, bool(return_info)
+        if packed and out is not None:
+            raise targets.not_for_packed()
         if is_tracing():
-            result = _traced(handle).sample(handle, batch_size, keys, return_info, timeout, where)
+            result = _traced(handle).sample(
+                handle, batch_size, keys, return_info, timeout, where, packed
+            )
             if transform is None and out is None and not return_info:
                 return result
             batch, info = result if return_info else (result, None)
@@ -174,8 +210,8 @@ class ReplayBuffer:
                 recomputing.refuse(recomputing.CHECKPOINTS)
             count = handle.batch_size if batch_size is None else batch_size
             reader, form = handle.reader, handle.batch_form
-            if keys is not None or form is None or not form.readable:
-                form, timeout = reader.form_for(handle, count, keys, timeout)
+            if keys is not None or form is None or not form.readable or packed is not False:
+                form, timeout = reader.form_for(handle, count, keys, timeout, packed)
             fill = targets.fill_from
             if where is not None:
                 sampled = reader.sample_where(handle, form, count, return_info, timeout, where)
@@ -195,6 +231,56 @@ class ReplayBuffer:
         if not return_info:
             return batch
         return batch, with_masks(info, handle.masks) if handle.masks else info
+
+    @untraced
+    def take(
+        self,
+        batch_size: int | None = None,
+        *,
+        task: str | None = None,
+        keys: list[NestedKey] | None = None,
+        group: tuple[NestedKey, int] | None = None,
+        where: Mapping[NestedKey, Any] | None = None,
+        budget: tuple[NestedKey, int] | None = None,
+        packed: bool = False,
+        at_least: int | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        deadline: float | None = 600.0,
+        timeout: Timeout = DEFAULT,
+    ) -> leasing.Lease:
+        """Lease the oldest rows that a task has yet to do, and that have the fields `keys`.
+
+        It waits for `batch_size` rows, or `at_least` so many, or until the next would pass the
+        `budget`, which counts real lengths. `group` is a field and how many rows share each of its
+        values; they come whole, side by side. `where` and `packed` are as in `sample`. With `rank`,
+        this is one share of such a batch. The lease lasts for `deadline` seconds.
+
+        >>> queue = ReplayBuffer(100, tasks=["train"])
+        >>> index = queue.extend({"prompt": torch.tensor([7, 8, 9, 8])})
+        >>> with queue.take(2, group=("prompt", 2)) as lease:
+        ...     lease.batch
+        {'prompt': tensor([8, 8])}
+        """
+        return leasing.take(
+            self._handle,
+            batch_size,
+            task=task,
+            keys=keys,
+            group=group,
+            where=where,
+            budget=budget,
+            packed=packed,
+            at_least=at_least,
+            rank=rank,
+            world_size=world_size,
+            deadline=deadline,
+            timeout=timeout,
+        )
+
+    def atake(self, batch_size: int | None = None, **options: Any) -> leasing.ComingLease:
+        """As `take`, for `await` or `async with`. If it is cancelled, no row stays leased."""
+        return leasing.ComingLease(self._handle, lambda: self.take(batch_size, **options))
 
     def update_priority(
         self, info: Any, priority: Any, *, reduce: Literal["max", "mean"] = "max"
@@ -220,7 +306,7 @@ class ReplayBuffer:
         >>> rb.update(info, {"latent": batch["obs"].sum(1)})
         """
         handle = self._handle
-        update = _traced(handle).update if is_tracing() else handle.updater.update
+        update = _traced(handle).update if is_tracing() else type(handle).update
         update(handle, *updating.rows_of(info), fields)
 
     def remove(self, info: Any = None, *, where: Mapping[NestedKey, Any] | None = None) -> int:
@@ -319,11 +405,12 @@ class ReplayBuffer:
         *,
         keys: list[NestedKey] | None = None,
         return_info: bool = False,
+        packed: bool = False,
     ) -> Iterator[Any]:
         """Iterate over samples: for one pass with `WithoutReplacement`, and otherwise for ever."""
         handle = self._handle
         batches = handle.reader.batches(
-            handle, handle.checked_batch_size(batch_size), keys, bool(return_info)
+            handle, handle.checked_batch_size(batch_size), keys, bool(return_info), packed
         )
         if return_info and handle.masks:
             batches = ((batch, with_masks(info, handle.masks)) for batch, info in batches)
@@ -334,6 +421,7 @@ class ReplayBuffer:
         )
 
     def __iter__(self) -> Iterator[Any]:
+        """As `batches`, with the handle's `batch_size`."""
         return self.batches()
 
     def _count(self, name: Counter) -> int:
@@ -346,6 +434,7 @@ class ReplayBuffer:
         return (_traced(handle).counter if is_tracing() else type(handle).counter)(handle, name)
 
     def __len__(self) -> int:
+        """The rows held."""
         return self._count("length")
 
     @property
@@ -370,10 +459,12 @@ class ReplayBuffer:
 
     @property
     def capacity(self) -> int:
+        """The most rows that the table holds, in all of its shards."""
         return self._handle.table.header.capacity
 
     @property
     def sampler(self) -> Sampler:
+        """This handle's sampler. A prioritized one's `beta` may be set."""
         return self._handle.options.sampler
 
     @property
@@ -437,6 +528,7 @@ class ReplayBuffer:
 
     @untraced
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Replace the table's rows, and this handle's place in them, by those of a `state_dict`."""
         checkpoints.load_state_dict(self._handle, state)
 
     @untraced

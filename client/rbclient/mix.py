@@ -106,20 +106,25 @@ class Mix:
         timeout: Timeout = DEFAULT,
         out: Any = None,
         where: Mapping[NestedKey, Any] | None = None,
+        packed: bool = False,
     ) -> Any:
         """As a buffer's. `info["source"]` is the place of each row's member among the shares."""
 
         def draw(source: int, rows: int, timeout: Timeout) -> Any:
             member = self._members[source]
-            return member.sample(rows, keys=keys, return_info=True, timeout=timeout, where=where)
+            return member.sample(
+                rows, keys=keys, return_info=True, timeout=timeout, where=where, packed=packed
+            )
 
         def joined(parts: list[tuple[int, Any]]) -> Any:
-            result = self._joined(parts, keys, return_info)
+            result = self._joined(parts, keys, return_info, packed)
             if out is None:
                 return result
             fill(out, result[0] if return_info else result)
             return (out, result[1]) if return_info else out
 
+        if packed and out is not None:
+            raise targets.not_for_packed()
         fill: Any = targets.fill_from
         if not is_tracing():
             return self._mixer.parts(
@@ -137,8 +142,13 @@ class Mix:
                 "The shares of this Mix do not divide the batch, and compiled code cannot round "
                 "them for a resident table. Choose a batch size that they divide."
             )
+        if packed and self._transforms:
+            constants.refuse(
+                "Compiled code cannot give packed rows to a member's transform. Apply it after the "
+                "sample."
+            )
         wants_info = bool(return_info) or self._transforms
-        result = calls.sample(self._mixer, count, keys, wants_info, timeout, where)
+        result = calls.sample(self._mixer, count, keys, wants_info, timeout, where, packed)
         batch, info = result if wants_info else (result, None)
         batch = self._transformed(batch, info) if self._transforms else batch
         if out is not None:
@@ -163,7 +173,9 @@ class Mix:
             parts.append(transform(part) if transform else part)
         return rows_at(join(parts), sources * len(sources) + places)
 
-    def _joined(self, parts: list[tuple[int, Any]], keys: Any, return_info: bool) -> Any:
+    def _joined(
+        self, parts: list[tuple[int, Any]], keys: Any, return_info: bool, packed: bool
+    ) -> Any:
         handles = [self._members[source]._handle for source, _ in parts]
         self._check(
             tuple([handle.key for handle in handles]), None if keys is None else tuple(keys)
@@ -174,7 +186,7 @@ class Mix:
             and (first := self._members[list(map(bool, self._mixer.shares)).index(True)]._handle)
             is not handles[0]
         ):
-            batches = _no_rows(first, handles, keys) + batches
+            batches = _no_rows(first, handles, keys, packed) + batches
         batch = join(batches, handles[-1].varying)
         if not return_info:
             return batch
@@ -239,13 +251,14 @@ class Mix:
         return [(member, _rehearsal(member, share)) for member, share in calls[1:]] + calls
 
 
-def _no_rows(first: Handle, others: list[Handle], keys: Any) -> list[Any]:
+def _no_rows(first: Handle, others: list[Handle], keys: Any, packed: bool) -> list[Any]:
     """An empty batch, if one is needed, which gives floats the width of a member that sat out."""
     form = first.find_form() and first.batch_form
     if form is None or first.transform or all(other.key == first.key for other in others):
         return []
     check_forms([form, FORMS[others[0].key].batch], keys)
     form = form if keys is None else form.select(keys)
+    form = form.packing if packed else form
     leaves = [
         np.zeros(shape, dtype)
         if first.numpy

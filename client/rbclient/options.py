@@ -2,6 +2,8 @@
 
 import copy
 import hashlib
+import importlib.util
+import sys
 from collections.abc import Callable, Container
 from dataclasses import dataclass, fields
 from types import EllipsisType
@@ -83,6 +85,8 @@ class Options:
             raise ArgumentError(
                 'resident=True gives torch tensors. Leave out either it or output="numpy".'
             )
+        if output is None and device is None and not resident and not _has_torch():
+            output = "numpy"
         device = None if output == "numpy" else device
         devices.resolved(device)
         names_sampler = sampler is not None
@@ -185,3 +189,7 @@ def branch_seed(seed: int, *branch: object) -> int:
     """A seed for a copy of a handle, unrelated to the original's but the same on every run."""
     digest = hashlib.blake2b(repr((seed, *branch)).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little")
+
+
+def _has_torch() -> bool:
+    return sys.modules.get("torch") is not None or importlib.util.find_spec("torch") is not None

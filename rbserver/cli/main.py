@@ -4,13 +4,15 @@ import argparse
 import contextlib
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+from rbserver import log
+from rbserver.cli import display
 from rbserver.errors import ArgumentError, ReplayError
 from rbserver.service import config as configs
 from rbserver.service.server import Ports, serve
-from rbserver.table.settings import Settings
+from rbserver.table import system
 from rbserver.values import as_path, show, suggest
 from rbserver.wire import keys
 
@@ -19,6 +21,12 @@ _TABLE_FLAGS = {
     "kind": ("KIND", "replay (the default) or queue"),
     "keep": ("RULE", "which rows a full table keeps, if not the newest: best:KEY or reservoir"),
     "on_full": ("WHAT", "what a full queue does: wait (the default) or drop_oldest"),
+    "tasks": ("A,B", "make it a queue whose rows are leased once to each of these tasks"),
+    "attempts": ("N", "leases that a row may fail in one task before it is dropped (default 3)"),
+    "reserve": (
+        "WHEN",
+        "take all of its memory at once (full, the default), or as it fills (lazy)",
+    ),
     "min_size": ("N", "rows needed before sampling starts"),
     "samples_per_insert": ("R", "hold back whichever side runs ahead of this ratio"),
     "tolerance": ("N", "samples by which either side may run ahead"),
@@ -37,6 +45,28 @@ _SERVER_FLAGS = {
 }
 _ADDRESS_HELP = "a server's name, ./directory or tcp://HOST:PORT"
 _KEY_HELP = f"a client's key, for TCP (default: ${keys.VARIABLE})"
+_YES_HELP = "do not ask before deleting rows"
+_EXAMPLES = {
+    "serve": [
+        "serve --name pong --capacity 1M",
+        "serve run.toml --listen tcp://*:5555 --keys keys",
+    ],
+    "check": ["check run.toml"],
+    "list": ["list"],
+    "stop": ["stop pong"],
+    "clean": ["clean", "clean pong --yes"],
+    "clear": ["clear pong --table replay"],
+    "finish": ["finish pong"],
+    "keygen": ["keygen keys collector learner"],
+    "status": ["status pong", "status tcp://host:5555 --key keys/learner.key --json"],
+    "top": ["top pong"],
+    "health": ["health pong --timeout 10"],
+    "save": ["save pong saved/pong"],
+    "load": ["load pong saved/pong"],
+    "import": ["import robot demos.hdf5"],
+    "export": ["export robot rows.parquet"],
+    "inspect": ["inspect saved/pong --verify"],
+}
 _NOT_FLAGS = ("run", "action", "config", "address", "path", "names")
 
 
@@ -48,16 +78,32 @@ class _Version(argparse.Action):
         parser.exit()
 
 
+def _examples(commands: Iterable[str]) -> dict[str, Any]:
+    text = "\n  rbserver ".join(["examples:", *commands])
+    return {"epilog": text, "formatter_class": argparse.RawDescriptionHelpFormatter}
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="rbserver", description="A shared replay buffer.")
+    parser = argparse.ArgumentParser(
+        prog="rbserver",
+        description="A shared replay buffer.",
+        **_examples(_EXAMPLES[name][0] for name in ("serve", "list", "top", "save", "stop")),
+    )
     parser.add_argument("--version", action=_Version, nargs=0, help="print the version and exit")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    command = commands.add_parser(
-        "serve",
-        allow_abbrev=False,
-        help="serve tables",
-        description="Serve tables until Ctrl-C or SIGTERM. Flags replace the config's values.",
+    def add(name: str, text: str, more: str = "") -> argparse.ArgumentParser:
+        description = f"{text[0].upper()}{text[1:]}. {more}"
+        return commands.add_parser(
+            name,
+            allow_abbrev=False,
+            help=text,
+            description=description,
+            **_examples(_EXAMPLES[name]),
+        )
+
+    command = add(
+        "serve", "serve tables until Ctrl-C or SIGTERM", "Flags replace the config's values."
     )
     command.set_defaults(run=_serve)
     command.add_argument("config", nargs="?", metavar="CONFIG.toml")
@@ -68,8 +114,36 @@ def _parser() -> argparse.ArgumentParser:
         kind: Any = {"metavar": metavar} if metavar else {"action": "store_const", "const": True}
         command.add_argument(f"--{key.replace('_', '-')}", help=text, **kind)
 
-    text = "make keys for a server and its clients"
-    command = commands.add_parser("keygen", allow_abbrev=False, help=text, description=text)
+    command = add("check", "check a config, and show what it would serve")
+    command.set_defaults(run=_manage, action="check")
+    command.add_argument("config", metavar="CONFIG.toml")
+
+    command = add("list", "list the named servers that run, and the memory that dead ones left")
+    command.set_defaults(run=_manage, action="list_servers")
+
+    command = add("stop", "stop a server on this machine, and wait for it")
+    command.set_defaults(run=_manage, action="stop")
+    command.add_argument("address", metavar="ADDRESS", help="a server's name or ./directory")
+    command.add_argument("--yes", "-y", action="store_true", help=_YES_HELP)
+
+    command = add("clean", "free the memory that dead servers left")
+    command.set_defaults(run=_manage, action="clean")
+    command.add_argument("names", metavar="NAME", nargs="*", help="(default: all with no clients)")
+    command.add_argument("--yes", "-y", action="store_true", help=_YES_HELP)
+
+    for name, text in (
+        ("clear", "delete a served table's rows"),
+        ("finish", "end a run: writes and waits on the table raise Finished"),
+    ):
+        command = add(name, text)
+        command.set_defaults(run=_stored, action=name)
+        command.add_argument("address", metavar="ADDRESS", help=_ADDRESS_HELP)
+        command.add_argument("--table", help="needed if the server has several")
+        command.add_argument("--key", metavar="FILE", help=_KEY_HELP)
+        if name == "clear":
+            command.add_argument("--yes", "-y", action="store_true", help=_YES_HELP)
+
+    command = add("keygen", "make keys for a server and its clients")
     command.set_defaults(run=_keygen)
     command.add_argument("path", metavar="DIR", help="the server's keys; made if it is missing")
     command.add_argument("names", metavar="CLIENT", nargs="*", help="(default: client)")
@@ -81,7 +155,7 @@ def _parser() -> argparse.ArgumentParser:
         ("top", "show them live"),
         ("health", "exit with status 0 if the server answers, and 1 if not"),
     ):
-        command = commands.add_parser(name, allow_abbrev=False, help=text, description=text)
+        command = add(name, text)
         command.set_defaults(run=_watch, action=name)
         command.add_argument(
             "address", metavar="ADDRESS", nargs="?", default="default", help=_ADDRESS_HELP
@@ -98,59 +172,43 @@ def _parser() -> argparse.ArgumentParser:
     for name, text in (
         ("save", "save a served table as a snapshot, while it is in use"),
         ("load", "replace a served table's rows by a snapshot's"),
-        ("import", "fill a served table from a TorchRL checkpoint, Minari, HDF5 or .npz"),
-        ("export", "write a served table as a TorchRL checkpoint, HDF5 or .npz"),
+        ("import", "fill a served table from a dataset or a TorchRL checkpoint"),
+        ("export", "write a served table as a TorchRL checkpoint, HDF5, .npz or Parquet"),
     ):
-        command = commands.add_parser(name, allow_abbrev=False, help=text, description=text)
+        command = add(name, text)
         is_snapshot = name in ("save", "load")
         command.set_defaults(run=_stored if is_snapshot else _converted, action=name)
         command.add_argument("address", metavar="ADDRESS", help=_ADDRESS_HELP)
         command.add_argument(
             "path",
             metavar="PATH",
-            help="the snapshot's folder" if is_snapshot else "the file or folder",
+            help="the snapshot's folder" + ", or a server's folder of them" * (name == "load")
+            if is_snapshot
+            else "the file or folder",
         )
         command.add_argument("--table", help="needed if the server has several")
         command.add_argument("--key", metavar="FILE", help=_KEY_HELP)
+        if name in ("load", "import"):
+            command.add_argument("--yes", "-y", action="store_true", help=_YES_HELP)
         if name == "save":
             command.add_argument("--metadata", default="null", metavar="JSON")
         if name == "import":
-            command.add_argument("--keys", nargs="+", metavar="NAME", help="the arrays to take")
+            command.add_argument(
+                "--keys", nargs="+", metavar="NAME", help="the arrays or features to take"
+            )
             ends = command.add_mutually_exclusive_group()
             ends.add_argument("--end-key", nargs="+", metavar="NAME", help="what marks episodes")
             ends.add_argument("--no-ends", action="store_true", help="the rows are one episode")
             command.add_argument("--ndim", type=int, help="that of a TorchRL checkpoint's storage")
         if name == "export":
-            formats = "npz, hdf5, torchrl, torchrl-flat, torchrl-nested or torchrl-h5"
+            formats = "npz, hdf5, parquet, torchrl, torchrl-flat, torchrl-nested or torchrl-h5"
             command.add_argument("--format", help=f"{formats} (default: by the suffix, or torchrl)")
 
-    text = "describe a snapshot, a table or a server's directory"
-    command = commands.add_parser("inspect", allow_abbrev=False, help=text, description=text)
+    command = add("inspect", "describe a snapshot, a table or a server's directory")
     command.set_defaults(run=_stored, action="inspect")
     command.add_argument("path", metavar="PATH")
     command.add_argument("--verify", action="store_true", help="read all of it, and check it")
     return parser
-
-
-def _summary(settings: Settings) -> str:
-    parts = [f"{settings.capacity:,} rows"]
-    if settings.schema:
-        parts[0] += f" of {settings.schema.row_bytes:,} bytes"
-    parts += map(repr, settings.frames)
-    if settings.keep:
-        parts.append(f"keep={settings.keep}")
-    if settings.on_full:
-        parts.append(f"a queue (on_full: {settings.on_full})")
-    if settings.min_size > 1:
-        parts.append(f"min_size {settings.min_size:,}")
-    if settings.samples_per_insert:
-        parts.append(
-            f"{settings.samples_per_insert:g} samples per insert "
-            f"(tolerance {settings.tolerance:,g})"
-        )
-    if settings.priorities:
-        parts.append(f"alpha {settings.priorities.alpha:g}, eps {settings.priorities.eps:g}")
-    return ", ".join(parts)
 
 
 def _serve(arguments: argparse.Namespace) -> None:
@@ -160,7 +218,7 @@ def _serve(arguments: argparse.Namespace) -> None:
     config = configs.load(arguments.config, flags, "default")
 
     def announce(ports: Ports) -> None:
-        lines = [f"  {name}: {_summary(table)}" for name, table in config.tables.items()]
+        lines = [f"  {name}: {display.summary(table)}" for name, table in config.tables.items()]
         if ports.tcp and config.tcp:
             access = ", key=...)" if config.tcp.keys else ")  # Insecure: anybody may connect."
             lines.insert(0, f"Or, over TCP: connect({str(ports.tcp)!r}{access}")
@@ -170,6 +228,7 @@ def _serve(arguments: argparse.Namespace) -> None:
         with contextlib.suppress(OSError):  # Nobody reading it is no reason to stop serving.
             os.write(1, text.encode(errors="backslashreplace"))
 
+    log.to_standard_error(routine=True)
     serve(config, announce)
 
 
@@ -183,6 +242,12 @@ def _watch(arguments: argparse.Namespace) -> None:
     from rbserver.cli import watching
 
     getattr(watching, arguments.action)(arguments)
+
+
+def _manage(arguments: argparse.Namespace) -> None:
+    from rbserver.cli import managing
+
+    getattr(managing, arguments.action)(arguments)
 
 
 def _stored(arguments: argparse.Namespace) -> None:
@@ -210,6 +275,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             ]
             advice = suggest(unknown[0].partition("=")[0], flags)
             raise ArgumentError(f"{show(unknown[0])} is not an option of this command. {advice}")
+        system.require_kernels("This command")
         arguments.run(arguments)
     except ReplayError as error:
         print(f"rbserver: {error}", file=sys.stderr)

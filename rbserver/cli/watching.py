@@ -44,7 +44,8 @@ def _problems(answer: Message) -> list[str]:
 
 def _lines(before: Message, after: Message, colour: bool) -> list[str]:
     figures = display.lines(_report(before["tables"], after["tables"]), colour)
-    return [*(f"Problem: {problem}" for problem in _problems(after)), *figures]
+    about = display.server_lines(after["server"]) if "server" in after else []
+    return [*about, *(f"Problem: {problem}" for problem in _problems(after)), *figures]
 
 
 def health(arguments: argparse.Namespace) -> None:
@@ -61,7 +62,8 @@ def status(arguments: argparse.Namespace) -> None:
     after = _ask(arguments, "status")
     if arguments.json:
         tables = _report(before["tables"], after["tables"])
-        print(json.dumps({"version": 1, "tables": tables, "problems": _problems(after)}, indent=2))
+        report = {"version": 1, "tables": tables, "problems": _problems(after)}
+        print(json.dumps(report | {"server": after.get("server")}, indent=2))
     else:
         print("\n".join(_lines(before, after, colour=False)))
 

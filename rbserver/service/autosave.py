@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from rbserver.errors import ArgumentError, ReplayError, StorageError
+from rbserver.log import log
 from rbserver.service import spawning
 from rbserver.service.config import Config
-from rbserver.service.hosting import Hosted, log
+from rbserver.service.hosting import Hosted
 from rbserver.snapshots import numbering
 from rbserver.table import system
 from rbserver.table.header import STOPPING
@@ -18,8 +19,11 @@ from rbserver.table.stores import FileStore
 
 
 def _kept(config: Config) -> list[str]:
-    """Queues are left out: restoring one would hand out its rows a second time."""
-    return [name for name, settings in config.tables.items() if not settings.on_full]
+    """Queues are left out: restoring one would hand out its rows a second time.
+
+    Those with tasks are not, since a lost row costs more there than a repeated one.
+    """
+    return [name for name, own in config.tables.items() if own.tasks or not own.on_full]
 
 
 def _run(action: str, config: Config, table: str, store: FileStore) -> None:
@@ -39,6 +43,21 @@ def _run(action: str, config: Config, table: str, store: FileStore) -> None:
     if done.returncode:
         why = done.stdout.strip() or f"Its process ended with status {done.returncode}."
         raise StorageError(f"Cannot {action} the table {table!r}. {why}")
+
+
+def _newest(config: Config, table: str) -> tuple[str, float] | None:
+    assert config.snapshots
+    with contextlib.suppress(OSError, IndexError):
+        path = numbering.complete(Path(config.snapshots.folder, table))[-1]
+        return str(path), (path / numbering.FILE).stat().st_mtime
+    return None
+
+
+def _save(config: Config, hosted: Hosted, table: str) -> None:
+    _run("save", config, table, hosted.stores[table])
+    if (newest := _newest(config, table)) and newest != hosted.snapshots.get(table):
+        hosted.snapshots[table] = newest
+        log.info("saved the table %r in %r", table, newest[0])
 
 
 @contextlib.contextmanager
@@ -89,7 +108,7 @@ def save_last(config: Config, hosted: Hosted) -> None:
     failures = []
     for table in _kept(config):
         try:
-            _run("save", config, table, hosted.stores[table])
+            _save(config, hosted, table)
         except StorageError as error:
             failures.append(str(error))
     if failures:
@@ -119,15 +138,15 @@ class _Saver(threading.Thread):
                 return
             for table in _kept(self._config):
                 store = self._hosted.stores[table]
-                if saved.get(table) != (activity := store.activity()) and self._save(table, store):
+                if saved.get(table) != (activity := store.activity()) and self._save(table):
                     saved[table] = activity
 
-    def _save(self, table: str, store: FileStore) -> bool:
+    def _save(self, table: str) -> bool:
         try:
-            _run("save", self._config, table, store)
+            _save(self._config, self._hosted, table)
         except ReplayError as error:
             self._hosted.failed_saves[table] = str(error)
-            log(error)
+            log.warning(error)
             return False
         self._hosted.failed_saves.pop(table, None)
         return True
@@ -144,6 +163,7 @@ def saving(config: Config, hosted: Hosted) -> Iterator[Callable[[], None]]:
     if config.snapshots is None:
         yield lambda: None
         return
+    hosted.snapshots = {table: _newest(config, table) for table in _kept(config)}
     saver = _Saver(config, hosted, config.snapshots.every_s or None)
     saver.start()
     try:

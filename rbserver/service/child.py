@@ -4,6 +4,7 @@ import json
 import os
 import sys
 
+from rbserver import log
 from rbserver.errors import ReplayError
 from rbserver.service import handover, server
 
@@ -17,6 +18,7 @@ def main(reports: str) -> int:
     def ready(ports: server.Ports) -> None:
         report(tcp=ports.tcp and str(ports.tcp))
 
+    log.to_standard_error(routine=False)
     try:
         server.serve(handover.decode(sys.stdin.buffer.readline()), ready, sys.stdin.fileno())
     except ReplayError as error:

@@ -1,16 +1,18 @@
 """A server's settings, from a TOML file, from flags, or both."""
 
+import os
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rbserver import values
 from rbserver.errors import ArgumentError
 from rbserver.service import toml
 from rbserver.table import settings
-from rbserver.table.fields import Field, Ragged, Text
+from rbserver.table.fields import Bytes, Compressed, Field, Ragged, Text
 from rbserver.table.schema import MAX_DEPTH, too_deep
 from rbserver.table.settings import Settings
 from rbserver.values import as_path
@@ -21,11 +23,16 @@ DEFAULT_TABLE = "replay"
 _TCP_KEYS = ("listen", "keys", "insecure", "rights", "max_message")
 SERVER_KEYS = (*_TCP_KEYS, "metrics", "exit_when_finished")
 _TOP_KEYS = ("name", "dir", "tables", "snapshots", *SERVER_KEYS)
-_ARGUMENTS = ("shape", "dtype", "max_bytes", "max_len", "pad", "default", "scale")
-_VARYING_ARGUMENTS: dict[type, tuple[str, ...]] = {
-    Text: ("max_bytes",),
-    Ragged: ("max_len", "dtype", "shape", "pad"),
+_ARGUMENTS: dict[type, tuple[str, ...]] = {
+    Field: ("shape", "dtype", "max_bytes", "max_len", "pad", "default", "scale", "codec"),
+    Compressed: ("shape", "dtype", "codec", "ratio", "quality"),
+    Text: ("max_bytes", "mean", "dtype"),
+    Ragged: ("max_len", "dtype", "shape", "pad", "mean"),
 }
+
+
+_SIZES = {"max_len": values.size, "max_bytes": values.byte_size}
+_VARIABLE = re.compile(r"\$(?:([A-Za-z_]\w*)|\{([A-Za-z_]\w*)\})", re.ASCII)
 
 
 class Snapshots(NamedTuple):
@@ -80,6 +87,7 @@ def load(path: object | None, flags: Mapping[str, object], default_name: str) ->
     try:
         document = toml.read(file)
         _check_keys(document, _TOP_KEYS, "")
+        _expand_variables(document, file.parent)
         own_address = _address(document, file.parent)
         tables = _tables(document.get("tables"), table_flags)
         address = address or own_address or Address.named(default_name)
@@ -88,6 +96,21 @@ def load(path: object | None, flags: Mapping[str, object], default_name: str) ->
     except ArgumentError as error:
         raise type(error)(f"In {str(file)!r}: {error}") from None
     return Config(address, tables, snapshots, recover, *service)
+
+
+def _expand_variables(document: dict[str, Any], base: Path) -> None:
+    """In its names and folders. A folder that exists with a "$" in its name is meant as it is."""
+
+    def value_of(match: re.Match[str]) -> str:
+        if not (value := os.environ.get(name := match[1] or match[2])):
+            raise ArgumentError(f"${name} is not set. Set it, or write the path in full.")
+        return value
+
+    places = [(document, key) for key in ("name", "dir", "keys")]
+    for section, key in (*places, (document.get("snapshots"), "dir")):
+        text = section.get(key) if isinstance(section, dict) else None
+        if isinstance(text, str) and not os.path.isdir(base / os.path.expanduser(text)):
+            section[key] = _VARIABLE.sub(value_of, text)  # type: ignore[index]
 
 
 def _switch(section: Mapping[str, object], key: str) -> bool:
@@ -138,7 +161,7 @@ def _tcp(section: Mapping[str, object], base: Path) -> Tcp | None:
         str(listen),
         None if insecure else str(_folder(section["keys"], base, "keys")),
         keys.checked_rights(section.get("rights", [])),
-        values.size("max_message", max_message, 2_000_000, 2**40),
+        values.byte_size("max_message", max_message, 2_000_000, 2**40),
     )
 
 
@@ -180,7 +203,7 @@ def _snapshots(section: object, base: Path, address: Address) -> Snapshots | Non
     folder = _folder(section["dir"], base)
     if folder.resolve().is_relative_to(address.tables.resolve()):
         raise ArgumentError("the snapshots' dir is among the live tables. Choose another.")
-    every_s = values.real("every (in seconds)", section.get("every", 0), 1e6)
+    every_s = values.duration("every", section.get("every", 0), 1e6)
     return Snapshots(str(folder), every_s, values.size("keep", section.get("keep", 3), 1))
 
 
@@ -234,11 +257,11 @@ def _is_argument(key: str, value: object) -> bool:
     """Or else it is a nested field, which may have any name."""
     if key in ("max_bytes", "max_len"):
         return isinstance(value, int | Decimal) or (isinstance(value, str) and value[:1].isdigit())
-    return isinstance(value, {"dtype": str, "shape": list | int}.get(key, ()))
+    return isinstance(value, {"dtype": str, "shape": list | int, "late": bool}.get(key, ()))
 
 
 def _fields(node: object, path: tuple[str, ...]) -> object:
-    """A field is a dtype's name, or a table of the arguments of Field, Text or Ragged."""
+    """A field is a dtype's name, or a table of the arguments of Field or another kind."""
     name = values.show(".".join(("schema", *path)))
     if len(path) > MAX_DEPTH:
         raise too_deep()
@@ -249,13 +272,22 @@ def _fields(node: object, path: tuple[str, ...]) -> object:
     given = {key for key, value in node.items() if _is_argument(key, value)}
     if not given:
         return {key: _fields(child, (*path, key)) for key, child in node.items()}
-    kind = Text if "max_bytes" in given else Ragged if "max_len" in given else Field
-    _check_keys(node, _ARGUMENTS if kind is Field else _VARYING_ARGUMENTS[kind], f" in {name}")
+    kind: Any = Text if "max_bytes" in given else Ragged if "max_len" in given else Field
+    kind = Compressed if kind is Field and "codec" in node else kind
+    _check_keys(node, (*_ARGUMENTS[kind], "late"), f" in {name}")
     try:
+        if kind is Text and "dtype" in node:
+            values.choice("dtype", (node := dict(node))["dtype"], ("str", "bytes"))
+            kind = Bytes if node.pop("dtype") == "bytes" else Text
+        if kind is Compressed and "shape" not in node:
+            raise ArgumentError("A compressed field needs a shape. Give one.")
         if kind is Field and "pad" in node:
             raise ArgumentError("pad is for a ragged field. Give it a max_len too.")
-        return kind(
-            **{k: values.size(k, v) if k.startswith("max_") else v for k, v in node.items()}
-        )
+        if isinstance(node.get("mean"), str):
+            node = {
+                **node,
+                "mean": _SIZES["max_len" if kind is Ragged else "max_bytes"]("mean", node["mean"]),
+            }
+        return kind(**{k: _SIZES[k](k, v) if k in _SIZES else v for k, v in node.items()})
     except ArgumentError as error:
         raise type(error)(f"{name}: {error}") from None

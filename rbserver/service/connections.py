@@ -27,6 +27,7 @@ class Connection:
     user: str | None = None  # Its public key, or "" on an insecure server, once it has spoken.
     delivered: bool = False  # Whether a whole message has come since the last look.
     mark: int = 0  # The bytes that had come by the last whole message.
+    direct: bool = False  # Whether ZeroMQ has let go of it.
     routes: list[bytes] = field(default_factory=list)
 
 
@@ -58,16 +59,23 @@ class Connections:
             del self._on_trial[connection]
             self._kept.add(connection)
 
+    def add(self, fd: int) -> Connection:
+        self.open[fd] = connection = Connection(fd, time.monotonic())
+        self._on_trial[connection] = None
+        return connection
+
+    def end(self, fd: int) -> None:
+        if ended := self.open.pop(fd, None):
+            self._closed.append(ended)
+            self._on_trial.pop(ended, None)
+            self._kept.discard(ended)
+
     def catch_up(self) -> None:
         while self.events.poll(0):
             event, fd = read_event(self.events)
-            if ended := self.open.pop(fd, None):
-                self._closed.append(ended)
-                self._on_trial.pop(ended, None)
-                self._kept.discard(ended)
+            self.end(fd)
             if event == zmq.EVENT_ACCEPTED:
-                self.open[fd] = connection = Connection(fd, time.monotonic())
-                self._on_trial[connection] = None
+                self.add(fd)
 
     def closed(self) -> list[Connection]:
         """The connections that have ended since the last call. This also keeps to the limit."""

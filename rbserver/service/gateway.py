@@ -8,29 +8,33 @@ import collections
 import contextlib
 import os
 import random
+import select
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import zmq
 
 from rbserver import values
-from rbserver.errors import Closed, FormatError, NotAllowed, ReplayError
+from rbserver.errors import Closed, Finished, FormatError, NotAllowed, ReplayError, WaitTimeout
+from rbserver.log import refused
+from rbserver.service.calls import Answer, Call, Later
 from rbserver.service.config import Config
 from rbserver.service.hosting import Hosted
 from rbserver.service.listener import Listener
-from rbserver.service.session import Answer, Call, Later
 from rbserver.service.sessions import Client, Peer, Sessions
+from rbserver.service.takeovers import Takeovers
 from rbserver.table import _native, system
 from rbserver.table.attachment import GONE
 from rbserver.wire import messages, payloads
 from rbserver.wire.address import Endpoint
 from rbserver.wire.control import pick_table
 from rbserver.wire.link import MORE, NOW
+from rbserver.wire.messages import Message
 
 _TICK_S = 0.2
 _FAREWELL_S = 0.3
@@ -51,46 +55,53 @@ class Gateway:
         most = min(_native.MAX_CLIENTS * (len(hosted.stores) + 1), max(clients, 16))
         self._listener = Listener(context, config.tcp, most)
         self.endpoint = self._listener.endpoint
+        self._poller = select.epoll()
+        self._direct = Takeovers(self._listener.connections, self._poller, config.tcp)
         self._peers: dict[bytes, Peer] = {}
         self._clients = Sessions(hosted.stores, self._max_message)
         self._threads = ThreadPoolExecutor(_native.MAX_CLIENTS * len(hosted.stores) + 1)
         self._results: collections.deque[tuple[Client, Peer, Call, Answer]] = collections.deque()
         self._wakeup = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
-        self._stopping = False
+        self._pack, self._stopping = messages.packer(), False
 
     def stop(self) -> None:
         self._stopping = True
         os.eventfd_write(self._wakeup, 1)
 
     def run(self) -> None:
-        listener, poller = self._listener, zmq.Poller()
-        for source in (
-            listener.channel,
-            listener.requests,
-            listener.connections.events,
-            self._wakeup,
-        ):
-            poller.register(source, zmq.POLLIN)
-        next_tick = 0.0
+        """ZeroMQ's descriptors give no sign of what is left, or came during a call on its sockets.
+        So after any such call, it is asked until it has nothing."""
+        listener, others, direct = self._listener, zmq.Poller(), self._direct
+        sources = listener.channel, listener.requests, listener.connections.events, self._wakeup
+        for source in sources:
+            others.register(source, zmq.POLLIN)
+            self._poller.register(source, select.EPOLLIN)
+        next_tick, must_ask = 0.0, True
         try:
             while not self._stopping:
-                timeout_ms = (
-                    int(_TICK_S * 1000) if listener.connections.open or self._clients else None
-                )
-                for source, _ in poller.poll(timeout_ms):
-                    if source is listener.channel:
-                        self._receive()
-                    elif source is listener.requests:
-                        listener.admit()
-                    elif source is listener.connections.events:
-                        self._forget_closed()
-                    else:
-                        self._collect()
+                is_idle = not (listener.connections.open or self._clients)
+                wait = 0 if must_ask else None if is_idle else _TICK_S
+                for fd, events in self._poller.poll(wait, _BURST):
+                    peer = direct.peers.get(fd)
+                    if not (peer and direct.serve(peer, events, self._handle)):
+                        must_ask = True
+                if must_ask:
+                    must_ask = self._serve_others([source for source, _ in others.poll(0)])
                 if (now := time.monotonic()) >= next_tick:
-                    next_tick = now + _TICK_S
+                    next_tick, must_ask = now + _TICK_S, True
                     self._tick(now)
         finally:
             self._wind_up()
+
+    def _serve_others(self, ready: list[Any]) -> bool:
+        if self._listener.channel in ready:
+            self._receive()
+        if self._listener.requests in ready:
+            self._listener.admit()
+        if self._wakeup in ready:
+            self._collect()
+        self._forget_closed()
+        return bool(ready)
 
     def _wind_up(self) -> None:
         for remote in self._clients:
@@ -103,9 +114,14 @@ class Gateway:
             if remote.session.table:  # Opened meanwhile.
                 remote.session.table.detach()
         for peer in list(self._peers.values()) if self._deletes_tables else ():
-            self._send(peer, Answer(messages.refusal(Closed(GONE))))
-        if self._peers:
-            time.sleep(_FAREWELL_S)  # A client drops what it has not read when its connection ends.
+            self._send(peer, messages.refusal(Closed(GONE)))
+        ends = time.monotonic() + _FAREWELL_S
+        while self._peers and time.monotonic() < ends:  # At its end, a client drops what is unread.
+            for peer in list(self._direct.peers.values()):
+                self._direct.serve(peer, select.EPOLLOUT, lambda *_: None)
+            time.sleep(0.005)
+        self._direct.close()
+        self._poller.close()
 
     def _receive(self) -> None:
         receive = self._listener.channel.recv
@@ -121,8 +137,7 @@ class Gateway:
                 if len(frames) <= messages.MAX_FRAMES:
                     frames.append(frame.buffer)
             if peer := self._peers.get(route) or self._meet(route, header):
-                peer.connection.delivered = True
-                self._handle(peer, header, frames)
+                self._handle(peer, header.buffer, frames)
 
     def _meet(self, route: bytes, frame: zmq.Frame) -> Peer | None:
         connection = self._listener.connection_of(frame)
@@ -134,25 +149,30 @@ class Gateway:
         connection.routes.append(route)
         return self._peers.setdefault(route, Peer(route, connection))
 
-    def _handle(self, peer: Peer, header: zmq.Frame, frames: list[memoryview]) -> None:
+    def _handle(self, peer: Peer, header: bytes | memoryview, frames: list[memoryview]) -> None:
+        peer.connection.delivered = True
         try:
             if len(header) > messages.MAX_BYTES or len(frames) > messages.MAX_FRAMES:
                 raise FormatError(
                     f"A message may have a header of {messages.MAX_BYTES:,} bytes and "
                     f"{messages.MAX_FRAMES} more frames at most."
                 )
-            call = Call(messages.decode(header.bytes), frames)
+            call = Call(messages.decode(header), frames)
             operation, remote = call.message.get("op"), peer.remote
-            if operation == "open":
+            if peer.connection in self._direct.offers:  # It has a descriptor more than its share.
+                self._drop(peer)
+            elif operation == "open":
                 self._open(peer, call)
             elif operation == "close":
                 self._leave(peer, for_good=True)
             elif remote:
                 self._queue(remote, peer, call)
+            elif operation == "direct" and not peer.messenger:
+                self._send(peer, {"secret": self._direct.offer(peer.connection)})
             else:
-                self._send(peer, Answer(self._hosted.answer(operation)))
+                self._send(peer, self._hosted.answer(operation))
         except Exception as error:
-            self._send(peer, _refusal(error))
+            self._send(peer, _refusal(error).message)
 
     def _open(self, peer: Peer, call: Call) -> None:
         name = pick_table(self._hosted.stores, call.message.get("table"), "The server")
@@ -246,11 +266,16 @@ class Gateway:
             message["ticket"] = peer.ticket = random.getrandbits(62)
         elif "error" not in message and len(answer.frames) > ("envs" in message):
             answer = Answer({})  # It repeats the number of another kind of call.
-        self._send(peer, Answer(message, answer.frames))
+        self._send(peer, message, answer.frames)
 
-    def _send(self, peer: Peer, answer: Answer) -> None:
-        send, frames, last = self._listener.channel.send, answer.frames, len(answer.frames) - 1
-        header = messages.encode(**answer.message)
+    def _send(self, peer: Peer, message: Message, frames: Sequence[Any] = ()) -> None:
+        message["version"] = messages.VERSION
+        header = self._pack(message)
+        if peer.messenger:
+            if not self._direct.send(peer, header, frames):
+                self._drop(peer)
+            return
+        send, last = self._listener.channel.send, len(frames) - 1
         try:
             send(peer.route, NOW | MORE)
         except zmq.ZMQError:  # It is gone, or has stopped reading.
@@ -263,7 +288,7 @@ class Gateway:
     def _leave(self, peer: Peer, *, for_good: bool) -> None:
         self._clients.leave(peer, for_good=for_good)
         if for_good:
-            self._send(peer, Answer({}))
+            self._send(peer, {})
 
     def _drop(self, peer: Peer) -> None:
         self._leave(peer, for_good=False)
@@ -273,12 +298,14 @@ class Gateway:
         for connection in self._listener.connections.closed():
             for route in connection.routes:
                 self._leave(self._peers.pop(route), for_good=False)
+            if successor := self._direct.begin(connection):
+                self._peers[successor.route] = successor
 
     def _tick(self, now: float) -> None:
         self._listener.patrol()
         for remote in self._clients:
             if remote.busy and remote.peer:
-                self._send(remote.peer, Answer({"working": True}))
+                self._send(remote.peer, {"working": True})
         self._forget_closed()
         self._clients.expire(now)
 
@@ -289,6 +316,8 @@ def _refusal(error: Exception) -> Answer:
         error = ReplayError(
             f"The server failed at this call ({type(error).__name__}). See its log."
         )
+    if not isinstance(error, WaitTimeout | Finished | Closed):  # Those are a table's answers.
+        refused("a call", error)
     return Answer(messages.refusal(error))
 
 

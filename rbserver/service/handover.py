@@ -30,6 +30,7 @@ def decode(line: bytes) -> configs.Config:
     for table in document["tables"].values():
         table["schema"] = table["schema"] and Schema.decode(table["schema"].encode(), "The schema")
         table["frames"] = checked_frames(table["frames"])
+        table["tasks"] = tuple(table["tasks"])
         table["keep"] = checked_keep(table["keep"])
         table["priorities"] = table["priorities"] and Priorities(*table["priorities"])
     tables = {name: Settings(**table) for name, table in document["tables"].items()}

@@ -1,7 +1,9 @@
 """A server's address and tables, and the questions about them that any client may ask."""
 
 import contextlib
-import sys
+import functools
+import os
+import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -9,8 +11,8 @@ from rbserver.errors import FormatError, StorageError
 from rbserver.table import system
 from rbserver.table.meters import Figures
 from rbserver.table.schema import Schema
-from rbserver.table.stores import FileStore, read_meters
-from rbserver.values import show
+from rbserver.table.stores import FileStore, map_rows, read_meters
+from rbserver.values import printable, show
 from rbserver.wire.address import Address
 from rbserver.wire.messages import Message
 
@@ -35,9 +37,11 @@ def own_address(address: Address, taken: StorageError | None = None) -> Iterator
         lock.release()
 
 
-def log(text: object) -> None:
-    with contextlib.suppress(OSError):  # The log may be on the disk that is full.
-        print(f"rbserver: {text}", file=sys.stderr, flush=True)
+@functools.cache
+def version() -> str:
+    from importlib import metadata  # It is slow to import.
+
+    return next((own.version for own in metadata.distributions(name="rbserver")), "unknown")
 
 
 class Hosted:
@@ -50,10 +54,28 @@ class Hosted:
         self._schemas: dict[str, Schema | None] = dict.fromkeys(self.stores)
         #: Why a table's last timed snapshot failed, until one succeeds.
         self.failed_saves: dict[str, str] = {}
+        #: For each table that is saved, the path and the time of its newest snapshot.
+        self.snapshots: dict[str, tuple[str, float] | None] = {}
+        self._began = time.monotonic()
+
+    def _about(self) -> Figures:
+        snapshots = {
+            name: last and {"path": printable(last[0]), "age_s": max(time.time() - last[1], 0.0)}
+            for name, last in self.snapshots.items()
+        }
+        uptime_s = time.monotonic() - self._began
+        return {
+            "version": version(),
+            "pid": os.getpid(),
+            "uptime_s": uptime_s,
+            "snapshots": snapshots,
+        }
 
     def readings(self) -> dict[str, Figures]:
         for name, store in self.stores.items():
             self._schemas[name] = self._schemas[name] or store.read_schema()
+            if store.header.tasks and store.words.reserved and (schema := self._schemas[name]):
+                map_rows(store.words, store, schema)  # Their figures are counted from the rows.
         return {
             name: read_meters(store, store.words, self._schemas[name])
             for name, store in self.stores.items()
@@ -81,5 +103,5 @@ class Hosted:
         if operation == "describe":
             return {"tables": list(self.stores), "problems": self.problems()}
         if operation == "status":
-            return {"tables": self.readings(), "problems": self.problems()}
+            return {"tables": self.readings(), "problems": self.problems(), "server": self._about()}
         raise FormatError(f"The operation {show(operation)} is unknown.")

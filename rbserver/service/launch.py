@@ -7,7 +7,9 @@ import select
 import subprocess
 import weakref
 from dataclasses import replace
-from typing import Any, BinaryIO, Self
+from typing import Any, BinaryIO
+
+from typing_extensions import Self
 
 from rbserver import errors, values
 from rbserver.service import autosave, handover, spawning
@@ -21,10 +23,13 @@ _STOP_S = 60
 
 
 class Server:
-    """A running server process, made by `start`. It stops with this process, however that ends."""
+    """A running server process, made by `start`. It stops with this process, however that ends.
+
+    `address` is what `rbclient.connect` takes, and `tcp_address` is the same for other machines if
+    the server was told to `listen`. `pid` is its process id.
+    """
 
     def __init__(self, config: configs.Config, timeout: float, *, own_name: bool) -> None:
-        #: What to pass to `rbclient.connect`.
         self.address = str(config.address)
         with system.explained("start a server"):
             ours, theirs = os.pipe()
@@ -38,9 +43,7 @@ class Server:
                     pass_fds=[theirs],
                     start_new_session=True,  # Ctrl-C is for the parent, which may have work to do.
                 )
-        #: What clients on other machines pass to it, if the server was told to `listen`.
         self.tcp_address: str | None = None
-        #: The server's process id.
         self.pid = self._process.pid
         self._stop = weakref.finalize(
             self, _stop, self._process, self._reports, os.getpid(), config, own_name
@@ -147,6 +150,7 @@ def start(
     >>> with rbserver.start(capacity=100_000) as server:
     ...     rb = rbclient.connect(server.address)
     """
+    system.require_kernels("A server")
     own_name = f"{os.getpid()}-{secrets.token_hex(4)}"
     loaded = configs.load(config, settings, own_name)
     return Server(loaded, values.seconds(timeout), own_name=loaded.address.name == own_name)

@@ -11,9 +11,9 @@ import zmq
 from zmq.utils import z85
 
 from rbserver.errors import ReplayError, StorageError
+from rbserver.log import log, refused
 from rbserver.service.config import Tcp
 from rbserver.service.connections import Connection, Connections
-from rbserver.service.hosting import log
 from rbserver.table import system
 from rbserver.wire import keys, messages
 from rbserver.wire.address import Endpoint
@@ -21,7 +21,6 @@ from rbserver.wire.link import notice_dead_peers
 
 _HANDSHAKE_MS = 5000
 _FIRST_MESSAGE_BYTES = 40 << 20  # An `open` with the most streams.
-_FRAMING_BYTES = 2 * messages.MAX_BYTES
 
 
 class Listener:
@@ -36,7 +35,7 @@ class Listener:
             self._list_stamp, self._listed = self._stamp(), keys.listed_clients(Path(tcp.keys))
             self.requests.bind("inproc://zeromq.zap.01")
         channel.maxmsgsize = tcp.max_message + messages.MAX_BYTES
-        channel.rcvhwm, channel.sndhwm = 4, 4 * messages.WINDOW_WRITES
+        channel.rcvhwm, channel.sndhwm = 4, messages.MOST_UNREAD
         channel.router_mandatory, channel.handshake_ivl, channel.backlog = 1, _HANDSHAKE_MS, 1024
         notice_dead_peers(channel)
         self.connections = Connections(channel, most)
@@ -69,17 +68,19 @@ class Listener:
         try:
             self._listed = keys.listed_clients(Path(self._tcp.keys))
         except ReplayError as error:
-            log(f"{error} The last good list stays in force.")
+            log.warning("%s The last good list stays in force.", error)
 
     def client(self, connection: Connection) -> keys.Listed | None:
         return None if connection.user is None else self._listed.get(connection.user)
 
     def admit(self) -> None:
         """Answer one of ZeroMQ's requests (RFC 27)."""
-        version, number, _, _, _, mechanism, *credentials = self.requests.recv_multipart()
+        version, number, _, peer, _, mechanism, *credentials = self.requests.recv_multipart()
         self._reread_list()
         user = z85.encode(credentials[0]) if mechanism == b"CURVE" else b"?"
         status = b"200" if user.decode() in self._listed else b"400"
+        if status != b"200":
+            refused(f"a client at {peer.decode()}", f"Its key is not in {keys.LIST_FILE}.")
         self.requests.send_multipart([version, number, status, b"", user, b""])
 
     def connection_of(self, frame: zmq.Frame) -> Connection | None:
@@ -87,7 +88,7 @@ class Listener:
         self.connections.catch_up()
         connection = self.connections.open.get(int(frame.get(zmq.SRCFD)))
         user = str(frame.get("User-Id")) if self._tcp.keys else ""
-        if connection is None or (connection.routes and connection.user != user):
+        if not connection or connection.direct or (connection.routes and connection.user != user):
             return None
         connection.user = user
         return connection
@@ -106,6 +107,7 @@ class Listener:
                     connection.delivered, connection.mark = False, received
                     connection.heard = time.monotonic()
                 struck_off = connection.user is not None and self.client(connection) is None
-                if struck_off or received - connection.mark > most + _FRAMING_BYTES:
+                overlong = received - connection.mark > most + messages.FRAMING_BYTES
+                if struck_off or (overlong and not connection.direct):
                     opened.shutdown(socket.SHUT_RDWR)
         self.connections.cut_idle()

@@ -32,7 +32,7 @@ _TABLE: list[tuple[str, _Kind, str, str]] = [
     ("write_count", _Counter, "written_rows", "Rows written."),
     ("sample_count", _Counter, "sampled_rows", "Rows sampled."),
     ("stale_updates", _Counter, "stale_updates", "Updates for rows that had gone."),
-    ("dropped", _Counter, "dropped_rows", "Rows that a full queue dropped."),
+    ("dropped", _Counter, "dropped_rows", "Rows that a queue dropped."),
     ("writers_blocked_s", _Counter, "writers_blocked_seconds", "Time that writers have waited."),
     ("samplers_blocked_s", _Counter, "samplers_blocked_seconds", "Time that samplers have waited."),
     ("age_sum", _Counter, "sample_age_rows", "The ages of sampled rows, in rows written since."),
@@ -43,6 +43,14 @@ _CLIENT: list[tuple[str, _Kind, str, str]] = [
     ("sample_count", _Counter, "sampled_rows", "Rows that the client has sampled."),
     ("blocked_s", _Counter, "blocked_seconds", "Time that the client has waited."),
     ("stalled", _Gauge, "stalled", "1 if the client has fallen silent."),
+]
+_TASK: list[tuple[str, _Kind, str, str]] = [
+    ("backlog", _Gauge, "backlog_rows", "Rows that the task has yet to finish."),
+    ("leased", _Gauge, "leased_rows", "Those of them that are leased."),
+    ("age_s", _Gauge, "age_seconds", "Time since the oldest of them was written."),
+    ("finished", _Counter, "finished_rows", "Rows that the task has finished."),
+    ("failed", _Counter, "failed_rows", "Rows of leases that failed, each time."),
+    ("dropped", _Counter, "dropped_rows", "Rows that were removed or put aside unfinished."),
 ]
 
 
@@ -62,6 +70,12 @@ class _Tables(Collector):
             for table, reading in tables.items():
                 for client in reading["clients"]:
                     family.add_metric([table, str(client["number"]), client["name"]], client[key])
+            yield family
+        for key, kind, name, text in _TASK:
+            family = kind(f"rbserver_task_{name}", text, labels=["table", "task"])
+            for table, reading in tables.items():
+                for task, figures in reading.get("tasks", {}).items():
+                    family.add_metric([table, task], figures[key])
             yield family
         for name, text, troubled in (
             ("snapshot_failed", "1 if the last timed snapshot failed.", self._hosted.failed_saves),

@@ -12,12 +12,14 @@ from typing import NamedTuple
 import zmq
 
 from rbserver.errors import ArgumentError, ReplayError, StorageError
+from rbserver.log import log
 from rbserver.service import autosave
 from rbserver.service.config import Config
 from rbserver.service.connections import Connections
-from rbserver.service.hosting import Hosted, log, own_address
+from rbserver.service.hosting import Hosted, own_address
 from rbserver.table import system
 from rbserver.table.owner import Owner
+from rbserver.table.stores import rows_in
 from rbserver.wire import messages
 from rbserver.wire.address import SOCKET, Address, Endpoint
 from rbserver.wire.control import socket_path
@@ -54,6 +56,7 @@ def serve(config: Config, on_ready: Callable[[Ports], None], lifeline: int | Non
             store.signal_removal(_REMOVAL_SIGNAL)
         ports = _open_ports(config, hosted, network, fail)
         started()
+        log.info("started at %r, with pid %d", str(config.address), os.getpid())
         on_ready(ports)
         poller, reported = zmq.Poller(), set[str]()
         for source in (channel, connections.events, signals, lifeline):
@@ -66,9 +69,12 @@ def serve(config: Config, on_ready: Callable[[Ports], None], lifeline: int | Non
                 heard = set(os.read(signals, 4096)) if signals in ready else set()
                 for news in set(hosted.removed().values()) - reported:
                     reported.add(news)
-                    log(news)
+                    log.warning(news)
                     save()
-                if lifeline in ready or heard - {_REMOVAL_SIGNAL}:
+                if stops := heard - {_REMOVAL_SIGNAL}:
+                    log.info("stopping, on %s", signal.Signals(stops.pop()).name)
+                    break
+                if lifeline in ready:
                     break
                 if channel in ready:
                     *envelope, request = channel.recv_multipart()
@@ -79,6 +85,7 @@ def serve(config: Config, on_ready: Callable[[Ports], None], lifeline: int | Non
             raise ReplayError(
                 "The TCP service failed; see the error above. Start the server again."
             )
+    log.info("stopped; the tables are %s", "deleted" if config.address.name else "kept")
 
 
 def _open_ports(
@@ -148,8 +155,10 @@ def _own_tables(config: Config) -> Iterator[Callable[[], None]]:
         for name, settings in config.tables.items():
             owners.append(Owner(folder / name, settings, recover=config.recover, same_run=same_run))
             fills.append(autosave.restorer(config, name, owners[-1].found))
-        for owner, fill in zip(owners, fills, strict=True):
-            owner.open(fill)
+        for name, owner, fill in zip(config.tables, owners, fills, strict=True):
+            is_adopted, store = bool(owner.found), owner.open(fill)
+            if is_adopted:
+                log.info("adopted the table %r, with %s rows", name, f"{rows_in(store):,}")
         yield started
         if config.address.name:
             leave = Owner.remove

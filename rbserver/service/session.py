@@ -1,34 +1,33 @@
 """What the server does for one remote writer: each call is checked, and made on a mapped table."""
 
+import array
 import functools
-import math
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple, get_args
-
-import numpy as np
 
 from rbserver import values
 from rbserver.errors import ArgumentError, NotAllowed, ReplayError, StorageError, WaitTimeout
+from rbserver.service.calls import Answer, Call, Later, array_of
 from rbserver.snapshots.format import masses_are_valid
 from rbserver.table import _native, kernel_errors
-from rbserver.table.attachment import AT_ONCE
-from rbserver.table.fields import Field, field_bytes
+from rbserver.table.coder import each
+from rbserver.table.fields import Field
 from rbserver.table.filters import Where
 from rbserver.table.interface import Counter
 from rbserver.table.loading import Load
 from rbserver.table.mapped import MappedTable, Writer
 from rbserver.table.plans import Places, WritePlan
-from rbserver.table.records import record_bytes
 from rbserver.table.schema import Schema
 from rbserver.table.stores import FileStore
 from rbserver.wire import messages, payloads
-from rbserver.wire.frames import Framing, frames_of
+from rbserver.wire.frames import AnyFraming, Framings
 from rbserver.wire.messages import Message
 from rbserver.wire.payloads import malformed
 
 _QUICK_BYTES, _QUICK_ROWS = 8 << 20, 1 << 14  # A millisecond or two of work.
 _READERS_KEPT = 8
+_ID = Field((), "int64")
+_FINITE_WORD = 0x7FF0 << 48  # The bits of the largest double, plus one.
 _RIGHTS = {"clear": "clear", "remove": "clear", "finish": "finish"} | dict.fromkeys(
     ("begin_load", "load", "end_load"), "load"
 )
@@ -45,53 +44,16 @@ _QUICK = (
     "masses",
     "counter",
     "weigh",
+    "raise_max_priority",
+    "take",
+    "fill",
+    "end_lease",
 )
-
-
-class Answer(NamedTuple):
-    message: Message
-    frames: Sequence[Any] = ()
 
 
 class _Reader(NamedTuple):
     native: _native.Reader
-    draw_bytes: Callable[[Places | None, bool], int]  # Of those fields, without or with the info.
-
-
-class Later(Exception):
-    """The call would hold up other clients, and has done nothing that a second try repeats."""
-
-
-@dataclass(slots=True)
-class Call:
-    message: Message
-    frames: list[memoryview]
-    at_once: bool = False
-
-    def number(self, name: str, lowest: int = 0, highest: int = 2**61) -> int:
-        value = self.message.get(name)
-        if type(value) is not int or not lowest <= value <= highest:
-            raise malformed(repr(name))
-        return value
-
-    def flag(self, name: str) -> bool:
-        return self.message.get(name) is True
-
-    def parts(self, count: int) -> list[memoryview]:
-        if len(self.frames) != count:
-            raise malformed("number of frames")
-        return self.frames
-
-    @property
-    def timeout(self) -> float:
-        return AT_ONCE if self.at_once else values.seconds(self.message.get("timeout"))
-
-
-def _array(frame: memoryview, dtype: str, shape: Sequence[int] | None = None) -> Any:
-    """A copy, because a frame may lie at any address."""
-    if len(frame) % 8 or (shape is not None and len(frame) != 8 * math.prod(shape)):
-        raise malformed("array")
-    return np.frombuffer(frame, dtype).reshape(-1 if shape is None else shape).copy()
+    results: Callable[[Framings, Places | None, bool], AnyFraming]  # Without or with the info.
 
 
 def _unthrottled(call: Call) -> tuple[bool, ...]:
@@ -111,10 +73,12 @@ class Session:
         self._opened = False
         self._sequence = 0  # Of the last call that succeeded.
         self._answer = Answer({})  # To that call.
+        # The last write into a table with `keep`, whose ids are too many runs for a receipt.
+        self._scattered: tuple[int, list[int]] = 0, []
         self._failure: ReplayError | None = None  # Of a pipelined write; no later one may pass it.
         self._readers: dict[bytes, _Reader] = {}
         self._load: Load | None = None
-        self._rows: Framing | None = None
+        self._framings: list[Framings] = []  # For calls that are not coded, and those that are.
 
     def open(self, call: Call, name: str) -> None:
         (tails,) = call.parts(1)
@@ -144,7 +108,9 @@ class Session:
                 f"table over TCP. Add {right!r} to its rights in the server's clients.toml, or to "
                 "the --rights of an --insecure server."
             )
-        if call.at_once and not (operation in _QUICK and (self._rows or operation == "counter")):
+        if call.at_once and not (
+            operation in _QUICK and (self._framings or operation == "counter")
+        ):
             raise Later
         try:
             answer = handler(self, self.table, call)
@@ -167,8 +133,15 @@ class Session:
         schema = table.schema()
         if schema is None:
             raise ArgumentError("The table has no schema yet. Write some rows first.")
-        self._rows = self._rows or Framing(schema.fields)
+        if not self._framings:
+            self._framings = [Framings(table.header, schema, coded) for coded in (False, True)]
         return schema
+
+    def _framings_for(self, table: MappedTable, call: Call) -> Framings:
+        is_coded = call.flag("coded")
+        if self._schema_of(table).heaped and not is_coded:
+            raise malformed("encoding")
+        return self._framings[is_coded]
 
     def _schema(self, table: MappedTable, call: Call) -> Answer:
         if call.frames:
@@ -180,21 +153,20 @@ class Session:
         return Answer({}, [table.wait_for_schema(call.timeout).encode()])
 
     def _write(self, table: MappedTable, call: Call) -> Answer:
-        message, flag, schema = call.message, call.flag, self._schema_of(table)
+        message, flag, rows = call.message, call.flag, self._framings_for(table, call).written
         axes = message.get("envs") is not None, message.get("steps") is not None
         envs = call.number("envs", 0, messages.MAX_ROWS) if axes[0] else 1
         steps = call.number("steps", 0, messages.MAX_ROWS) if axes[1] else 1
         lead, count = (envs,) * axes[0] + (steps,) * axes[1], envs * steps
-        self._check_size(call, count, count * schema.row_bytes)
+        self._check_size(call, count, rows.bytes_of(count, call.frames))
         if call.at_once and table.header.keep:  # It may scan the table, or wait for a writer.
             raise Later
         frames = list(call.frames)
         if len(frames) < flag("prioritized") + flag("named"):
             raise malformed("number of frames")
-        priority = _array(frames.pop(), "float64", lead) if flag("prioritized") else None
-        env_ids = _array(frames.pop(), "int64", (envs,)) if flag("named") else None
-        assert self._rows
-        leaves = self._rows.views(frames, lead)
+        priority = array_of(frames.pop(), "float64", lead) if flag("prioritized") else None
+        env_ids = array_of(frames.pop(), "int64", (envs,)) if flag("named") else None
+        leaves = rows.views(frames, lead)
         linked, streams = (
             flag("linked") and not (table.header.on_full or table.header.keep),
             self._writer.streams,
@@ -208,19 +180,39 @@ class Session:
             self._writer.streams = _native.Streams()
             return Answer({"repeat": True})
         plan = WritePlan(axes, linked, True, False, _unthrottled(call))
-        labels = table.write(plan, leaves, env_ids, priority, flag("info"), call.timeout)
+        scatters, is_whole = bool(table.header.keep), not self._receipt.done
+        labels = table.write(
+            plan, leaves, env_ids, priority, scatters or flag("info"), call.timeout
+        )
         if labels is None:
-            raise malformed("priority")
+            raise malformed("priority or value")
+        if scatters and is_whole:
+            self._scattered = message["seq"], labels.row_ids.reshape(-1).tolist()
         results = [] if flag("pipelined") else [b"".join(labels[: 1 + flag("info")])]
-        news: Message = {"shortage": table.shortage()} if table.header.frames else {}
+        news: Message = (
+            {"shortage": table.shortage()} if table.header.frames or flag("coded") else {}
+        )
         if linked:
             news["envs"] = streams.unnamed_envs
             results.append(streams.packed_tails(env_ids, envs))
         return Answer(news, results)
 
+    def _retract(self, table: MappedTable, call: Call) -> Answer:
+        """It can be repeated."""
+        sequence, (kept_for, ids), found_all = call.number("of", 1), self._scattered, True
+        if kept_for != sequence:
+            self._receipt.begin(sequence)  # Or it might tell of an earlier write.
+            ids = self._receipt.ids_of(sequence)
+            found_all = len(ids) >= self._receipt.done
+        targets = array_of(memoryview(array.array("q", ids).tobytes()), "int64")
+        now = table.weigh()
+        may_be_reloaded = now.length and ((targets >= 0) & (targets < now.floor)).any()
+        table.remove(targets[targets >= 0], False, None)
+        return Answer({"all": found_all and not may_be_reloaded})
+
     def _cut(self, table: MappedTable, call: Call) -> Answer:
         self._check_size(call, sum(map(len, call.frames)) // 8, 0)
-        table.cut_streams(_array(call.parts(1)[0], "int64") if call.frames else None)
+        table.cut_streams(array_of(call.parts(1)[0], "int64") if call.frames else None)
         return Answer({})
 
     def _reader(self, table: MappedTable, packed: object) -> _Reader:
@@ -236,21 +228,22 @@ class Session:
                 self._readers.clear()
 
             @functools.lru_cache(_READERS_KEPT)
-            def draw_bytes(places: Places | None, info: bool) -> int:
-                return sum(map(field_bytes, plan.results(places, info)))
+            def results(framings: Framings, places: Places | None, info: bool) -> AnyFraming:
+                return framings.results(plan, places, info)
 
-            self._readers[packed] = _Reader(table.reader(plan), draw_bytes)
+            self._readers[packed] = _Reader(table.reader(plan), results)
         return self._readers[packed]
 
     def _sample(self, table: MappedTable, call: Call) -> Answer:
-        reader, draw_bytes = self._reader(table, call.message.get("reading"))
+        reader, framing_of = self._reader(table, call.message.get("reading"))
         wanted = call.message.get("fields")
         plan, count, info = reader.plan, call.number("count", 1), call.flag("info")
         places = None if wanted is None else payloads.places_of(wanted, plan.output)
         where = self._where(table, call) if call.message["op"] == "sample_where" else None
         if where and table.header.on_full:
             raise kernel_errors.not_for_queues("where=")
-        size = self._check_size(call, count * plan.window.steps, count * draw_bytes(places, info))
+        results = framing_of(self._framings_for(table, call), places, info)
+        size = self._check_size(call, count * plan.window.steps, count * results.row_bytes)
         if call.at_once and plan.window.walks_far:
             raise Later
         try:
@@ -265,9 +258,10 @@ class Session:
         arrays = [*sampled.fields, *sampled.info.values()]
         filled = sampled.rows if plan.one_pass and arrays else None
         if filled is not None:  # The rest is memory that was never written.
-            arrays = [array[:filled] for array in arrays]
+            arrays = [each(array, lambda own: own[:filled]) for array in arrays]
         news = {"weight": table.weigh(reader)} if call.flag("weigh") else {}
-        return Answer({"state": reader.state, "filled": filled, **news}, frames_of(arrays, size))
+        frames = results.answer(arrays, size) if arrays else []
+        return Answer({"state": reader.state, "filled": filled, **news}, frames)
 
     def _where(self, table: MappedTable, call: Call) -> Where:
         return payloads.where_of(call.message.get("where"), self._schema_of(table))
@@ -282,7 +276,7 @@ class Session:
             return Answer({"count": table.remove(None, False, self._where(table, call))})
         (frame,) = call.parts(1)
         self._check_size(call, len(frame) // 8, 0)
-        return Answer({"count": table.remove(_array(frame, "int64"), call.flag("by_slot"), None)})
+        return Answer({"count": table.remove(array_of(frame, "int64"), call.flag("by_slot"), None)})
 
     def _removed(self, table: MappedTable, _: Call) -> Answer:
         self._schema_of(table)
@@ -296,36 +290,37 @@ class Session:
             None if wanted is None else payloads.places_of(wanted, schema),
             len(frame) // 8,
         )
-        size = self._check_size(
-            call, count, count * sum(map(field_bytes, schema.fields_at(places)))
-        )
-        found = table.get(_array(frame, "int64"), places, False)
-        return Answer({}, frames_of([*found.fields, found.info["valid"]], size))
+        results = self._framings_for(table, call).rows_with(places, (), (Field((), "bool"),))
+        size = self._check_size(call, count, count * results.row_bytes)
+        found = table.get(array_of(frame, "int64"), places, False)
+        return Answer({}, results.answer([*found.fields, found.info["valid"]], size))
 
     def _masses(self, table: MappedTable, call: Call) -> Answer:
         (frame,) = call.parts(1)
         self._check_size(call, len(frame) // 8, len(frame))
         if not (self._schema_of(table) and table.header.priorities):
             raise malformed("operation")
-        return Answer({}, [table.masses(_array(frame, "int64"), call.flag("by_slot"))])
+        return Answer({}, [table.masses(array_of(frame, "int64"), call.flag("by_slot"))])
 
     def _read(self, table: MappedTable, call: Call) -> Answer:
         (frame,) = call.parts(1)
         count = len(frame) // 8
-        size = self._check_size(call, count, count * self._schema_of(table).row_bytes)
-        slots = _array(frame, "int64")
+        rows = self._framings_for(table, call).rows
+        size = self._check_size(call, count, count * rows.row_bytes)
+        slots = array_of(frame, "int64")
         if ((slots < 0) | (slots >= table.header.capacity)).any():
             raise malformed("index")
-        return Answer({}, frames_of(table.read(slots, False), size))
+        return Answer({}, rows.answer(table.read(slots, False), size))
 
     def _latest(self, table: MappedTable, call: Call) -> Answer:
         newer_than = call.number("newer_than", -1, 2**62)
-        size = self._schema_of(table).row_bytes
+        framings = self._framings_for(table, call)
+        size, results = framings.rows.row_bytes, framings.rows_with(None, (), (_ID, _ID))
         if table.counter("cursor") - 1 <= newer_than:
             return Answer({})
         self._check_size(call, 1, size)
         row = table.latest(newer_than, False)
-        return Answer({}, frames_of([*row.fields, *row.info.values()], size) if row else [])
+        return Answer({}, results.answer([*row.fields, *row.info.values()], size) if row else [])
 
     def _update_priority(self, table: MappedTable, call: Call) -> Answer:
         targets, priority = call.parts(2)
@@ -333,9 +328,9 @@ class Session:
         if table.schema() is None:
             return Answer({"taken": False})
         taken = table.update_priority(
-            _array(targets, "int64"),
+            array_of(targets, "int64"),
             call.flag("by_slot"),
-            _array(priority, "float64", (len(targets) // 8,)),
+            array_of(priority, "float64", (len(targets) // 8,)),
         )
         return Answer({"taken": taken})
 
@@ -343,13 +338,52 @@ class Session:
         schema = self._schema_of(table)
         places = payloads.places_of(call.message.get("fields"), schema)
         kernel_errors.check_update(table.header, [schema.paths[place] for place in places])
-        framing = Framing([Field((), "int64"), *schema.fields_at(places)])
+        framing = self._framings_for(table, call).rows_with(places, (_ID,), ())
         count = call.number("count")
-        self._check_size(call, count, count * framing.row_bytes)
+        self._check_size(call, count, framing.bytes_of(count, call.frames))
         targets, *leaves = framing.views(call.frames, (count,))
         if not table.update(targets.copy(), call.flag("by_slot"), places, leaves, True):
             raise malformed("update")
         return Answer({})
+
+    def _task_schema(self, table: MappedTable) -> Schema:
+        if not table.header.tasks:
+            raise malformed("operation")
+        return self._schema_of(table)
+
+    def _take(self, table: MappedTable, call: Call) -> Answer:
+        request = payloads.request_of(
+            call.message.get("request"), table.header, self._task_schema(table)
+        )
+        results = self._framings_for(table, call).rows_with(request.places, (), (_ID,))
+        most = min(request.rows, table.header.capacity)
+        size = self._check_size(call, most, most * results.row_bytes)
+        lease, row_ids, fields = table.take(request, False, call.timeout)
+        try:
+            frames = results.answer([*fields, row_ids], size)
+        except BaseException:
+            table.end_lease(lease, _native.LEASE_FAILED)
+            raise
+        return Answer({"lease": lease, "count": len(row_ids)}, frames)
+
+    def _fill(self, table: MappedTable, call: Call) -> Answer:
+        places = payloads.places_of(call.message.get("fields"), self._task_schema(table))
+        framing = self._framings_for(table, call).rows_with(places, (_ID,), ())
+        lease, count = call.number("lease", 1, 2**32 - 1), call.number("count", 1)
+        self._check_size(call, count, framing.bytes_of(count, call.frames))
+        row_ids, *leaves = framing.views(call.frames, (count,))
+        if not table.fill(lease, row_ids.copy(), places, leaves, True, call.timeout):
+            raise malformed("fill")
+        return Answer({})
+
+    def _end_lease(self, table: MappedTable, call: Call) -> Answer:
+        self._task_schema(table)
+        how = call.number("how", _native.LEASE_FINISHED, _native.LEASE_RELEASED)
+        return Answer({"state": table.end_lease(call.number("lease", 1, 2**32 - 1), how)})
+
+    def _unfinished(self, table: MappedTable, _: Call) -> Answer:
+        self._task_schema(table)
+        return Answer({}, [table.unfinished()])
 
     def _counter(self, table: MappedTable, call: Call) -> Answer:
         name: Any = call.message.get("name")
@@ -358,6 +392,9 @@ class Session:
 
     def _weigh(self, table: MappedTable, _: Call) -> Answer:
         return Answer({"weight": table.weigh()})
+
+    def _raise_max_priority(self, table: MappedTable, call: Call) -> Answer:
+        return Answer({"word": table.raise_max_priority(call.number("word", 0, _FINITE_WORD))})
 
     def _meters(self, table: MappedTable, _: Call) -> Answer:
         return Answer({"reading": table.meters()})
@@ -378,10 +415,15 @@ class Session:
     def _export(self, table: MappedTable, call: Call) -> Answer:
         first = call.number("first", 0, table.header.slots)
         count = call.number("count", 1, table.header.slots - first)
-        size = record_bytes(self._schema_of(table))
-        records = memoryview(bytearray(self._check_size(call, count, count * size)))
-        saved = table.export_slots(first, count, records)
-        return Answer({"count": saved}, [records[: saved * size]])
+        framings, arena = self._framings_for(table, call), _native.Arena()
+        self._check_size(call, count, count * framings.sending.working_bytes)
+        size = framings.sending.source_bytes
+        records = memoryview(bytearray(count * size))
+        saved = table.export_slots(first, count, records, arena)
+        frames = [records[: saved * size]]
+        if framings.flags:
+            frames = [framings.sending(frames[0], arena, arena), memoryview(arena)]
+        return Answer({"count": saved}, frames)
 
     def _begin_load(self, table: MappedTable, call: Call) -> Answer:
         self._load = table.begin_load(payloads.saved_of(call.message, *call.parts(2)))
@@ -393,24 +435,31 @@ class Session:
         return self._load
 
     def _load_chunk(self, table: MappedTable, call: Call) -> Answer:
-        load, (records,) = self._loading(), call.parts(1)
-        count, rest = divmod(len(records), load.record_bytes)
+        load, framings = self._loading(), self._framings_for(table, call)
+        records, *arena = call.parts(1 + len(framings.flags))
+        size = framings.receiving.source_bytes if arena else load.record_bytes
+        count, rest = divmod(len(records), size)
         fits = load.takes_rows and not rest and 0 < count <= 1 << 20
-        if not (fits and masses_are_valid(records, load.record_bytes)):
+        if not (fits and masses_are_valid(records, size)):
             raise malformed("chunk of records")
-        load.add(memoryview(bytearray(records)) if records.readonly else records)
+        into = _native.Arena()
+        if arena:
+            self._check_size(call, count, count * framings.receiving.target_bytes)
+            records = framings.receiving(records, arena[0], into)
+        load.add(records, into)
         return Answer({})
 
     def _end_load(self, table: MappedTable, _: Call) -> Answer:
         load, self._load = self._loading(), None
         load.end()
-        return Answer({})
+        return Answer({"shortage": table.shortage()})
 
 
 _HANDLERS: dict[str, Callable[[Session, MappedTable, Call], Answer]] = {
     "schema": Session._schema,
     "wait_for_schema": Session._wait_for_schema,
     "write": Session._write,
+    "retract": Session._retract,
     "cut": Session._cut,
     "sample": Session._sample,
     "sample_fields": Session._sample,
@@ -424,8 +473,13 @@ _HANDLERS: dict[str, Callable[[Session, MappedTable, Call], Answer]] = {
     "latest": Session._latest,
     "update_priority": Session._update_priority,
     "update": Session._update,
+    "take": Session._take,
+    "fill": Session._fill,
+    "end_lease": Session._end_lease,
+    "unfinished": Session._unfinished,
     "counter": Session._counter,
     "weigh": Session._weigh,
+    "raise_max_priority": Session._raise_max_priority,
     "meters": Session._meters,
     "counters": Session._counters,
     "clear": Session._clear,

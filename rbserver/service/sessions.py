@@ -6,8 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from rbserver.errors import Closed, Unreachable
+from rbserver.service.calls import Call
 from rbserver.service.connections import Connection
-from rbserver.service.session import Call, Session
+from rbserver.service.session import Session
+from rbserver.table import _native
 from rbserver.table.attachment import GONE
 from rbserver.table.receipts import NAME_BYTES, Receipts
 from rbserver.table.stores import FileStore
@@ -23,6 +25,8 @@ class Peer:
 
     route: bytes
     connection: Connection
+    messenger: _native.Messenger | None = None  # If it is direct.
+    unsent: int = 0  # Messages since the socket last took all that there was.
     remote: "Client | None" = None
     ticket: int = 0  # From the last answer. Asking for it proves that answers are being read.
 

@@ -9,9 +9,9 @@ import time
 from pathlib import Path
 
 from rbserver.errors import ReplayError, WaitTimeout
+from rbserver.log import log, to_standard_error
 from rbserver.service import handover, launch, spawning
 from rbserver.service.config import Config
-from rbserver.service.hosting import log
 from rbserver.wire import control
 
 _POLL_S = 0.5
@@ -54,7 +54,8 @@ def _sweep(scratch: str, grace_s: float) -> None:
             try:
                 launch.clear_up(config)
             except ReplayError as error:
-                log(error)
+                to_standard_error(routine=False)
+                log.warning(error)
             return
 
 

@@ -2,10 +2,11 @@
 
 import codecs
 import re
-import tomllib
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
+
+import tomli
 
 from rbserver import values
 from rbserver.errors import ArgumentError
@@ -36,7 +37,7 @@ def read(file: Path) -> dict[str, Any]:
         raise ArgumentError("the file is too large to be a config. Check the path.")
     text = _text(raw)
     try:
-        return tomllib.loads(text, parse_float=Decimal)
+        return tomli.loads(text, parse_float=Decimal)
     except (ValueError, RecursionError) as error:
         where = re.search(r"at line (\d+)", str(error))
         line = text.split("\n")[int(where[1]) - 1].strip() if where else ""

@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
+
 from rbserver.errors import (
     ArgumentError,
     Closed,
@@ -20,6 +22,7 @@ from rbserver.errors import (
     Unreachable,
     WaitTimeout,
 )
+from rbserver.shards.doubts import Doubts
 from rbserver.table import system
 from rbserver.table.attachment import CLOSED
 from rbserver.table.header import Header
@@ -27,7 +30,7 @@ from rbserver.table.interface import WholeTable
 from rbserver.table.mapped import MappedTable
 from rbserver.table.schema import Schema
 from rbserver.table.stores import FileStore
-from rbserver.wire import keys
+from rbserver.wire import keys, leaving
 from rbserver.wire.address import Address, Endpoint
 from rbserver.wire.attach import attach
 from rbserver.wire.remote import RemoteTable
@@ -84,6 +87,11 @@ class Shard(NamedTuple):
         return isinstance(self.table, MappedTable)
 
 
+class Share(NamedTuple):
+    places: Any  # Among the targets.
+    targets: Any  # As its shard calls them.
+
+
 class Members:
     """Constructing one waits for the shards. Any thread may call any method."""
 
@@ -96,6 +104,9 @@ class Members:
         self._first_schema: Schema | None = None  # That any shard had; `schema` is what all have.
         self.shards: list[Shard | None] = [None] * self.count
         self.closed = False
+        self.admissions = 0
+        self._keeps = False
+        self._doubts = Doubts(self.count)
         self._locators, self._pipeline = locators, pipeline
         self._tags = (1 << 62 - _ID_BITS) // self.count
         self._earlier: dict[int, tuple[bytes, int, int]] = {}  # Identity, tag and attachment.
@@ -104,6 +115,7 @@ class Members:
         self._missed: set[int] = set()  # Lost, and warned of.
         self.after_fork()
         system.watch_forks(self)
+        leaving.leavers.add(self)
         try:
             self._await_first(connect_s)
         except BaseException:
@@ -138,7 +150,7 @@ class Members:
         with self._lock:
             for number in range(self.count):
                 seeker = self._seekers.get(number)
-                if not (self.shards[number] or self.closed or (seeker and seeker.is_alive())):
+                if not (self._is_settled(number) or (seeker and seeker.is_alive())):
                     self._seekers[number] = seeker = threading.Thread(
                         target=_seek,
                         args=(weakref.ref(self), number),
@@ -147,12 +159,19 @@ class Members:
                     )
                     seeker.start()
 
-    def _try_once(self, number: int) -> bool:
-        """Whether the search is over."""
+    def _is_settled(self, number: int) -> bool:
+        return self.closed or bool(self.shards[number] and not self._doubts.about(number))
+
+    def _try_once(self, number: int) -> None:
         table = None
         try:
-            table, name = self._locators[number].attach(self.name, self._pipeline)
-            self._admit(number, table, name)
+            if shard := self.shards[number]:  # It came back before some thread's write had failed.
+                with self.watching(shard):
+                    self._doubts.settle(number, shard.table)
+            else:
+                table, name = self._locators[number].attach(self.name, self._pipeline)
+                self._doubts.settle(number, table)
+                self._admit(number, table, name)
         except Exception as problem:
             earlier = self._problems.get(number)
             self._problems[number] = problem.with_traceback(None)
@@ -163,7 +182,6 @@ class Members:
                 warnings.warn(
                     f"Shard {number} is back, but cannot be used. {problem}", stacklevel=1
                 )
-        return self.closed or bool(self.shards[number])
 
     def _admit(self, number: int, table: WholeTable, name: str) -> None:
         header, identity, place = table.header, table.identity(), self._locators[number]
@@ -198,10 +216,12 @@ class Members:
                 tag = old_tag if was == identity else (tag + (tag == old_tag)) % self._tags
             shard = Shard(number, table, tag, attachment + 1)
             self.name, self._headers[number] = self.name or name, header
+            self._keeps = bool(header.keep)
             self._earlier[number] = identity, tag, shard.attachment
             self._problems.pop(number, None)
             self._missed.discard(number)
             self.shards[number] = shard
+            self.admissions += 1
 
     def _agree(self, schema: Schema, place: object) -> None:
         first = self._first_schema = self._first_schema or schema
@@ -235,7 +255,7 @@ class Members:
         one = next(iter(self._headers.values()))
         capacity = sum(self._headers.get(number, one).capacity for number in range(self.count))
         revision = min(known.revision for known in self._headers.values())
-        return Header(capacity, one.priorities, None, one.frames, one.keep, revision)
+        return Header(capacity, one.priorities, None, one.frames, one.keep, revision=revision)
 
     def check_open(self) -> None:
         if self.closed:
@@ -253,8 +273,10 @@ class Members:
         return self.shards[shard.number] is shard
 
     def lose(self, shard: Shard, why: ReplayError) -> None:
+        leaving.even_in_a_child()
         with self._lock:
             if not self.holds(shard) or self.closed:
+                self._seek_missing()  # This caller may have left a write in doubt.
                 return
             self.shards[shard.number] = None
         threading.Thread(target=_let_go, args=(shard.table,), daemon=True).start()
@@ -310,30 +332,58 @@ class Members:
             raise errors[0]
         return dict(sorted(results.items()))
 
-    def row_ids(self, shard: Shard, ids: Any) -> Any:
-        if shard.table.header.keep and ids.size and ids.max() >> _ID_BITS > 0:
+    def origin(self, shard: Shard) -> int:
+        """The row id of its own id 0. Its slot 0 is that, modulo `count`."""
+        return (shard.tag << _ID_BITS) * self.count + shard.number
+
+    def row_ids(self, origins: Any, ids: Any) -> Any:
+        if self._keeps and ids.size and ids.max() >> _ID_BITS > 0:
+            number = np.broadcast_to(origins, ids.shape).flat[ids.argmax()] % self.count
             raise StorageError(
-                f"Shard {shard.number} has used up its row ids, as a table with keep= can by "
+                f"Shard {number} has used up its row ids, as a table with keep= can by "
                 "replacing one row millions of times. Export its rows, and import them into a new "
                 "one."
             )
-        return (ids + (shard.tag << _ID_BITS)) * self.count + shard.number
+        return ids * self.count + origins
 
-    def own_ids(self, shard: Shard, row_ids: Any) -> tuple[Any, Any]:
-        """Which of `row_ids` are this very table's, and what it calls them."""
-        ids, number = divmod(row_ids, self.count)
-        own = (number == shard.number) & (ids >> _ID_BITS == shard.tag)
-        return own, ids[own] & (1 << _ID_BITS) - 1
+    def shares(self, shards: Sequence[Shard], targets: Any, by_slot: bool) -> dict[int, Share]:
+        """For each that has any of these slots, or of these row ids of its very table."""
+        own = targets // self.count if by_slot else targets // self.count & (1 << _ID_BITS) - 1
+        origins = targets - own * self.count
+        order = origins.argsort(kind="stable")  # Of two updates of one row, the later wins.
+        names = [shard.number if by_slot else self.origin(shard) for shard in shards]
+        bounds = origins[order].searchsorted([*names, *[name + 1 for name in names]]).tolist()
+        own = own[order]
+        return {
+            shard.number: Share(order[first:end], own[first:end])
+            for shard, first, end in zip(shards, bounds, bounds[len(shards) :], strict=False)
+            if first < end
+        }
+
+    def await_retractions(self) -> None:
+        deadline = time.monotonic() + _STRAGGLERS_S
+        while self._doubts and not self.closed and time.monotonic() < deadline:
+            time.sleep(0.01)
+
+    def leave(self) -> None:
+        self.await_retractions()
+        self._doubts.give_up()
 
     def close(self) -> None:
         with self._lock:
             self.closed, shards, self.shards = True, self.shards, [None] * self.count
         for shard in filter(None, shards):
             _let_go(shard.table)
+        self._doubts.give_up()
 
 
 def _seek(owner: "weakref.ref[Members]", number: int) -> None:
-    while (members := owner()) and not members._try_once(number):
+    while members := owner():
+        members._try_once(number)
+        with members._lock:  # So that whoever brings more work finds this thread gone, or not done.
+            if members._is_settled(number):
+                members._seekers.pop(number, None)
+                return
         del members
         time.sleep(_RETRY_S)
 

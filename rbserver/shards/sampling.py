@@ -13,6 +13,8 @@ import numpy as np
 from rbserver.errors import Empty, WaitTimeout
 from rbserver.shards.members import Members, Shard
 from rbserver.table import _native, kernel_errors
+from rbserver.table.coder import Coder, Indirect, merged
+from rbserver.table.encodings import Encoding
 from rbserver.table.fields import native_columns
 from rbserver.table.filters import Where
 from rbserver.table.plans import Places, ReadPlan, Sampled, named, turn
@@ -35,21 +37,27 @@ class _Part(NamedTuple):
     places: Any
     rows: _native.Sampled
     least_mass: float  # That its importance weights are relative to.
+    origin: int  # Of its shard's row ids.
 
 
 class ShardReader:
     """A sampler for each shard. A pass is one pass of each, whose states this keeps."""
 
-    def __init__(self, plan: ReadPlan, shards: int) -> None:
+    def __init__(self, plan: ReadPlan, shards: int, encodings: dict[int, Encoding]) -> None:
+        """`encodings` are those of the heap."""
         self.plan, self.shards, self.rule = plan, shards, plan.sampler.passes
         self.info = plan.info()
         self.threads = 1
         self.calls = self.number = 0  # Of the samples, and of the pass.
         self.passes: dict[int, tuple[int, ...]] = {}  # By shard.
         self.weights: dict[int, Weight] = {}  # As of the last call.
-        self.codec = lru_cache(32)(
-            lambda places, info: _native.Codec(native_columns(plan.results(places, info)))
-        )
+
+        @lru_cache(32)
+        def joining(places: Places | None, info: bool) -> tuple[_native.Codec, list[int]]:
+            coder = Coder.of(plan.results(places, info), encodings, plan.origins(places))
+            return _native.Codec(native_columns(coder.fields)), list(coder.encodings)
+
+        self.joining = joining
         self._readers: dict[int, tuple[int, Any]] = {}
         self.after_fork()
 
@@ -295,16 +303,7 @@ class Draw:
         """The first of `rows` go to `places`."""
         if not len(places):
             return
-        for name, _, _, holds, _ in self._reader.info if rows.info else ():
-            own, members = rows.info[name], self._members
-            if holds:
-                ours = (
-                    own * members.count + shard.number
-                    if holds == "slots"
-                    else members.row_ids(shard, own)
-                )
-                rows.info[name] = np.where(own < 0, -1, ours) if own.ndim > 1 else ours
-        self._parts.append(_Part(places, rows, least_mass))
+        self._parts.append(_Part(places, rows, least_mass, self._members.origin(shard)))
         self._fruitless = False
 
     def _joined(self) -> _native.Sampled:
@@ -323,11 +322,36 @@ class Draw:
                 own - gaps.searchsorted(own) if len(gaps) else own,
                 [*rows.fields, *rows.info.values()],
             )
-            for own, rows, _ in parts
+            for own, rows, _, _ in parts
         ]
-        filled, codec = request.size - len(gaps), reader.codec(request.places, request.want_info)
-        joined = codec.interleave(pairs, filled, reader.plan.as_torch)
-        return named(joined, list(parts[0].rows.info), filled)
+        codec, indirect = reader.joining(request.places, request.want_info)
+        if indirect:
+            spots = [(arrays, place) for _, arrays in pairs for place in indirect]
+            references, arena = merged(arrays[place] for arrays, place in spots)
+            for (arrays, place), own in zip(spots, references, strict=True):
+                arrays[place] = own
+        joined = codec.interleave(pairs, filled := request.size - len(gaps), reader.plan.as_torch)
+        for place in indirect:
+            joined[place] = Indirect(np.asarray(joined[place]), arena)
+        sampled = named(joined, list(parts[0].rows.info), filled)
+        if sampled.info:
+            origins = np.empty(filled, np.int64)
+            for (places, _), part in zip(pairs, parts, strict=True):
+                origins[places] = part.origin
+            self._renumber(sampled.info, origins)
+        return sampled
+
+    def _renumber(self, info: dict[str, Any], origins: Any) -> None:
+        """From each shard's own slots and ids to the table's, in place."""
+        members = self._members
+        for name, _, _, holds, _ in self._reader.info:
+            if holds:
+                own = np.asarray(info[name]).T  # The batch is then its last axis.
+                if holds == "slots":
+                    ours = own * members.count + origins % members.count
+                else:
+                    ours = members.row_ids(origins, own)
+                own[...] = np.where(own < 0, -1, ours) if own.ndim > 1 else ours
 
 
 def _timed_out(refusal: WaitTimeout | None, timeout: float) -> Exception:

@@ -10,9 +10,11 @@ from typing import Any, TypeVar
 import numpy as np
 
 from rbserver.errors import ArgumentError, NoSuchRow, Unreachable, WaitTimeout
-from rbserver.shards.members import LOSSES, PATIENCE_S, Locator, Members, Shard
+from rbserver.shards.levelling import Leveller
+from rbserver.shards.members import LOSSES, PATIENCE_S, Locator, Members, Shard, Share
 from rbserver.shards.sampling import Draw, Request, ShardReader
 from rbserver.table import _native, kernel_errors, masses, meters, system
+from rbserver.table.coder import Coder, each
 from rbserver.table.dtypes import DTYPES, as_tensor
 from rbserver.table.fields import Field
 from rbserver.table.filters import Where
@@ -60,6 +62,8 @@ class ShardedTable:
         self._homes: list[int] = []  # The shards, in the order that this process prefers.
         self._thread = threading.local()
         self._unflushed: dict[tuple[int, int], Shard] = {}
+        levels = self._members.count > 1 and self.header.priorities
+        self._leveller = Leveller(self._members, self._unflushed) if levels else None
 
     @property
     def header(self) -> Header:
@@ -68,6 +72,8 @@ class ShardedTable:
     def shards(self) -> list[WholeTable | None]:
         self._drain(self._timeout)
         self._members.call(self._members.reachable(), lambda shard: shard.table.counter("length"))
+        if self._leveller:  # The caller may clear or load them.
+            self._leveller.forget()
         return [shard.table if shard else None for shard in self._members.shards]
 
     def _readable(self) -> list[Shard]:
@@ -137,6 +143,8 @@ class ShardedTable:
                 continue
             left = max(deadline - time.monotonic(), 0.0)
             try:
+                if self._leveller:
+                    self._leveller.before_write()
                 self._move_to(home)
                 labels = home.table.write(*request, min(left, PATIENCE_S))
             except LOSSES as why:
@@ -148,9 +156,11 @@ class ShardedTable:
                 break
         if labels is None:
             return None
+        if self._pipeline and not home.near:
+            self._unflushed[home.number, home.attachment] = home
+        if self._leveller and priority is not None:
+            self._leveller.after_write(home, priority)
         if self._pipeline:
-            if not home.near:
-                self._unflushed[home.number, home.attachment] = home
             return Written(None, None)
         slots = np.asarray(labels.slots * self._members.count + home.number)
         turned_away = slots < 0 if home.table.header.keep else None
@@ -158,7 +168,7 @@ class ShardedTable:
             slots[turned_away] = -1
         if not ids:
             return Written(_delivered([slots], (), plan.as_torch)[0], None)
-        row_ids = np.asarray(self._members.row_ids(home, labels.row_ids))
+        row_ids = np.asarray(self._members.row_ids(self._members.origin(home), labels.row_ids))
         if turned_away is not None:
             row_ids[turned_away] = -1
         return Written(*_delivered([slots, row_ids], (), plan.as_torch))
@@ -206,7 +216,7 @@ class ShardedTable:
                 )
 
     def reader(self, plan: ReadPlan) -> ShardReader:
-        return ShardReader(plan, self._members.count)
+        return ShardReader(plan, self._members.count, self.header.heap_encodings(plan.schema))
 
     def sample(
         self,
@@ -221,21 +231,27 @@ class ShardedTable:
         request = Request(places, count, info, wait, where)
         return Draw(self._members, self._readable, reader, request).run()
 
+    def _decoded(self, fields: Arrays, places: Places | None = None) -> Arrays:
+        schema = self._members.schema
+        assert schema
+        coder = Coder.of(schema.fields_at(places), self.header.heap_encodings(schema), places)
+        return coder.decode(fields, False)
+
     def _look_up(
         self, targets: Any, by_slot: bool, call: Callable[[Shard, Any], Arrays], into: Arrays
     ) -> None:
         """Fills the places of the rows whose shards answer."""
         self._drain(self._timeout)
         shards, shares = self._shares_of(targets.reshape(-1), by_slot)
-        parts = self._members.call(shards, lambda shard: call(shard, shares[shard.number][1]))
+        parts = self._members.call(shards, lambda shard: call(shard, shares[shard.number].targets))
         for number, part in parts.items():
             for column, own in zip(into, part, strict=True):
-                column.reshape(targets.size, *own.shape[1:])[shares[number][0]] = own
+                column.reshape(targets.size, *own.shape[1:])[shares[number].places] = own
 
     def get(self, row_ids: Any, places: Places | None, as_torch: bool) -> _native.Sampled:
         def get(shard: Shard, ids: Any) -> Arrays:
             found = shard.table.get(ids, places, False)
-            return [*found.fields, found.info["valid"]]
+            return [*self._decoded(found.fields, places), found.info["valid"]]
 
         assert self._members.schema
         fields = [*self._members.schema.fields_at(places), Field((), "bool")]
@@ -260,7 +276,8 @@ class ShardedTable:
         assert schema
         asked = [shard for shard in self._members.reachable() if (numbers == shard.number).any()]
         parts = self._members.call(
-            asked, lambda shard: shard.table.read(own[numbers == shard.number], False)
+            asked,
+            lambda shard: self._decoded(shard.table.read(own[numbers == shard.number], False)),
         )
         for number in set(numbers.tolist()) - set(parts):
             raise kernel_errors.lost_shard(number)
@@ -284,14 +301,14 @@ class ShardedTable:
         """An id from a table that is gone is older than any. While it is lost, nothing is newer."""
 
         def latest(shard: Shard) -> Arrays | None:
-            _, seen = self._members.own_ids(shard, np.array([newer_than]))
-            row = shard.table.latest(int(seen.max(initial=-1)), False)
+            seen = self._members.shares([shard], np.array([newer_than]), False).get(0)
+            row = shard.table.latest(int(seen.targets[0]) if seen else -1, False)
             if row is None:
                 return None
             return [
-                *row.fields,
+                *self._decoded(row.fields),
                 row.info["index"],
-                np.asarray(self._members.row_ids(shard, row.info["row_id"])),
+                np.asarray(self._members.row_ids(self._members.origin(shard), row.info["row_id"])),
             ]
 
         row, schema = (
@@ -302,16 +319,10 @@ class ShardedTable:
         dtypes = [field.dtype for field in schema.fields]
         return named(_delivered(row, dtypes, as_torch), ["index", "row_id"], 1) if row else None
 
-    def _shares_of(self, targets: Any, by_slot: bool) -> tuple[list[Shard], dict[int, Any]]:
-        """The shards to ask; and for each, which targets are its own and what it calls them."""
-        shares = {}
-        for shard in (shards := self._members.reachable()):
-            if by_slot:
-                own = targets % self._members.count == shard.number
-                shares[shard.number] = own, targets[own] // self._members.count
-            else:
-                shares[shard.number] = self._members.own_ids(shard, targets)
-        return [shard for shard in shards if len(shares[shard.number][1])], shares
+    def _shares_of(self, targets: Any, by_slot: bool) -> tuple[list[Shard], dict[int, Share]]:
+        """With the shards to ask."""
+        shares = self._members.shares(shards := self._members.reachable(), targets, by_slot)
+        return [shard for shard in shards if shard.number in shares], shares
 
     def _route(self, targets: Any, by_slot: bool, call: Callable[[Shard, Any, Any], bool]) -> bool:
         """Calls with each shard, which of `targets` are its own, and what it calls them."""
@@ -322,7 +333,8 @@ class ShardedTable:
         self._drain(self._timeout)
         asked, shares = self._shares_of(targets, by_slot)
         taken = self._members.call(asked, lambda shard: call(shard, *shares[shard.number]))
-        self._strays += int((targets >= 0).sum()) - sum(len(shares[number][1]) for number in taken)
+        delivered = sum(len(shares[number].targets) for number in taken)
+        self._strays += int((targets >= 0).sum()) - delivered
         return all(taken.values())
 
     def update_priority(self, targets: Any, by_slot: bool, priority: Any) -> bool:
@@ -330,17 +342,24 @@ class ShardedTable:
         if not (kept and masses.are_converted(targets, priority)):
             return False
         masses.check(priority, kept)  # Or one shard might take what another refuses.
-        return self._route(
-            targets,
+        priority = priority.reshape(-1)
+        taken = self._route(
+            targets.reshape(-1),
             by_slot,
             lambda shard, own, ids: shard.table.update_priority(ids, by_slot, priority[own]),
         )
+        if self._leveller:
+            self._leveller.after_update(priority)
+        return taken
 
     def update(
         self, targets: Any, by_slot: bool, places: Places, leaves: Arrays, raw_bits: bool
     ) -> bool:
         def update(shard: Shard, own: Any, ids: Any) -> bool:
-            rows = [leaf.reshape(targets.size, *leaf.shape[targets.ndim :])[own] for leaf in leaves]
+            def share(array: Any) -> Any:
+                return array.reshape(targets.size, *array.shape[targets.ndim :])[own]
+
+            rows = [each(leaf, share) for leaf in leaves]
             return shard.table.update(ids, by_slot, places, rows, True)
 
         return raw_bits and self._route(targets.reshape(-1), by_slot, update)
@@ -357,7 +376,7 @@ class ShardedTable:
         counts = self._members.call(
             asked,
             lambda shard: shard.table.remove(
-                None if where else shares[shard.number][1], by_slot, where
+                None if where else shares[shard.number].targets, by_slot, where
             ),
         )
         if len(counts) < len(asked):
@@ -399,6 +418,7 @@ class ShardedTable:
     def close(self) -> None:
         try:
             if not (self._members.closed or interruption()):  # Then each shard warns for itself.
+                self._members.await_retractions()
                 self.flush(self._timeout)
         finally:
             self._members.close()

@@ -1,7 +1,6 @@
 """A snapshot's folder. It holds one file, so that one rename replaces it on any file system."""
 
 import contextlib
-import fcntl
 import io
 import os
 import secrets
@@ -71,10 +70,12 @@ def replacing(folder: Path) -> Iterator[BinaryIO]:
         try:
             with io.BufferedWriter(_EagerFile(partial, "x")) as stream:
                 with contextlib.suppress(OSError):  # Some network file systems have no locks.
-                    fcntl.flock(stream, fcntl.LOCK_EX)
+                    system.lock_file(stream.fileno(), wait=True)
                 yield stream
                 stream.flush()
                 os.fsync(stream)
+                if not system.IS_LINUX:  # Windows renames no open file.
+                    stream.close()
                 partial.replace(folder / FILE)
         except BaseException:
             partial.unlink(missing_ok=True)
@@ -88,5 +89,6 @@ def _remove_if_abandoned(partial: Path) -> None:
     """A save in progress holds a lock on its file by the time that has any bytes."""
     with contextlib.suppress(OSError), partial.open("r+b") as file:
         if os.fstat(file.fileno()).st_size:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            system.lock_file(file.fileno(), wait=False)
+            file.close()
             partial.unlink()

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 FILE = "snapshot.rbs"
+DAMAGED = "damaged"  # A file beside one that has failed a check.
 
 
 def complete(series: Path) -> list[Path]:

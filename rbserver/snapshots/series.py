@@ -1,20 +1,20 @@
 """A server's numbered snapshots of one table. The server runs this as a process of its own."""
 
 import contextlib
-import sys
 from pathlib import Path
 
 import xxhash
 
 from rbserver.errors import FormatError, NewerFormat, ReplayError
+from rbserver.log import log, to_standard_error
 from rbserver.snapshots import folders, numbering, transfer
+from rbserver.snapshots.numbering import DAMAGED
 from rbserver.table import system
 from rbserver.table.mapped import MappedTable
 from rbserver.table.stores import FileStore
 
 # Notes, in files beside a snapshot.
 _KEEP = "keep"  # It is never rotated away.
-_DAMAGED = "damaged"
 _STATE = "state"  # Of the table that last saved or restored it.
 
 
@@ -27,7 +27,7 @@ def _state(store: FileStore) -> bytes:
 
 
 def _is_sound(snapshot: Path, *, every_byte: bool) -> bool:
-    if (snapshot / _DAMAGED).exists():
+    if (snapshot / DAMAGED).exists():
         return False
     try:
         with folders.opened(snapshot) as reader:
@@ -40,10 +40,10 @@ def _is_sound(snapshot: Path, *, every_byte: bool) -> bool:
 
 
 def _mark_damaged(snapshot: Path, error: FormatError) -> None:
-    print(f"rbserver: {error} It stays until you delete it.", file=sys.stderr)
+    log.warning("%s It stays until you delete it.", error)
     if not isinstance(error, NewerFormat):
         with contextlib.suppress(OSError):
-            (snapshot / _DAMAGED).touch()
+            (snapshot / DAMAGED).touch()
 
 
 def _note_state(snapshot: Path, state: bytes) -> None:
@@ -57,7 +57,7 @@ def _holds(snapshot: Path, state: bytes) -> bool:
 
 
 def _remove_notes(snapshot: Path) -> None:
-    for note in (_KEEP, _DAMAGED, _STATE) if snapshot.is_dir() else ():
+    for note in (_KEEP, DAMAGED, _STATE) if snapshot.is_dir() else ():
         (snapshot / note).unlink(missing_ok=True)
 
 
@@ -72,7 +72,7 @@ def save(store: FileStore, table: MappedTable, series: Path, keep: int) -> None:
     transfer.save(table, newest)
     if _state(store) == state:
         _note_state(newest, state)
-    rotating = [old for old in earlier if not any((old / n).exists() for n in (_KEEP, _DAMAGED))]
+    rotating = [old for old in earlier if not any((old / n).exists() for n in (_KEEP, DAMAGED))]
     for old in rotating[: max(len(rotating) + 1 - keep, 0)]:
         (old / numbering.FILE).unlink(missing_ok=True)
         _remove_notes(old)
@@ -93,7 +93,7 @@ def restore(store: FileStore, table: MappedTable, series: Path) -> None:
                 raise
             _mark_damaged(newest, error)
             continue
-        news = f"restored {str(newest)!r}"
+        news = f"restored {str(newest)!r}, with {reader.rows:,} rows"
         if (held := table.counter("length")) < reader.rows:
             (newest / _KEEP).touch()
             system.sync_folder(newest)
@@ -102,13 +102,14 @@ def restore(store: FileStore, table: MappedTable, series: Path) -> None:
                 f"{str(newest)!r}, since no more fit. That snapshot stays until you delete it; "
                 "for all of its rows, serve with its settings and use `rbserver load`."
             )
-        (newest / _DAMAGED).unlink(missing_ok=True)
+        (newest / DAMAGED).unlink(missing_ok=True)
         _note_state(newest, _state(store))
-        print(f"rbserver: {news}", file=sys.stderr)
+        log.warning(news)
         return
 
 
 def main(action: str, table_folder: str, series: str, keep: str, *held: str) -> int:
+    to_standard_error(routine=False)
     try:
         store = FileStore(Path(table_folder), [f"/proc/self/fd/{fd}" for fd in held])
         with (

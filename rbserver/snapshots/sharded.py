@@ -88,8 +88,9 @@ def load(table: Table, folder: Path, approve: Callable[[Reader], None]) -> Any:
         for reader in readers:
             approve(reader)
         saved = [transfer.verify(reader) for reader in readers]
+        saved[0].check_tasks(table.header.tasks, table.header.capacity)
         for schema in filter(None, (part.schema for part in saved)):
-            table.fix_schema(schema).require_same(schema, "the snapshot")
+            table.fix_schema(schema).require_same(schema, "the snapshot", stored_alike=False)
         for shard, reader, part in zip(shards, readers, saved, strict=True):
             transfer.restore(shard, reader, part)
         return readers[0].metadata

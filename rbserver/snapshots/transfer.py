@@ -1,17 +1,20 @@
 """Moving rows between a table and a snapshot, a chunk at a time."""
 
 import contextlib
+import dataclasses
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
-from rbserver.errors import StorageError
+from rbserver.errors import SchemaError, StorageError
 from rbserver.snapshots import folders
-from rbserver.snapshots.format import CHUNK_BYTES, Reader, Writer, check_metadata
+from rbserver.snapshots.format import CHUNK_BYTES, Reader, Writer, check_metadata, ids_of
 from rbserver.table import _native
-from rbserver.table.interface import WholeTable
-from rbserver.table.records import Saved, record_bytes
+from rbserver.table.interface import Leasing, WholeTable
+from rbserver.table.recoding import Recoder, RecordForm, give_ids
+from rbserver.table.records import Chunk, Saved
+from rbserver.table.schema import Schema
 
 _TRIES = 3
 
@@ -28,8 +31,8 @@ def progress_bar(action: str, total: int, unit: str = "B") -> Iterator[Callable[
         yield bar.update
 
 
-def write(table: WholeTable, stream: BinaryIO, metadata: object) -> None:
-    """One pass over the slots, saving whichever whole row is in each.
+def write(table: WholeTable, stream: BinaryIO, metadata: object, *, plain: bool = False) -> None:
+    """One pass over the slots, saving whichever whole row is in each: at its full size if `plain`.
 
     Writers could outrun a pass that went oldest first. This one holds every row that was present
     throughout.
@@ -38,15 +41,11 @@ def write(table: WholeTable, stream: BinaryIO, metadata: object) -> None:
         floor, length, schema = table.counters().floor, table.counter("extent"), table.schema()
         if length and table.header.on_full:
             length = table.header.slots  # A queue's rows may lie anywhere.
-        size = record_bytes(schema)
-        step = max(CHUNK_BYTES // size, 1)
-        buffer = memoryview(bytearray(min(step, length) * size))
-        writer = Writer(stream)
-        with progress_bar("Saving", length * size) as progress:
-            for first in range(0, length, step):
-                count = min(step, length - first)
-                writer.add(buffer[: table.export_slots(first, count, buffer) * size])
-                progress(count * size)
+        encodings = table.header.encodings(schema) if schema and not plain else {}
+        form = RecordForm(schema, encodings) if schema else None
+        writer = Writer(stream, form)
+        if form:
+            _write_slots(table, length, form, writer)
         counters = table.counters()
         if counters.floor == floor:
             writer.finish(table.header, schema, counters, metadata)
@@ -54,6 +53,32 @@ def write(table: WholeTable, stream: BinaryIO, metadata: object) -> None:
         stream.seek(0)  # A clear came midway, and the rows from before it are dead.
         stream.truncate()
     raise StorageError("The table keeps being cleared while it is saved. Save between clears.")
+
+
+def _own_form(table: WholeTable, schema: Schema) -> RecordForm:
+    return RecordForm(schema, table.header.heap_encodings(schema))
+
+
+def _write_slots(table: WholeTable, length: int, form: RecordForm, writer: Writer) -> None:
+    own = _own_form(table, form.schema)
+    recode, as_they_are = Recoder(own, form), own.encodings.keys() == form.encodings.keys()
+    size, step = recode.source_bytes, max(CHUNK_BYTES // recode.working_bytes, 1)
+    buffer = memoryview(bytearray(min(step, length) * size))
+    saved: list[int] = []
+    with progress_bar("Saving", length, " slots") as progress:
+        for first in range(0, length, step):
+            count, arena = (
+                min(step, length - first),
+                writer.arena if form.encodings else _native.Arena(),
+            )
+            records = buffer[: table.export_slots(first, count, buffer, arena) * size]
+            saved += ids_of(records, size).tolist() if table.header.tasks else ()
+            writer.add(records if as_they_are else recode(records, arena, arena))
+            progress(count)
+    if saved:  # Or a group that was finished during the pass would come back in part.
+        writer.finished = sorted(
+            {*saved} - {*memoryview(cast(Leasing, table).unfinished()).cast("q")}
+        )
 
 
 def verify(reader: Reader) -> Saved:
@@ -66,8 +91,38 @@ def read(table: WholeTable, reader: Reader) -> _native.Translation:
 
 
 def restore(table: WholeTable, reader: Reader, saved: Saved) -> _native.Translation:
+    """The table may store the same fields otherwise: in the heap or not, or by another codec."""
+    recode = None
+    saved.check_tasks(table.header.tasks, table.header.capacity)
+    if reader.form:
+        schema = table.fix_schema(reader.form.schema)
+        schema.require_same(reader.form.schema, "the snapshot", stored_alike=False)
+        if schema.late != reader.form.schema.late:
+            raise SchemaError(
+                "The snapshot has its late fields in another order. Declare them alike."
+            )
+        if reader.form.encodings or reader.form.schema.heaped or schema.heaped:
+            recode = Recoder(reader.form, _own_form(table, schema))
+            saved = dataclasses.replace(saved, schema=schema)
+    # A heap drops rows in the order of their ids, which must so be the order in which it got them.
+    renumbers = saved.schema and saved.schema.heaped and not (reader.in_order or saved.tasks)
+    if renumbers:
+        saved = dataclasses.replace(saved, runs=[(saved.counters.floor, reader.rows)])
+
+    def chunks() -> Iterator[Chunk]:
+        next_id = saved.counters.floor
+        for records, arena in reader.chunks(progress, recode.working_bytes if recode else 0):
+            if not (records := reader.without_finished(records)):
+                continue
+            if recode:
+                into = _native.Arena()
+                records, arena = recode(records, arena, into), into
+            if recode and renumbers:
+                next_id += give_ids(records, recode.target_bytes, next_id)
+            yield records, arena
+
     with progress_bar("Loading", reader.records_size) as progress:
-        return table.restore(saved, lambda: reader.chunks(progress))
+        return table.restore(saved, chunks)
 
 
 def save(table: WholeTable, folder: Path, metadata: object = None) -> None:

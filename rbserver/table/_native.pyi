@@ -1,10 +1,12 @@
 """The C++ kernels. A call that can fail returns one of the statuses in place of its result."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from typing import Any, Final, NamedTuple, TypeAlias, overload
 
 HUGE_PAGE: Final[int]
 MAX_CLIENTS: Final[int]
+MAX_TASKS: Final[int]
+MAX_LATE_FIELDS: Final[int]
 MAX_RECEIPTS: Final[int]
 RECEIPT_BYTES: Final[int]
 RECORD_BYTES: Final[int]
@@ -24,6 +26,16 @@ BAD_PRIORITY: Final[int]
 NO_SUCH_ROW: Final[int]
 FULL: Final[int]
 TOO_LARGE: Final[int]
+HEAP_FULL: Final[int]
+HEAP_TOO_SMALL: Final[int]
+UNBACKED: Final[int]
+LEASE_LOST: Final[int]
+FILLED_BEFORE: Final[int]
+
+# How a lease may end.
+LEASE_FINISHED: Final[int]
+LEASE_FAILED: Final[int]
+LEASE_RELEASED: Final[int]
 
 _Kind: TypeAlias = tuple[str, tuple[Any, ...]]  # A `kName`, and its `Args`.
 _Column: TypeAlias = tuple[tuple[int, int, int], str, tuple[int, ...]]  # A DType, and a shape.
@@ -37,6 +49,11 @@ def zero_tensor() -> Any:
 def reserve(fd: int, size: int, /) -> int: ...
 def tree_bytes(capacity: int, /) -> int: ...
 def frames_bytes(slots: int, frame_bytes: int, /) -> int: ...
+def frames_index_bytes(slots: int, /) -> int: ...
+def board_bytes(slots: int, tasks: int, /) -> int: ...
+def heap_bytes(room: int, shared: int, block: int, /) -> list[int]: ...  # Index, and values.
+def compressed_bytes(raw: int, /) -> int: ...  # At most, by LZ4 or Zstandard.
+def back(fd: int, offset: int, size: int, /) -> int: ...
 def queue_bytes(slots: int, /) -> int: ...
 
 class Mapping:
@@ -73,6 +90,7 @@ class Receipt:
         """Start or resume a call. False if it is known to be over."""
 
     def finish(self, sequence: int, /) -> None: ...
+    def ids_of(self, sequence: int, /) -> list[int]: ...  # Of the rows that it may have stored.
 
 class Codec:
     def __init__(self, columns: Sequence[_Column], /) -> None: ...
@@ -86,9 +104,54 @@ class Codec:
         self, parts: list[tuple[Any, list[Any]]], count: int, as_torch: bool, /
     ) -> list[Any]: ...
 
+class Indirect(NamedTuple):
+    references: Any  # NumPy's int64s, with a last axis for each row's values.
+    arena: Any  # An Arena, or its bytes.
+
+class Encoding:
+    def __init__(
+        self,
+        field: _Column,
+        stack: int,
+        outer: int,
+        has_length: bool,
+        shared: bool,
+        codec: str,
+        pad: bytes,
+        /,
+    ) -> None:
+        """Raises a KeyError if the codec's library is missing."""
+
+class Arena:
+    """Values of any size, for one thread at a time. None can be added once its bytes are read.
+
+    Its calls, and the three functions below, return None for what does not fit or is damaged.
+    """
+
+    def __init__(self) -> None: ...
+    def __len__(self) -> int: ...
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+    def encode(
+        self, jobs: list[tuple[Encoding, Any, Any]], raw_bits: bool, threads: int, /
+    ) -> list[Any] | None:
+        """Adds the rows of each array, which may have lengths, and returns their references."""
+
+    def add_items(
+        self, encoding: Encoding, items: list[Any], raw_bits: bool, /
+    ) -> tuple[Any, Any] | None: ...  # Their references and lengths.
+    def add_from(self, source: Indirect, shared: bool, /) -> Any: ...
+
+def decode(
+    jobs: list[tuple[Encoding, Indirect, Any, Any]], as_torch: bool, threads: int, /
+) -> list[Any] | None:
+    """Each job has any lengths, and then an array to fill if it fits, or a width, or None."""
+
+def concatenate(encoding: Encoding, source: Indirect, lengths: Any, as_torch: bool, /) -> Any: ...
+def values(source: Indirect, /) -> list[bytes] | None: ...
 def assign(places: Any, shares: Sequence[float], seed: int, stream: int, /) -> list[Any]: ...
 
 class Translation:
+    has_tasks: bool  # Whether the records say what each task has done.
     def __init__(
         self,
         runs: Sequence[Sequence[int]],
@@ -104,6 +167,23 @@ class Sampled(NamedTuple):
     fields: list[Any]
     info: dict[str, Any]
     rows: int
+
+class Chosen(NamedTuple):
+    """The rows that a take could have, in units: whole groups, or single rows."""
+
+    rows: list[list[int]]  # Each one's position and id.
+    costs: list[int]  # Of each unit.
+    is_complete: bool  # No more are wanted, or fit the budget.
+    too_large: tuple[
+        int, int
+    ]  # The cost of a first unit that is above the budget, and an id in it.
+    incomplete: int  # These four count the rows that were passed over.
+    unfilled: int
+    unmatched: int
+    busy: int
+    missing: int  # A bit for each late field that they lack.
+    abandoned: int  # And for each that rows were dropped for, since no task is left to fill it.
+    progress: int  # For `is_stuck`.
 
 class Written(NamedTuple):
     slots: Any
@@ -122,6 +202,7 @@ class Staging:
 class Reader:
     staging: Staging
     threads: int
+    joins_steps: bool  # Slices lie end to end, along one axis.
     hasty: bool  # Give up rather than scan.
     state: tuple[int, ...]  # Calls made, and the pass's number, size, position and floor.
     plan: Any  # Python's own.
@@ -159,6 +240,8 @@ class Kernel:
     write_count: int
     sample_count: int
     stale_updates: int
+    mark_updates: int
+    rescored: int
     update_count: int
     balance: float
     clients_used: int
@@ -169,7 +252,8 @@ class Kernel:
     @property
     def blocked_us(self) -> list[int]: ...  # The readers' and the writers'.
     def __init__(self, control: memoryview, clients: memoryview, slots: int, kind: int, /) -> None:
-        """`kind` is 0 for replay, 1 for a queue that makes writers wait, 2 for one that drops."""
+        """`kind` is 0 for replay, 1 for a queue that makes writers wait, 2 for one that drops,
+        3 for a table with `keep`, and 4 for a queue with tasks."""
 
     def join(self, number: int, probe_fd: int, locks: object) -> None: ...
     def map(
@@ -181,10 +265,54 @@ class Kernel:
         stride: int,
         fields: Sequence[_Column],
         cameras: Sequence[tuple[memoryview, int, int, Sequence[Sequence[int]]]],
+        heaps: Sequence[tuple[memoryview, int, int, int, Sequence[Sequence[int]]]],
         alpha: float,
         eps: float,
         score: int,
     ) -> None: ...
+    @property
+    def is_mapped(self) -> bool: ...
+    @property
+    def slots(self) -> int: ...
+    def have_tasks(self, count: int, attempts: int, late_bits: Sequence[int], /) -> None: ...
+    def choose(
+        self,
+        task: int,
+        places: tuple[int, ...],
+        where: Any,
+        group: int,
+        unit_rows: int,
+        units: int,
+        cost: int,
+        budget: int,
+        isolates: bool,
+    ) -> Chosen | int: ...
+    def lease(
+        self, task: int, shares: list[list[list[int]]], ranked: bool, for_ms: int, /
+    ) -> tuple[int] | int:
+        """The first share's lease, or 0 if somebody was quicker."""
+
+    def join_round(self, task: int, rank: int, last: int, /) -> tuple[int, int] | int:
+        """The ranks of the batch under way, or 0; and that rank's lease, or 0 if it must wait."""
+
+    def leased_rows(self, lease: int, group: int, /) -> Any: ...
+    def end_lease(self, lease: int, how: int, /) -> tuple[int] | int: ...
+    def fill(
+        self, lease: int, ids: Any, places: tuple[int, ...], leaves: list[Any], raw_bits: bool, /
+    ) -> tuple[int] | int: ...
+    def remove_with_groups(
+        self, targets: list[int], by_slot: bool, where: Any
+    ) -> tuple[int] | int: ...
+    def is_stuck(self, task: int, progress: int, /) -> bool: ...
+    def unfinished(self) -> bytes | int: ...  # Row ids, as int64s.
+    def task_figures(self) -> list[list[int]]: ...  # See bind_tasks.h.
+    def be_lazy(self, data: memoryview, fd: int, file: object) -> None: ...
+    def want_room_to_load(self, slots: int, /) -> bool: ...  # True if it has no memory yet.
+    def backed_bytes(self) -> int: ...
+    def wanted_bytes(self) -> int: ...  # By the calls that have returned UNBACKED.
+    def grant(self, more: int, /) -> int:
+        """Back those bytes and up to `more`, or none if that is negative. Returns an errno."""
+
     def write(
         self,
         leaves: list[Any],
@@ -233,19 +361,22 @@ class Kernel:
         self, where: Any, by_mass: bool, last: int, seed: int, /
     ) -> tuple[float] | int: ...
     def seed_keeper(self, seed: int, /) -> None: ...
-    def export_slots(self, first: int, count: int, out: memoryview, /) -> tuple[int] | int: ...
+    def export_slots(
+        self, first: int, count: int, out: memoryview, arena: Arena, /
+    ) -> tuple[int] | int: ...
     def restore(
-        self, translation: Translation, records: memoryview, count: int, /
+        self, translation: Translation, records: memoryview, count: int, arena: Any, /
     ) -> tuple[int] | int: ...
     def audit(self, repair: bool, /) -> list[int]: ...
     def raise_head(self, head: int, /) -> None: ...
+    def raise_max_priority(self, word: int, /) -> None: ...
     def stuck_slots(self) -> list[int]: ...
     def skip_streams(self, count: int, /) -> None: ...
     def end_load(self, end: int, /) -> None: ...
     def swap_opened(self, expected: int, value: int, /) -> bool: ...
     def cut(self, streams: Streams, env_ids: object) -> int: ...
     def status(self) -> int: ...
-    def short_of_frames(self) -> bool: ...
+    def evicts_early(self) -> bool: ...
     def masses(self) -> list[float]: ...  # The total, and the smallest that is positive.
     def extent(self) -> int: ...
     def length(self) -> int: ...
@@ -253,3 +384,46 @@ class Kernel:
     def arm(self, writer: bool, /) -> int: ...
     def sleep(self, writer: bool, ticket: int, timeout_s: float, /) -> None: ...
     def wake_everyone(self) -> None: ...
+
+class ConnectionEnded(ConnectionError): ...
+
+class Messenger:
+    """Messages on a copy of the socket `fd`, in TLS unless `key` is empty.
+
+    It is for one thread at a time. A longer message than the limits allow ends the connection.
+    """
+
+    def __init__(
+        self, fd: int, key: bytes, is_server: bool, most_frames: int, most_bytes: int, /
+    ) -> None: ...
+    def shake_hands(self) -> bool:
+        """Whether it may send. `receive` does this too."""
+    def send(self, header: bytes, frames: Sequence[Any], /) -> bool:
+        """As `push`, with one more message, whose frames must stay as they are until it is gone."""
+    def push(self) -> bool:
+        """Send what the socket takes now, and return whether that was all."""
+    def receive(self, wait_ms: int, /) -> tuple[bytes, list[memoryview]] | None:
+        """While it waits, it pushes too."""
+    def await_socket(self, writing: bool, wait_ms: int, /) -> bool: ...
+    def receive_buffered(self) -> tuple[bytes, list[memoryview]] | None:
+        """From the bytes that have been read ahead, of which the socket will give no sign."""
+    def has_ended(self) -> bool: ...
+    def fileno(self) -> int: ...
+    def close(self) -> None: ...
+
+class Appender:
+    """Writes to a `MappedTable` that is no queue and has no heap, by a `WritePlan`'s items."""
+
+    def __init__(
+        self,
+        structure: Structure,
+        table: object,
+        unthrottled: Sized,
+        env_axis: bool,
+        step_axis: bool,
+        linked: bool,
+        as_torch: bool,
+        /,
+    ) -> None: ...
+    def append(self, tree: object, tensordict: type | None, /) -> Any:
+        """The rows' slots, or None in place of any wait, conversion or refusal."""

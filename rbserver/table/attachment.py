@@ -1,6 +1,7 @@
 """One process's hold on a table: joining it, mapping its rows, waiting on it, and letting go."""
 
 import atexit
+import functools
 import secrets
 import threading
 import time
@@ -8,12 +9,12 @@ import weakref
 from collections.abc import Callable
 from typing import TypeVar
 
-from rbserver.errors import Closed, ReplayError
-from rbserver.table import _native, kernel_errors, meters, system
+from rbserver.errors import Closed, ReplayError, WaitTimeout
+from rbserver.table import _native, kernel_errors, meters, patience, system
 from rbserver.table.header import STOPPING, Header
 from rbserver.table.owner import Owner
 from rbserver.table.schema import Schema
-from rbserver.table.stores import MemoryStore, Store, map_rows, new_kernel
+from rbserver.table.stores import MemoryStore, Store, grow, map_rows, new_kernel
 
 T = TypeVar("T")
 
@@ -43,11 +44,12 @@ class Attachment:
     def __init__(self, store: Store, served: bool, owner: Owner | None, name: str | None) -> None:
         self.header = store.header
         self._store = store
-        self._served = served
+        self.outlives_fork = served  # A child's private memory is a copy, and its files are shared.
         self._owner = owner
         self._schema: Schema | None = None
         self._why_closed = GONE
         self._name = name
+        self._notices = patience.Notice(), patience.Notice()  # For reads, and for writes.
         self._seed = secrets.randbits(64)  # Of a reservoir's choices.
         self._joining = threading.Lock()
         self._kernel = new_kernel(store)
@@ -63,7 +65,7 @@ class Attachment:
 
     def after_fork(self) -> None:
         self._joining = threading.Lock()
-        if self._served:
+        if self.outlives_fork:
             self._kernel.joined = False
         else:
             self.detach(FORKED)
@@ -103,9 +105,11 @@ class Attachment:
         timeout: float,
         writing: bool = False,
         reader: _native.Reader | None = None,
+        explain: Callable[[float], WaitTimeout] | None = None,
     ) -> T | None:
         """Repeat a kernel call until it succeeds, declines (None), or cannot succeed in time."""
-        deadline = time.monotonic() + timeout
+        first = time.monotonic()
+        deadline = first + timeout
         while True:
             self._check()
             ticket = self._kernel.arm(writing)
@@ -116,6 +120,9 @@ class Attachment:
             if status in (0, _native.MISMATCH):
                 return None
             if status in (_native.CLOSED, _native.FORKED):
+                continue
+            if status == _native.UNBACKED:
+                grow(self._kernel, self._store)
                 continue
             if self._kernel.finished == STOPPING:
                 raise Closed("The table's server is stopping. Connect again once it is back.")
@@ -129,16 +136,21 @@ class Attachment:
                 # Rows exist, and a running writer lets go of them within moments.
                 deadline += max(READ_PATIENCE_S - timeout, 0)
                 timeout = max(timeout, READ_PATIENCE_S)
-            if now >= deadline:
-                raise kernel_errors.timeout(
-                    status, writing, self.header, self._kernel, reader, timeout
-                )
+            too_long = explain or functools.partial(self._timeout, status, writing, reader)
+            if now >= deadline or patience.is_cancelled():
+                raise too_long(timeout)
+            self._notices[writing].if_long(first, too_long)
             if status in (_native.STARVED, _native.CONTENDED):
                 # The attempt scanned the table; leave most of the CPU to the writers.
                 time.sleep(min(max(4 * (now - began), 0.001), _RECHECK_S, deadline - now))
             if status != _native.CONTENDED:
                 self._kernel.sleep(writing, ticket, min(_RECHECK_S, deadline - now))
             self._kernel.note_wait(writing, time.monotonic() - now)
+
+    def _timeout(
+        self, status: int, writing: bool, reader: _native.Reader | None, waited: float
+    ) -> WaitTimeout:
+        return kernel_errors.timeout(status, writing, self.header, self._kernel, reader, waited)
 
     def schema(self) -> Schema | None:
         self._check()
@@ -157,12 +169,22 @@ class Attachment:
             self._check()  # Files go missing when the server stops.
             raise
         self._kernel.seed_keeper(self._seed)
+        self._mapped(schema)
         self._schema = schema
         return schema
+
+    def _mapped(self, schema: Schema) -> None:
+        """Called before any call can know the schema."""
 
     def seed_writes(self, seed: int) -> None:
         self._seed = seed
         self._kernel.seed_keeper(seed)
+
+    def delete(self) -> None:
+        """Close it, and if its files are this process's own, remove them for every client."""
+        self.detach()
+        if self._owner:
+            self._owner.remove()
 
     def close(self) -> None:
         store = self._store

@@ -1,13 +1,12 @@
-"""Which fields share their frames, and how a table with such fields stores its rows."""
+"""Which fields share their frames."""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from rbserver import values
 from rbserver.errors import ArgumentError, SchemaError
-from rbserver.table import _native
 from rbserver.table.fields import MAX_DIMS, Field, field_bytes
 from rbserver.table.schema import Key, Path, Schema, label
 
@@ -85,33 +84,8 @@ def describe_frames(cameras: Sequence[Frames]) -> list[dict[str, Any]]:
     ]
 
 
-class Camera(NamedTuple):
-    slots: int
-    frame_bytes: int
-    members: list[tuple[int, int, int]]  # A field's place, its frames, and the parts of each.
-
-    @property
-    def bytes(self) -> int:
-        return _native.frames_bytes(self.slots, self.frame_bytes)
-
-
-class Storage(NamedTuple):
-    schema: Schema  # With frame ids in place of frames.
-    cameras: list[Camera]
-
-
-def plan_storage(cameras: Sequence[Frames], schema: Schema, capacity: int) -> Storage:
-    """Refuses a schema that does not have these fields."""
-    if not cameras:
-        return Storage(schema, [])
-    planned = [_camera(camera, schema, capacity) for camera in cameras]
-    fields = list(schema.fields)
-    for place, stack, _ in (member for camera in planned for member in camera.members):
-        fields[place] = Field((stack,), "int64")
-    return Storage(Schema(schema.outline, fields), planned)
-
-
-def _camera(camera: Frames, schema: Schema, capacity: int) -> Camera:
+def cut_into_frames(camera: Frames, schema: Schema) -> tuple[Field, list[tuple[int, int, int]]]:
+    """One frame; and for each field its place, its frames, and the parts of each."""
     members, frames = [], {}
     for path in camera.keys:
         if path not in schema.by_path:
@@ -132,7 +106,8 @@ def _camera(camera: Frames, schema: Schema, capacity: int) -> Camera:
                 f"whole number of frames of {camera.channels}. Correct {camera}."
             )
         own = (camera.channels,) * (camera.channels > 1)
-        frames[path] = Field(shape[:axis] + own + shape[axis + 1 :], field.dtype)
+        frame = Field(shape[:axis] + own + shape[axis + 1 :], field.dtype)
+        frames[path] = field.shaped(frame.shape) if field_bytes(frame) >= _SMALLEST_FRAME else frame
         members.append((schema.paths.index(path), stack, math.prod(shape[:axis])))
     (first, frame), *others = frames.items()
     for path, other in others:
@@ -141,23 +116,9 @@ def _camera(camera: Frames, schema: Schema, capacity: int) -> Camera:
                 f"The frames of {label(first)} are {frame}, and those of {label(path)} are "
                 f"{other}. Give each camera a Frames of its own."
             )
-    each_row = sum(stack for _, stack, _ in members)
     if field_bytes(frame) < _SMALLEST_FRAME or not all(stack for _, stack, _ in members):
         raise SchemaError(
             f"The frames of {label(first)} are {frame}: too small to share. Check `axis`, or leave "
             "it out of frames=."
         )
-    # A new frame a row, a sixteenth more for resets, and those that the oldest rows share.
-    expected = capacity * 17 // 16 + min(capacity // 4, 2560) + 256
-    slots = min(capacity * each_row, expected) + 2 * each_row + 128
-    if slots * field_bytes(frame) >> 60:
-        raise SchemaError(f"{capacity:,} frames of {frame} are too large. Lower the capacity.")
-    return Camera(slots, field_bytes(frame), members)
-
-
-def shortage(rows: int, capacity: int) -> str:
-    return (
-        f"These rows share fewer frames than expected, so the table holds {rows:,} rows and not "
-        f"its capacity of {capacity:,}. It has room for about one new frame a row; very short "
-        "episodes, very many envs or a wrong axis in frames= bring more. Raise the capacity."
-    )
+    return frame, members

@@ -3,27 +3,38 @@
 import json
 import struct
 import zlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate, compress
 from typing import NamedTuple
 
 from rbserver.errors import ArgumentError, FormatError, NewerFormat
 from rbserver.table import _native
-from rbserver.table.frames import Frames, Storage, checked_frames, describe_frames, plan_storage
+from rbserver.table.encodings import Encoding, encodings_of, in_heap
+from rbserver.table.frames import Frames, checked_frames, describe_frames
 from rbserver.table.keeping import Keep, checked_keep
 from rbserver.table.schema import Schema
-from rbserver.table.settings import MAX_CAPACITY, ON_FULL, Priorities, Settings
+from rbserver.table.settings import (
+    DEFAULT_ATTEMPTS,
+    MAX_ATTEMPTS,
+    MAX_CAPACITY,
+    ON_FULL,
+    Priorities,
+    Settings,
+    checked_tasks,
+)
+from rbserver.table.storage import Storage, plan_storage
 from rbserver.values import choice, show, whole
 
 MAGIC = b"RBTABLE\0"
-VERSION = 1
-REVISION = 1  # Of what the kernels can do, which a server tells its clients. See docs/protocol.md.
+VERSION = 2  # The header of a table that is not lazy and has no tasks says 1.
+REVISION = 4  # Of what the kernels can do, which a server tells its clients. See docs/protocol.md.
+SHARD_REVISION = 4  # From which a write can be retracted, and the largest priority raised.
 PAGE = 4096
 STOPPING = 2  # The `finished` word, while a server saves a table that it is about to delete.
 _PREFIX = struct.Struct("<8sIII")  # Magic, version, the description's length and its CRC-32.
-_FEATURES = ("priorities", "queue", "frames", "keep", "channels")
-_STAMP_BYTES = 16
+_FEATURES = ("priorities", "queue", "frames", "keep", "channels", "lazy", "tasks")
+ID_AT, ROW_AT = 8, 16  # Within a slot.
 _LINK_BYTES = 32
 _CACHE_LINE = 64
 
@@ -49,7 +60,7 @@ def _round_up(value: int, step: int) -> int:
 
 def slot_bytes(schema: Schema) -> int:
     """Whole cache lines, where that wastes an eighth at most."""
-    tight = _round_up(_STAMP_BYTES + schema.row_bytes, 8)
+    tight = _round_up(ROW_AT + schema.row_bytes, 8)
     lined = _round_up(tight, _CACHE_LINE)
     return lined if lined - tight <= tight // 8 else tight
 
@@ -61,12 +72,22 @@ class Header:
     on_full: str | None = None  # None unless it is a queue.
     frames: tuple[Frames, ...] = ()
     keep: Keep | None = None
+    lazy: bool = field(default=False, compare=False)
+    tasks: tuple[str, ...] = ()
+    attempts: int = field(default=DEFAULT_ATTEMPTS, repr=False)
     revision: int = field(default=REVISION, compare=False)  # Lower if an older server has it.
 
     @classmethod
     def of(cls, settings: Settings) -> "Header":
         return cls(
-            settings.capacity, settings.priorities, settings.on_full, settings.frames, settings.keep
+            settings.capacity,
+            settings.priorities,
+            settings.on_full,
+            settings.frames,
+            settings.keep,
+            settings.lazy,
+            settings.tasks,
+            settings.attempts,
         )
 
     @property
@@ -75,7 +96,7 @@ class Header:
 
     @property
     def slots(self) -> int:
-        return self.capacity * (2 if self.on_full else 1)
+        return self.capacity * (2 if self.on_full and not self.tasks else 1)
 
     @cached_property
     def sections(self) -> dict[str, Section]:
@@ -83,7 +104,9 @@ class Header:
         sizes = {"links": self.slots * _LINK_BYTES}
         if self.priorities:
             sizes["priorities"] = _native.tree_bytes(self.capacity)
-        if self.on_full:
+        if self.tasks:
+            sizes["tasks"] = _native.board_bytes(self.slots, len(self.tasks))
+        elif self.on_full:
             sizes["verdicts"] = _native.queue_bytes(self.slots)
         offset = 0
         for name, size in sizes.items():
@@ -96,16 +119,36 @@ class Header:
 
     def storage(self, schema: Schema) -> Storage:
         self.score_in(schema)
-        return plan_storage(self.frames, schema, self.capacity)
+        return plan_storage(self.frames, schema, self.capacity, bool(self.tasks))
+
+    def encodings(self, schema: Schema) -> dict[int, Encoding]:
+        """Of the arrays that snapshots and messages carry at their real size."""
+        return encodings_of(schema, self.frames)
+
+    def heap_encodings(self, schema: Schema) -> dict[int, Encoding]:
+        return in_heap(self.encodings(schema)) if schema.heaped else {}
 
     def ring_ends(self, storage: Storage) -> list[int]:
-        """Where the slots end in the data file, and then each camera's frames."""
+        """Where the slots end in the data file, and then each camera's frames and the heap."""
         end = self.sections["slots"].offset + self.slots * slot_bytes(storage.schema)
-        first = _round_up(end, PAGE) if storage.cameras else end
-        return list(accumulate((camera.bytes for camera in storage.cameras), initial=first))
+        first = _round_up(end, PAGE) if storage.rings else end
+        sizes = (_round_up(ring.bytes, PAGE if self.tasks else 1) for ring in storage.rings)
+        return list(accumulate(sizes, initial=first))
 
     def data_bytes(self, schema: Schema) -> int:
         return self.ring_ends(self.storage(schema))[-1]
+
+    def first_parts(self, schema: Schema) -> list[tuple[int, int]]:
+        """The offset and size of each part of the data file that is reserved before any row."""
+        if not self.lazy:
+            return [(0, self.data_bytes(schema))]
+        storage, tree = self.storage(schema), self.sections.get("priorities")
+        starts = zip(self.ring_ends(storage), storage.rings, strict=False)
+        parts = [(start, ring.index_bytes) for start, ring in starts]
+        return [*parts, (tree.offset, tree.size)] if tree and tree.size else parts
+
+    def first_bytes(self, schema: Schema) -> int:
+        return sum(size for _, size in self.first_parts(schema))
 
     def encode(self) -> bytes:
         """The whole header file of a new table."""
@@ -115,6 +158,8 @@ class Header:
             self.frames,
             self.keep,
             any(own.channels > 1 for own in self.frames),
+            self.lazy,
+            self.tasks,
         )
         description = json.dumps(
             {
@@ -124,14 +169,21 @@ class Header:
                 "on_full": self.on_full,
                 "frames": describe_frames(self.frames),
                 **({"keep": self.keep.described()} if self.keep else {}),
+                **({"tasks": self.tasks, "attempts": self.attempts} if self.tasks else {}),
                 "sections": self.sections,
             }
         ).encode()
         if _PREFIX.size + len(description) > PAGE:
             raise ArgumentError(
-                "The keys of frames= or keep= are too many or too long. Shorten them."
+                "The keys of frames= or keep=, or the tasks' names, are too many or too long. "
+                "Shorten them."
             )
-        prefix = _PREFIX.pack(MAGIC, VERSION, len(description), zlib.crc32(description))
+        prefix = _PREFIX.pack(
+            MAGIC,
+            VERSION if self.lazy or self.tasks else 1,
+            len(description),
+            zlib.crc32(description),
+        )
         return (prefix + description).ljust(HEADER_BYTES, b"\0")
 
     @classmethod
@@ -171,7 +223,12 @@ class Header:
                     checked_keep(
                         description["keep"] if "keep" in description["requires"] else None
                     ),
+                    "lazy" in description["requires"],
                 )
+                if "tasks" in description["requires"]:
+                    attempts = whole("attempts", description["attempts"], 1, MAX_ATTEMPTS)
+                    tasks = checked_tasks(description["tasks"])
+                    header = replace(header, tasks=tasks, attempts=attempts)
                 choice("on_full", header.on_full, (None, *ON_FULL))
                 for name, section in header.sections.items():
                     if description["sections"][name] != list(section):

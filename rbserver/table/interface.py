@@ -3,6 +3,8 @@
 Rows go in and out as one array for each field, in the schema's order. Any thread may call any
 method. Timeouts are seconds, possibly infinite. A method that returns None or False for "declined"
 has changed nothing: the caller converts its arrays to exactly the expected types and calls again.
+
+A field that is kept in the heap may go in, and may come out, as an `Indirect` (see coder.py).
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -13,9 +15,10 @@ from rbserver.table.filters import Where
 from rbserver.table.header import Header
 from rbserver.table.meters import Figures
 from rbserver.table.plans import Arrays, Places, ReadPlan, WritePlan
-from rbserver.table.records import Counters, Saved
+from rbserver.table.records import Chunk, Counters, Saved
 from rbserver.table.samplers.base import Weight
 from rbserver.table.schema import Schema
+from rbserver.table.taking import Request, Taken
 
 # "extent" is the slots in use. "length" leaves out those whose rows are gone early.
 Counter: TypeAlias = Literal[
@@ -52,7 +55,7 @@ class Writable(Described, Protocol):
         """Wait until every write that has returned is stored."""
 
     def shortage(self) -> int | None:
-        """The rows held, if as of the last write some had lost their frames early."""
+        """The rows held, if as of the last write some had lost their frames or values early."""
 
 
 class Sampleable(Described, Protocol):
@@ -101,6 +104,22 @@ class Updatable(Described, Protocol):
         """The rows that match, or else those of NumPy's row ids or slots. Returns how many."""
 
 
+class Leasing(Described, Protocol):
+    """A whole table that is a queue with tasks. Its writes leave out the late fields."""
+
+    def take(self, request: Request, as_torch: bool, wait: float) -> Taken: ...
+
+    def fill(
+        self, lease: int, row_ids: Any, places: Places, leaves: Arrays, raw_bits: bool, wait: float
+    ) -> bool: ...
+
+    def unfinished(self) -> bytes:
+        """The ids of the rows that some task has yet to do, as int64s."""
+
+    def end_lease(self, lease: int, how: int) -> int:
+        """Returns how it has ended, which may have been decided before; 0 if it is forgotten."""
+
+
 class Table(Writable, Sampleable, Indexable, Updatable, Protocol):
     def meters(self) -> Figures:
         """A reading, for `meters.report`."""
@@ -124,18 +143,22 @@ class WholeTable(Table, Protocol):
     def match_rate(self, where: Where, by_mass: bool, last: int, seed: int) -> float:
         """An estimate of the share of the mass, or of the newest `last` rows, that matches."""
 
+    def raise_max_priority(self, word: int) -> int:
+        """To at least that, in the form of `Counters.max_priority`. Returns what it is now."""
+
     def removed_slots(self) -> bytes:
         """As int64s."""
 
     def counters(self) -> Counters:
         """For a save. Refuses while the table is partly loaded."""
 
-    def export_slots(self, first: int, count: int, out: memoryview) -> int:
-        """Fill `out` with a record for each whole row in these slots, and return how many."""
+    def export_slots(self, first: int, count: int, out: memoryview, arena: _native.Arena) -> int:
+        """Fill `out` with a record for each whole row in these slots, and return how many.
 
-    def restore(
-        self, saved: Saved, chunks: Callable[[], Iterable[memoryview]]
-    ) -> _native.Translation:
+        Here and in `restore`, records hold the heap's values as references into an arena.
+        """
+
+    def restore(self, saved: Saved, chunks: Callable[[], Iterable[Chunk]]) -> _native.Translation:
         """Replace the rows and counters by saved ones. `chunks()` goes through whole records."""
 
     def streams(self) -> _native.Streams:

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 from rbserver.errors import ArgumentError, SchemaError
 from rbserver.table import filters
-from rbserver.table.schema import Key, Path, Schema
+from rbserver.table.schema import Key, Path, Schema, label
 from rbserver.values import show
 
 
@@ -35,6 +35,7 @@ class Best:
 
     def score_in(self, schema: Schema) -> int:
         """The place of the field that rows are ranked by."""
+        _refuse_heap(self, schema)
         try:
             return filters.comparable(schema, self.key, f"keep={self}")
         except ArgumentError as error:
@@ -49,6 +50,7 @@ class Reservoir:
         return "reservoir"
 
     def score_in(self, schema: Schema) -> int:
+        _refuse_heap(self, schema)
         return -1
 
 
@@ -76,3 +78,11 @@ def not_when_keeping(keep: Keep, what: str) -> ArgumentError:
         f"This table has keep={keep}, so its rows are in no order, and it takes no {what}. Leave "
         "one of them out. To keep whole episodes, write each as one row."
     )
+
+
+def _refuse_heap(keep: Keep, schema: Schema) -> None:
+    for path in schema.heaped:
+        raise SchemaError(
+            f"The heap frees its oldest values first, and keep={keep} does not go by age. Declare "
+            f"{label(path)} as {schema.entries[path].plain()}, or leave out keep."
+        )

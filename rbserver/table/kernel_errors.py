@@ -6,6 +6,7 @@ from rbserver.errors import (
     ArgumentError,
     Empty,
     Finished,
+    LeaseLost,
     NoSuchRow,
     ReplayError,
     Unreachable,
@@ -33,7 +34,26 @@ def no_mass() -> Empty:
 def not_for_queues(what: str) -> ArgumentError:
     return ArgumentError(
         f"This table is a queue, which hands each row out once, in order, so it takes no {what}. "
-        "Take rows with sample() alone, or use a replay table."
+        "Take rows with sample(), or with take() if it has tasks, or use a replay table."
+    )
+
+
+def has_tasks() -> ArgumentError:
+    return ArgumentError("This queue has tasks, so its rows are leased. Use take(task=...).")
+
+
+def lease_lost() -> LeaseLost:
+    return LeaseLost(
+        "This lease has ended: its deadline passed, its connection was lost, a peer ended it, or "
+        "the queue was cleared. Unless it was finished, nothing of it was kept, and any rows go to "
+        "another worker. If the work takes this long, raise deadline=."
+    )
+
+
+def other_world(task: str, theirs: int, ours: int) -> ArgumentError:
+    return ArgumentError(
+        f"The task {task!r} has a batch under way for a world_size of {theirs}, not {ours}. Give "
+        "every rank the same."
     )
 
 
@@ -49,6 +69,18 @@ def refusal(status: int, header: Header) -> ReplayError | None:
     match status:
         case _native.TOO_LARGE:
             return _too_large(header)
+        case _native.HEAP_TOO_SMALL:
+            return ArgumentError(
+                "The batch's values take more than the queue's whole heap, so it could never pass. "
+                "Split it, or raise mean= or the capacity."
+            )
+        case _native.LEASE_LOST:
+            return lease_lost()
+        case _native.FILLED_BEFORE:
+            return ArgumentError(
+                "Another task fills one of these fields, and a late field is written once. "
+                "Fill each from one task."
+            )
         case _native.FINISHED:
             return Finished(
                 "The run is over: finish() was called on this table. Exit, or call clear() to "
@@ -105,11 +137,27 @@ def timeout(
     """The error for a wait that ended with `status`."""
     after = f" after {waited:g} s" if waited else ""
     length = kernel.length()
+    if header.tasks and writing and status in (_native.FULL, _native.HEAP_FULL):
+        figures = zip(header.tasks, kernel.task_figures(), strict=False)
+        backlogs = ", ".join(f"{name!r} has {own[0] + own[1]:,}" for name, own in figures)
+        part, more = ("", "the capacity") if status == _native.FULL else ("'s heap", "mean=")
+        return WaitTimeout(
+            f"The queue{part} has no room for this write{after}: it holds {length:,} rows of "
+            f"{header.capacity:,}, of which {backlogs} to do. Check that each task is taken. If "
+            f"they are incomplete groups or stale, remove(where=...) them; or raise {more}."
+        )
     if status == _native.FULL:
         return WaitTimeout(
             f"The queue has no room for this write{after}: it holds {length:,} rows of "
             f"{header.capacity:,}. Check that a learner is taking them, or give it "
             'on_full = "drop_oldest".'
+        )
+    if status == _native.HEAP_FULL:
+        return WaitTimeout(
+            f"The queue's heap has no room for this write{after}, though it holds only {length:,} "
+            f"rows of {header.capacity:,}. Check that a learner is taking them, in batches no "
+            "larger than that; or raise mean=. A removed row keeps its room until those before it "
+            "are taken."
         )
     if header.on_full and not writing:
         return Empty(

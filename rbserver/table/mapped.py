@@ -1,5 +1,6 @@
 """A table that this process reads and writes directly."""
 
+import functools
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -7,16 +8,17 @@ from typing import Any
 
 from rbserver.errors import NoSuchRow, StorageError, WaitTimeout
 from rbserver.table import _native, kernel_errors, meters
-from rbserver.table.attachment import AT_ONCE, READ_PATIENCE_S, Attachment
+from rbserver.table.attachment import AT_ONCE, READ_PATIENCE_S
 from rbserver.table.filters import Where
 from rbserver.table.interface import Counter
 from rbserver.table.loading import Load
 from rbserver.table.owner import Owner
 from rbserver.table.plans import Arrays, Places, ReadPlan, Sampled, WritePlan, Written
-from rbserver.table.records import Counters, Saved
+from rbserver.table.records import Chunk, Counters, Saved
 from rbserver.table.samplers.base import Weight
 from rbserver.table.schema import Schema
-from rbserver.table.stores import Store, read_meters
+from rbserver.table.stores import Store, grow, read_meters
+from rbserver.table.tasks import TaskCalls
 
 _COMPUTED = ("length", "extent")
 
@@ -33,7 +35,7 @@ class _EachThread(Writer, threading.local):
     pass
 
 
-class MappedTable(Attachment):
+class MappedTable(TaskCalls):
     """Implements `WholeTable`. Unless `served`, it belongs to this process alone.
 
     Each thread is a writer of its own, unless one `writer` is given. `name` is for the meters.
@@ -51,7 +53,18 @@ class MappedTable(Attachment):
         self._writer = writer or _EachThread()
         self._is_queue = bool(store.header.on_full)
         self._links = not (self._is_queue or store.header.keep)
+        self._with_blanks: Callable[[Arrays, int], Arrays] | None = None  # If any field is late.
         super().__init__(store, served, owner, name)
+
+    def _mapped(self, schema: Schema) -> None:
+        if schema.heaped or schema.late:
+            from rbserver.table import coder  # It imports NumPy, which a server does without.
+
+            encodings = self.header.heap_encodings(schema)
+            self._with_blanks = coder.blanking(schema, encodings) if schema.late else None
+            self._coders = functools.lru_cache(32)(
+                lambda places: coder.Coder.of(schema.fields_at(places), encodings, places)
+            )
 
     def after_fork(self) -> None:
         self._writer = _EachThread()
@@ -72,6 +85,9 @@ class MappedTable(Attachment):
         streams, receipt = writer.streams if plan.linked and self._links else None, writer.receipt
         if self._is_queue:
             receipt = receipt or _native.Receipt()
+        if self._coders:
+            leaves = self._with_blanks(leaves, sum(plan.axes)) if self._with_blanks else leaves
+            leaves = self._coders(None).encode(leaves, plan.raw_bits) or []
         has_envs, has_steps = plan.axes
         request = (
             leaves,
@@ -93,6 +109,15 @@ class MappedTable(Attachment):
             return None
         return self._write_again(request, receipt, wait)
 
+    def appender(self, plan: WritePlan, schema: Schema) -> _native.Appender | None:
+        """The first try of `write`, from whole trees, where that needs no Python."""
+        if self._is_queue or self._coders:
+            return None
+        structure, linked = _native.Structure(schema.row_outline), plan.linked and self._links
+        return _native.Appender(
+            structure, self, plan.unthrottled, *plan.axes, linked, plan.as_torch
+        )
+
     def _write_again(
         self, request: Any, receipt: _native.Receipt | None, timeout: float
     ) -> _native.Written | None:
@@ -102,8 +127,8 @@ class MappedTable(Attachment):
             if not (receipt and receipt.done) or timeout == AT_ONCE:
                 raise
         raise StorageError(
-            f"Only the first {receipt.done:,} rows were queued: this writer was overtaken, and "
-            "no slot came free for the rest. Check that a learner is taking rows."
+            f"Only the first {receipt.done:,} rows were queued: no room came free for the "
+            "rest. Check that a learner is taking rows."
         )
 
     def cut_streams(self, env_ids: Any) -> None:
@@ -111,6 +136,8 @@ class MappedTable(Attachment):
             self._persist(lambda: self._kernel.cut(self._writer.streams, env_ids), 0)
 
     def reader(self, plan: ReadPlan) -> _native.Reader:
+        if self.header.tasks:
+            raise kernel_errors.has_tasks()
         schema, sampler, window = plan.schema, plan.sampler, plan.window
         stored, kept = self.header.storage(schema).schema, sampler.kernel_args()
         reader = _native.Reader(
@@ -175,6 +202,9 @@ class MappedTable(Attachment):
         return rate[0] if rate else 0.0
 
     def remove(self, targets: Any, by_slot: bool, where: Where | None) -> int:
+        if self.header.tasks and self.schema():
+            named = [] if where else targets.tolist()
+            return self._call(lambda: self._kernel.remove_with_groups(named, by_slot, where))
         return (
             self._call(lambda: self._kernel.remove(targets, by_slot, where)) if self.schema() else 0
         )
@@ -191,11 +221,29 @@ class MappedTable(Attachment):
         return self._persist(lambda: self._kernel.masses_of(targets, by_slot), 0)
 
     def slot_memory(self) -> tuple[memoryview, Schema, Schema]:
-        """Read-only, with the schema and that of the rows as they are stored."""
+        """With the schema, and that of the rows as they are stored."""
         schema = self.schema()
         assert schema
         memory = self.header.sections["slots"].of(self._store.map_data(schema))
-        return memory.toreadonly(), schema, self.header.storage(schema).schema
+        return memory, schema, self.header.storage(schema).schema
+
+    def link_memory(self) -> memoryview:
+        schema = self.schema()
+        assert schema
+        return self.header.sections["links"].of(self._store.map_data(schema)).toreadonly()
+
+    def activity(self) -> tuple[int, int]:
+        """It changes with every write, update and clear."""
+        return self._kernel.cursor + self._kernel.write_count, self._kernel.update_count
+
+    def has_had_others(self) -> bool:
+        """Whether any client but the first has ever used it."""
+        return self._kernel.clients_used > 1
+
+    def note_changes(self) -> None:
+        """Of rows that were changed through `slot_memory`, which needs the table to itself."""
+        self._kernel.mark_updates += 1
+        self._kernel.rescored += 1
 
     def stage(self, staging: _native.Staging, first_id: int, end_id: int) -> None:
         self._persist(lambda: self._kernel.stage(staging, first_id, end_id), 0)
@@ -226,6 +274,11 @@ class MappedTable(Attachment):
                 raise NoSuchRow(f"Slot {slot:,} is being written. Read it again later.")
             time.sleep(0.001)
 
+    def read_at_once(self, slots: Any, as_torch: bool) -> Arrays | None:
+        """As `read`, but None in place of any wait or refusal."""
+        result = self._kernel.read(slots, as_torch)
+        return result if type(result) is list else None
+
     def latest(self, newer_than: int, as_torch: bool) -> _native.Sampled | None:
         if self._is_queue:
             raise kernel_errors.not_for_queues("latest()")
@@ -243,7 +296,15 @@ class MappedTable(Attachment):
     def update(
         self, targets: Any, by_slot: bool, places: Places, leaves: Arrays, raw_bits: bool
     ) -> bool:
+        if self._coders:
+            leaves = self._coders(places).encode(leaves, raw_bits) or []
         while status := self._kernel.update(targets, by_slot, places, leaves, raw_bits):
+            if status == _native.HEAP_FULL:
+                raise StorageError(
+                    "Nothing was updated: new values take new room in the heap, which has none "
+                    "unless it drops rows. Raise mean= or lower ratio= to allow for updates, or "
+                    "declare the field without them."
+                )
             if not self._may_retry(status):
                 return False
         return True
@@ -252,6 +313,13 @@ class MappedTable(Attachment):
         if error := kernel_errors.refusal(status, self.header):
             raise error
         self._check()
+        if status == _native.UNBACKED:
+            grow(self._kernel, self._store)
+        if status == _native.CONTENDED:
+            raise StorageError(
+                "Only some of the rows were updated: other writers hold the heap's room, or its "
+                "memory has run out. Resume or end any that are stopped, and update again."
+            )
         return status != _native.MISMATCH
 
     def counter(self, name: Counter) -> int:
@@ -275,7 +343,7 @@ class MappedTable(Attachment):
         kernel = self._kernel
         counters = Counters(*(getattr(kernel, name) for name in Counters._fields))
         # A load's holes last until a clear, or until the ring has been written over.
-        passed = 0 if self.header.keep else kernel.cursor - self.header.slots
+        passed = 0 if self.header.keep or self.header.tasks else kernel.cursor - self.header.slots
         loading = counters.floor < kernel.load_end > passed
         del kernel  # A traceback would keep the table mapped.
         self._check()
@@ -286,8 +354,8 @@ class MappedTable(Attachment):
             )
         return counters
 
-    def export_slots(self, first: int, count: int, out: memoryview) -> int:
-        return self._call(lambda: self._kernel.export_slots(first, count, out))
+    def export_slots(self, first: int, count: int, out: memoryview, arena: _native.Arena) -> int:
+        return self._call(lambda: self._kernel.export_slots(first, count, out, arena))
 
     def begin_load(self, saved: Saved) -> Load:
         schema = self.fix_schema(saved.schema) if saved.schema else self.schema()
@@ -295,12 +363,10 @@ class MappedTable(Attachment):
             schema.require_same(saved.schema, "the snapshot")
         return Load(self._kernel, self._call, self.header, schema, saved)
 
-    def restore(
-        self, saved: Saved, chunks: Callable[[], Iterable[memoryview]]
-    ) -> _native.Translation:
+    def restore(self, saved: Saved, chunks: Callable[[], Iterable[Chunk]]) -> _native.Translation:
         load = self.begin_load(saved)
         for chunk in chunks():
-            load.add(chunk)
+            load.add(*chunk)
         load.end()
         return load.translation
 
@@ -325,6 +391,11 @@ class MappedTable(Attachment):
         least = reader.least_mass if reader else least
         return Weight(kernel.length(), kernel.extent(), kernel.floor, total, least)
 
+    def raise_max_priority(self, word: int) -> int:
+        self._check()
+        self._kernel.raise_max_priority(word)
+        return self._kernel.max_priority
+
     def meters(self) -> meters.Figures:
         schema = self.schema()
         return read_meters(self._store, self._kernel, schema)
@@ -334,7 +405,8 @@ class MappedTable(Attachment):
 
     def shortage(self) -> int | None:
         kernel = self._kernel
-        return kernel.length() if kernel.short_of_frames() else None
+        is_short = self.header.on_full != "wait" and kernel.evicts_early()
+        return kernel.length() if is_short else None
 
     def finish(self) -> None:
         self._check()

@@ -80,6 +80,25 @@ def reading(
         "aged_rows": kernel.aged_rows,
         "age_sum": kernel.age_sum,
         "clients": [_client(header_memory, number, now) for number in clients],
+        **({"tasks": _tasks(header, kernel)} if header.tasks else {}),
+    }
+
+
+def _tasks(header: Header, kernel: _native.Kernel) -> dict[str, Figures]:
+    """Counts of rows. The backlog has those that are leased, and the age is its oldest's."""
+    figures = kernel.task_figures() or [[0] * 6] * len(header.tasks)
+    return {
+        name: {
+            "backlog": waiting + leased,
+            "leased": leased,
+            "age_s": age_ms / 1000,
+            "finished": finished,
+            "failed": failed,
+            "dropped": dropped,
+        }
+        for name, (waiting, leased, age_ms, finished, failed, dropped) in zip(
+            header.tasks, figures, strict=True
+        )
     }
 
 

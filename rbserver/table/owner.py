@@ -104,6 +104,12 @@ class Owner:
                 f"The table in {self._name} has capacity {found.capacity:,}, "
                 f"not {wanted.capacity:,}. {advice}"
             )
+        if (found.tasks, found.attempts) != (wanted.tasks, wanted.attempts):
+            raise ArgumentError(
+                f"The table in {self._name} has tasks={list(found.tasks)} and "
+                f"attempts={found.attempts}, not {list(wanted.tasks)} and {wanted.attempts}. "
+                f"{advice}"
+            )
         if found.on_full != wanted.on_full:
             raise ArgumentError(
                 f"The table in {self._name} is {_kind(found.on_full)}, "
@@ -112,6 +118,11 @@ class Owner:
         if found.keep != wanted.keep:
             raise ArgumentError(
                 f"The table in {self._name} has keep={found.keep}, not {wanted.keep}. {advice}"
+            )
+        if found.lazy != wanted.lazy:
+            raise ArgumentError(
+                f'The table in {self._name} has reserve="{"lazy" if found.lazy else "full"}". '
+                f"{advice}"
             )
         if found.frames != wanted.frames:
             raise ArgumentError(

@@ -53,6 +53,11 @@ class ReadPlan:
         wanted = self.output.fields_at(places)
         return [Field((*self.window.shape, *own.shape), own.dtype) for own in wanted]
 
+    def origins(self, places: Places | None) -> Places:
+        """The places in the table's schema that the fields at `places`, or all, are copies of."""
+        every = (*range(len(self.schema.fields)), *self.window.aliases)
+        return every if places is None else tuple(every[place] for place in places)
+
     def results(self, places: Places | None, want_info: bool) -> list[Field]:
         """The fields and then any info, as a message has them."""
         shape, info = self.window.shape, self.info() if want_info else ()

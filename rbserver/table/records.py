@@ -3,14 +3,18 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
+from rbserver.errors import ArgumentError
 from rbserver.table import _native
 from rbserver.table.schema import Schema
 from rbserver.table.settings import Priorities
 from rbserver.values import whole
 
 _MAX_ID = 2**60
+
+#: Whole records, and the arena of the values that they refer to.
+Chunk: TypeAlias = tuple[memoryview, Any]
 
 
 class Counters(NamedTuple):
@@ -49,6 +53,20 @@ class Saved:
     priorities: Priorities | None
     counters: Counters
     runs: Sequence[tuple[int, int]]  # The row ids, sorted, as (first, count).
+    tasks: tuple[str, ...] = ()  # Those whose progress the records hold.
+
+    def check_tasks(self, tasks: tuple[str, ...], capacity: int) -> None:
+        """Refuse a table that would lose what is unfinished."""
+        if self.tasks and self.tasks != tasks:
+            raise ArgumentError(
+                f"The snapshot has the tasks {list(self.tasks)}, and the table {list(tasks)}. Load "
+                "it into a queue with the same."
+            )
+        if tasks and (rows := sum(count for _, count in self.runs)) > capacity:
+            raise ArgumentError(
+                f"The snapshot has {rows:,} rows, and the queue's capacity is {capacity:,}. Raise "
+                "it."
+            )
 
     @property
     def record_bytes(self) -> int:

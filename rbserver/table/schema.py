@@ -16,7 +16,7 @@ from rbserver.table.fields import (
 )
 from rbserver.values import show
 
-VERSION = 1
+VERSION = 2  # A schema that has no late field and none in the heap says 1.
 MAX_DEPTH = 32
 MAX_FIELDS = 65_536
 MAX_FILE_BYTES = 32 << 20
@@ -75,6 +75,9 @@ class Schema:
         if any(len(path) > MAX_DEPTH for path in self.entries):
             raise too_deep()
         self.varying = {p: e for p, e in self.entries.items() if not isinstance(e, Field)}
+        #: The entries whose values are kept in the table's heap.
+        self.heaped = [path for path, entry in self.entries.items() if entry.in_heap]
+        self.late = [path for path, entry in self.entries.items() if entry.late]
         self.outline = self.outline_with_parts(self.varying)
         self.paths = tuple(paths_of(self.outline))
         self.fields = tuple(
@@ -114,6 +117,13 @@ class Schema:
 
         return walk(self.row_outline, ()) if opened else self.row_outline
 
+    def plain(self) -> "Schema":
+        """The same rows, with nothing in the heap."""
+        if not self.heaped:
+            return self
+        entries = [entry.plain() for entry in self.entries.values()]
+        return Schema(self.row_outline, entries, self.tensordict, steps=self.steps)
+
     def known(self) -> str:
         """Its first keys, for a message."""
         return ", ".join(label(path).removeprefix("field ") for path in list(self.entries)[:20])
@@ -132,6 +142,16 @@ class Schema:
 
         entries = [entry for path, entry in self.entries.items() if path in kept]
         return Schema(walk(self.row_outline, ()), entries, self.tensordict, steps=self.steps)
+
+    @cached_property
+    def written(self) -> "Schema":
+        """What a write gives: all but the late entries."""
+        return self.only(self.entries.keys() - self.late) if self.late else self
+
+    def late_bits(self) -> list[int]:
+        """For each array, a bit for its entry if that is late."""
+        bits = {path: 1 << number for number, path in enumerate(self.late)}
+        return [bits.get(path if path in self.entries else path[:-1], 0) for path in self.paths]
 
     def under(self, prefix: Path) -> "Schema":
         """The part of the row at `prefix`, as a row of its own."""
@@ -193,11 +213,12 @@ class Schema:
     def by_path(self) -> dict[Path, Field]:
         return dict(zip(self.paths, self.fields, strict=True))
 
-    def require_same(self, other: "Schema", source: str) -> None:
+    def require_same(self, other: "Schema", source: str, *, stored_alike: bool = True) -> None:
         """Refuse `other`, which came from `source`, unless it has this table's fields."""
         for path in (*self.entries, *other.entries):
             ours, theirs = self.entries.get(path), other.entries.get(path)
-            if ours != theirs:
+            alike = ours and theirs and not stored_alike and ours.plain() == theirs.plain()
+            if ours != theirs and not alike:
                 raise SchemaError(
                     f"The table has {label(path)} as {ours or 'absent'}, but {source} has it as "
                     f"{theirs or 'absent'}. Make them agree, or use another table."
@@ -213,7 +234,11 @@ class Schema:
             return {"kind": kind, "keys": keys, "items": [describe(child) for child in children]}
 
         row = describe(self.row_outline)
-        document = {"version": VERSION, "tensordict": self.tensordict, "row": row}
+        document = {
+            "version": VERSION if self.heaped or self.late else 1,
+            "tensordict": self.tensordict,
+            "row": row,
+        }
         if self.batch_shapes:
             document["batch_shapes"] = self.batch_shapes
         encoded = json.dumps(document, separators=(",", ":")).encode()
@@ -242,7 +267,7 @@ class Schema:
 
         try:
             document = json.loads(encoded)
-            if document["version"] != VERSION:
+            if document["version"] not in range(1, VERSION + 1):
                 raise newer(f"schema version {show(document['version'])}")
             outline = walk(document["row"], 0)
             shapes = tuple(

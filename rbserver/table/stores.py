@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from rbserver.errors import FormatError, StorageError
+from rbserver.errors import Closed, FormatError, StorageError
 from rbserver.table import _native, meters, system
 from rbserver.table.fields import native_columns
 from rbserver.table.header import CLIENTS, CONTROL, HEADER_BYTES, PAGE, Header, slot_bytes
@@ -20,6 +20,8 @@ from rbserver.table.system import Descriptor, Lock
 
 TEMPORARY_PREFIX = ".tmp-"
 RECEIPTS = "receipts"
+_GROWTH_BYTES = 64 << 20
+_SPARED_BYTES = 128 << 20  # Of memory, so that a full table leaves its process enough to say so.
 
 
 class Membership(NamedTuple):
@@ -44,6 +46,11 @@ class Store(Protocol):
 
     def map_data(self, schema: Schema) -> memoryview: ...
 
+    def data_file(self, schema: Schema) -> Descriptor | None: ...
+
+    def room(self) -> tuple[int, str]:
+        """The bytes that a lazy table may yet take, and what has no more."""
+
     def join(self) -> Membership: ...
 
     def attached(self, used: int) -> list[int]:
@@ -55,44 +62,79 @@ class Store(Protocol):
 
 def new_kernel(store: Store) -> _native.Kernel:
     memory, header = store.header_memory, store.header
-    kind = (None, *ON_FULL, "keep").index("keep" if header.keep else header.on_full)
+    name = "tasks" if header.tasks else "keep" if header.keep else header.on_full
+    kind = (None, *ON_FULL, "keep", "tasks").index(name)
     return _native.Kernel(CONTROL.of(memory), CLIENTS.of(memory), header.slots, kind)
 
 
 def read_meters(store: Store, kernel: _native.Kernel, schema: Schema | None) -> meters.Figures:
     size = store.header.data_bytes(schema) if schema else 0
+    if schema and store.header.lazy:
+        size = store.header.first_bytes(schema) + kernel.backed_bytes()
     clients = store.attached(min(kernel.clients_used, _native.MAX_CLIENTS))
     return meters.reading(store.header, store.header_memory, kernel, size, clients)
 
 
 def map_rows(kernel: _native.Kernel, store: Store, schema: Schema) -> None:
+    if kernel.is_mapped:
+        return
     data, header = store.map_data(schema), store.header
     storage = header.storage(schema)
     starts = header.ring_ends(storage)
     kernel.on_disk = store.on_disk
+    if header.lazy:
+        file = store.data_file(schema)
+        kernel.be_lazy(data, file.fd if file else -1, file)
+    if header.tasks:
+        kernel.have_tasks(len(header.tasks), header.attempts, schema.late_bits())
+    rings: list[Any] = [
+        (data[start:], *ring) for start, ring in zip(starts, storage.rings, strict=False)
+    ]
     kernel.map(
         header.sections["slots"].of(data),
         header.sections["links"].of(data),
         header.sections["priorities"].of(data) if header.priorities else None,
-        header.sections["verdicts"].of(data) if header.on_full else None,
+        header.sections["tasks" if header.tasks else "verdicts"].of(data)
+        if header.on_full
+        else None,
         slot_bytes(storage.schema),
-        native_columns(schema.fields),
-        [(data[start:], *camera) for start, camera in zip(starts, storage.cameras, strict=False)],
+        native_columns(storage.columns.fields),
+        rings[: len(storage.cameras)],
+        rings[len(storage.cameras) :],
         *(header.priorities or (0.0, 0.0)),
         header.score_in(schema),
     )
 
 
+def grow(kernel: _native.Kernel, store: Store) -> None:
+    """Give a lazy table the memory that a call has asked for, and some more."""
+    wanted, (free, place) = kernel.wanted_bytes(), store.room()
+    error = kernel.grant(min((free - wanted) // 4, _GROWTH_BYTES))
+    if error or wanted > free:
+        why = os.strerror(error) if error else f"{place} has {free:,} free"
+        raise StorageError(
+            f"The table needs {wanted:,} more bytes to grow, but cannot have them: {why}. It keeps "
+            "its rows. Free some room, or load a snapshot of it into a table of a lower capacity."
+        )
+
+
+def _free_memory() -> tuple[int, str]:
+    return max(system.free_memory() - _SPARED_BYTES, 0), "memory"
+
+
 def _no_room(header: Header, schema: Schema, free: int, place: str, advice: str) -> StorageError:
+    may_be_lazy = not (header.lazy or header.on_full or header.keep)
     return StorageError(
         f"A capacity of {header.capacity:,} rows of {schema.row_bytes:,} bytes needs "
-        f"{header.data_bytes(schema):,} bytes, but {place} has {free:,} free. "
+        f"{header.first_bytes(schema):,} bytes, but {place} has {free:,} free. "
         f"Lower the capacity, or {advice}."
+        + ' With reserve="lazy", a table takes room only as it fills.'
+        * may_be_lazy
     )
 
 
 def _check_memory(header: Header, schema: Schema, freed: int = 0) -> None:
-    if header.data_bytes(schema) > (free := system.free_memory() + freed):
+    if header.first_bytes(schema) > (free := system.free_memory() + freed):
         advice = "raise the memory limit, or keep the table on a disk with path= or --dir"
         raise _no_room(header, schema, free, "memory", advice)
 
@@ -102,7 +144,7 @@ def check_room(
 ) -> None:
     """Refuse a table that would not fit in `folder`, even once `freed` bytes are deleted."""
     in_memory = system.file_system(folder) == "tmpfs"
-    if header.data_bytes(schema) > (free := system.free_space(folder) + freed):
+    if header.first_bytes(schema) > (free := system.free_space(folder) + freed):
         advice = "free some space there"
         if in_memory:
             advice = (
@@ -135,8 +177,15 @@ class MemoryStore:
             return self._contents[0]
 
     def map_data(self, schema: Schema) -> memoryview:
-        assert self._contents is not None
+        if self._contents is None:  # It stands in for a store that another thread has let go.
+            raise Closed("This table was closed during the call. Connect again.")
         return self._contents[1]
+
+    def data_file(self, schema: Schema) -> None:
+        return None
+
+    def room(self) -> tuple[int, str]:
+        return _free_memory()
 
     def join(self) -> Membership:
         return Membership(0, -1, None)
@@ -294,7 +343,10 @@ class FileStore:
             if not self.words.reserved:
                 self._copy_schema(schema)
                 file = Descriptor("data", os.O_RDWR | os.O_CREAT, self._folder)
-                system.reserve(file, needed)
+                if self.header.lazy:
+                    system.reserve_parts(file, needed, self.header.first_parts(schema))
+                else:
+                    system.reserve(file, needed)
                 self.words.reserved = 1
                 return file
             try:
@@ -306,6 +358,13 @@ class FileStore:
             problem = "truncated to" if size < needed else "too long for its schema, at"
             raise self._lost("data", f"{problem} {size:,} bytes, not {needed:,}")
         return file
+
+    def data_file(self, schema: Schema) -> Descriptor:
+        return self.open_data(schema)
+
+    def room(self) -> tuple[int, str]:
+        space = system.free_space(self._folder), repr(str(self.path))
+        return space if self.on_disk else min(space, _free_memory())
 
     def map_data(self, schema: Schema) -> memoryview:
         if (mapping := self._data()) is not None:
@@ -327,3 +386,10 @@ class FileStore:
             f"The table in {str(self.path)!r} already has {_native.MAX_CLIENTS:,} clients, "
             "the most it can take. Close a handle, or share one between threads."
         )
+
+
+def rows_in(store: FileStore) -> int:
+    """Those of a queue with tasks are counted from its slots, which this maps."""
+    if store.header.tasks and store.words.reserved and (schema := store.read_schema()):
+        map_rows(store.words, store, schema)
+    return store.words.length()

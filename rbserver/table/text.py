@@ -1,4 +1,4 @@
-"""Between strings and their padded UTF-8. Lone surrogates and NULs survive."""
+"""Between strings and their padded UTF-8, or bytes and theirs. Lone surrogates and NULs survive."""
 
 from typing import Any
 
@@ -32,20 +32,30 @@ def unnest(nested: Any, axes: int | None = None) -> tuple[tuple[int, ...], list[
     return tuple(shape), items
 
 
-def encode(
-    strings: Any, max_bytes: int, axes: int | None = None
-) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
+def as_bytes(
+    strings: Any, max_bytes: int, axes: int | None, kind: type
+) -> tuple[tuple[int, ...], list[bytes]]:
+    """The sizes of the batch axes, and each item, which is of `kind`: str or bytes."""
     shape, items = unnest(strings.tolist() if isinstance(strings, np.ndarray) else strings, axes)
     encoded = []
     for item in items:
-        if not isinstance(item, str):
-            raise SchemaError(f"Expected a str, not {show(item)}.")
-        encoded.append(raw := str.encode(item, "utf-8", _ERRORS))
+        if not isinstance(item, str if kind is str else bytes | bytearray | memoryview):
+            raise SchemaError(f"Expected a {kind.__name__}, not {show(item)}.")
+        raw = str.encode(item, "utf-8", _ERRORS) if isinstance(item, str) else bytes(item)
         if len(raw) > max_bytes:
+            unit, entry = (" of UTF-8", "Text") if kind is str else ("", "Bytes")
             raise SchemaError(
-                f"{show(item)} takes {len(raw):,} bytes of UTF-8, and the bound is {max_bytes:,}. "
-                f"Shorten it, or declare the field as Text({len(raw)}) or more in schema=."
+                f"{show(item)} takes {len(raw):,} bytes{unit}, and the bound is {max_bytes:,}. "
+                f"Shorten it, or declare the field as {entry}({len(raw)}) or more in schema=."
             )
+        encoded.append(raw)
+    return shape, encoded
+
+
+def encode(
+    strings: Any, max_bytes: int, axes: int | None = None, kind: type = str
+) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
+    shape, encoded = as_bytes(strings, max_bytes, axes, kind)
     padded = bytearray().join([raw.ljust(max_bytes, b"\0") for raw in encoded])
     lengths = np.array(list(map(len, encoded)), np.int64)
     return np.frombuffer(padded, np.uint8).reshape(*shape, max_bytes), lengths.reshape(shape)
@@ -68,13 +78,14 @@ def arrays_of(encoded: Any) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
     )
 
 
-def decode(padded: NDArray[np.uint8], lengths: NDArray[np.int64]) -> Any:
+def decode(padded: NDArray[np.uint8], lengths: NDArray[np.int64], kind: type = str) -> Any:
     raw, width = padded.tobytes(), padded.shape[-1]
+    strings: list[Any] = [
+        raw[place * width : place * width + length]
+        for place, length in enumerate(lengths.clip(0, width).reshape(-1).tolist())
+    ]
     try:
-        strings = [
-            raw[place * width : place * width + length].decode("utf-8", _ERRORS)
-            for place, length in enumerate(lengths.clip(0, width).reshape(-1).tolist())
-        ]
+        strings = [own.decode("utf-8", _ERRORS) for own in strings] if kind is str else strings
     except UnicodeDecodeError as error:
         raise FormatError(f"The text is not UTF-8: {error.reason}. Write it as a str.") from None
     if lengths.ndim == 1:

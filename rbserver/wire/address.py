@@ -1,5 +1,6 @@
 """Where a server is: a name in shared memory, a directory, or a TCP endpoint."""
 
+import contextlib
 import os
 import re
 import socket
@@ -9,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rbserver import values
-from rbserver.errors import ArgumentError, StorageError
+from rbserver.errors import ArgumentError, ReplayError, StorageError
 from rbserver.values import as_path
 
 SOCKET = "control"
@@ -100,3 +101,14 @@ class Address:
             raise StorageError(
                 f"{str(self.folder)!r} is not a folder of this user's. Choose another name."
             )
+
+
+def named_folders() -> list[Address]:
+    """This user's named servers, whether they run or have died."""
+    prefix, found = Address.named("x").folder.name[:-1], []
+    for folder in sorted(_SHARED_MEMORY.glob(f"{prefix}*")):
+        with contextlib.suppress(ReplayError, OSError):
+            address = Address.named(folder.name.removeprefix(prefix))
+            address.check_private()
+            found.append(address)
+    return found

@@ -1,28 +1,39 @@
 """One writer's numbered calls to a table over TCP, sent again until they are answered."""
 
 import collections
+import functools
 import math
 import re
 import secrets
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from rbserver.errors import Closed, ReplayError, Unreachable, WaitTimeout
-from rbserver.table import _native, meters
+from rbserver.table import _native, meters, patience
 from rbserver.table.receipts import NAME_BYTES
-from rbserver.wire import keys, messages, payloads
+from rbserver.wire import direct, keys, messages, payloads
 from rbserver.wire.address import Endpoint
 from rbserver.wire.link import GRACE_S, Link, Lost, Redial
 from rbserver.wire.messages import WINDOW_BYTES, WINDOW_WRITES, Message
 
-Reply: TypeAlias = tuple[Message, list[Any]]
+Reply: TypeAlias = tuple[Message, list[memoryview]]
 
 _SLOWEST_BYTES_PER_S = 10e6  # A large message earns its answer this much more time.
 _CHECK_EVERY_S = 0.1
 # Then the client asks again, so that nothing is done for one that has stopped.
-_LONGEST_WAIT_S = 2.0
+_LONGEST_WAIT_S, _CANCELLABLE_WAIT_S = 2.0, 0.2
+
+
+class Doubt(NamedTuple):
+    """A write that was sent, and given up before its answer came."""
+
+    identity: bytes  # Of its table.
+    writer: bytes
+    attempts: int
+    sequence: int
+    rows: int
 
 
 @dataclass
@@ -35,6 +46,7 @@ class Target:
     description: Message = field(default_factory=dict)
     closed: str | None = None  # Why calls must stop.
     shortage: int | None = None
+    doubts: list[Doubt] | None = None  # Where they are listed, for one who will retract them.
 
 
 @dataclass(slots=True)
@@ -47,14 +59,26 @@ class _Call:
     sent: bool = False
 
 
+def _rows_of(write: Message) -> int:
+    return math.prod(write[axis] for axis in ("envs", "steps") if write[axis] is not None)
+
+
+def _after(error: WaitTimeout, waited: float) -> WaitTimeout:
+    """The server knows only of the last part of a wait."""
+    text = f" after {waited:g} s" if waited else ""
+    return type(error)(re.sub(r" after [\d.e-]+ s", text, str(error), count=1))
+
+
 class Channel:
     """For one thread at a time."""
 
     def __init__(self, target: Target) -> None:
         self._target = target
-        self._link: Link | None = None
+        self._link: Link | direct.DirectLink | None = None
         self._outbox: collections.deque[_Call] = collections.deque()  # Not yet answered.
         self.meanwhile: Callable[[], None] | None = None
+        self._pack = messages.packer()
+        self._notice, self._called = patience.Notice(), 0.0
         self.renew(_native.Streams())
 
     def renew(self, streams: _native.Streams) -> None:
@@ -77,8 +101,8 @@ class Channel:
     @property
     def unconfirmed_rows(self) -> int:
         """Of pipelined writes."""
-        writes = [call.fields for call in list(self._outbox) if "pipelined" in call.fields]
-        return sum(math.prod(w[k] for k in ("envs", "steps") if w[k] is not None) for w in writes)
+        calls = list(self._outbox)
+        return sum(_rows_of(call.fields) for call in calls if "pipelined" in call.fields)
 
     @property
     def _bytes(self) -> int:
@@ -105,6 +129,8 @@ class Channel:
             self._hang_up()  # Which ends any wait on the server.
             self._outbox.clear()
             operation = fields["op"]
+            if call.sent and operation == "write" and isinstance(error, Unreachable | Closed):
+                self._note_doubt(fields)
             if call.sent and operation in ("write", "cut"):
                 self.renew(_native.Streams())
             if isinstance(error, Unreachable) and operation in ("write", "update"):
@@ -113,6 +139,23 @@ class Channel:
             raise
         assert reply
         return reply
+
+    def _note_doubt(self, write: Message) -> None:
+        target = self._target
+        if target.doubts is not None:
+            identity, rows = target.description["identity"], _rows_of(write)
+            target.doubts.append(Doubt(identity, self._writer, self._attempts, write["seq"], rows))
+
+    def retract(self, doubt: Doubt, timeout: float) -> bool:
+        """As that write's own writer, whose next connection cuts any that could still bring it."""
+        self._writer, self._sequence = doubt.writer, doubt.sequence
+        self._attempts = max(doubt.attempts, time.monotonic_ns())  # Above an earlier try's too.
+        try:
+            return bool(
+                self.call({"op": "retract", "of": doubt.sequence}, (), 0, timeout)[0]["all"]
+            )
+        finally:
+            self.close()
 
     def post(self, fields: Message, frames: Sequence[Any], size: int, timeout: float) -> None:
         """Send a write without waiting for its answer. If this raises, it was not sent."""
@@ -163,13 +206,13 @@ class Channel:
 
     def _add(self, call: _Call) -> None:
         self._sequence += 1
-        call.fields["seq"] = self._sequence
+        call.fields["version"], call.fields["seq"] = messages.VERSION, self._sequence
         self._outbox.append(call)
 
     def _run(self, done: Callable[[], bool], timeout: float, deadline: float) -> Reply | None:
         """Send and receive until `done`, and return the last answer."""
         redial, answer, opening = None, None, False
-        self._heard = time.monotonic()
+        self._heard = self._called = time.monotonic()
         try:
             while not done():
                 if self._link is None:
@@ -184,6 +227,7 @@ class Channel:
                     if work := self.meanwhile:
                         self.meanwhile = None
                         work()
+                        self._heard = time.monotonic()  # Nobody was reading.
                     if not done():
                         answer = self._take(self._receive(deadline), deadline, timeout)
                 except Lost:
@@ -204,7 +248,18 @@ class Channel:
             f"{why}. Check that it runs, and the network."
         )
 
+    def _go_direct(self, deadline: float) -> None:
+        """A server of the first release refuses."""
+        link, key = self._link, self._target.key
+        if isinstance(link, Link) and direct.is_possible(key):
+            link.send(messages.encode(op="direct"))
+            self._heard = time.monotonic()
+            secret = self._receive(deadline)[0].get("secret")
+            if isinstance(secret, bytes) and bool(secret) == bool(key):
+                self._link = direct.DirectLink(link, secret, deadline)
+
     def _open_session(self, deadline: float) -> None:
+        self._go_direct(deadline)
         assert self._link
         target = self._target
         self._attempts += 1
@@ -238,12 +293,19 @@ class Channel:
         assert self._link
         while self._on_link < len(self._outbox):
             call = self._outbox[self._on_link]
+            fields = call.fields
             if call.deadline is not None:
-                left = max(call.deadline - time.monotonic(), 0.0)
-                call.fields["timeout"] = min(left, _LONGEST_WAIT_S)
-                call.wait_ends = time.monotonic() + call.fields["timeout"] * 0.99  # Clocks differ.
-            call.sent = True
-            self._link.send(messages.encode(ticket=self._ticket, **call.fields), call.frames)
+                now = time.monotonic()
+                most = _CANCELLABLE_WAIT_S if patience.CANCELLED.get() else _LONGEST_WAIT_S
+                fields["timeout"] = wait = min(max(call.deadline - now, 0.0), most)
+                call.wait_ends = now + wait * 0.99  # Clocks differ.
+            fields["ticket"], was_sent, call.sent = self._ticket, call.sent, True
+            try:
+                if not self._link.send(self._pack(fields), call.frames) and "pipelined" in fields:
+                    self._link.keep_sending()
+            except Lost:
+                call.sent = was_sent
+                raise
             self._on_link += 1
 
     def _receive(self, deadline: float) -> Reply:
@@ -283,15 +345,19 @@ class Channel:
         self._target.shortage = message.get("shortage", self._target.shortage)
         self._ticket = message.get("ticket", self._ticket)
         self._on_link -= 1
-        error = messages.error_in(message) if "error" in message else None
-        if isinstance(error, WaitTimeout) and self._outbox[0].deadline is not None:
-            if self._outbox[0].wait_ends <= time.monotonic() < deadline:
-                return None
-            waited = f" after {timeout:g} s" if timeout else ""
-            error = type(error)(re.sub(r" after [\d.e-]+ s", waited, str(error), count=1))
-        self._outbox.popleft()
-        if error is None:
+        if "error" not in message:
+            self._outbox.popleft()
             return reply
+        error = messages.error_in(message)
+        if isinstance(error, WaitTimeout) and self._outbox[0].deadline is not None:
+            if (
+                self._outbox[0].wait_ends <= time.monotonic() < deadline
+                and not patience.is_cancelled()
+            ):
+                self._notice.if_long(self._called, functools.partial(_after, error))
+                return None
+            error = _after(error, timeout)
+        self._outbox.popleft()
         if pipelined:
             count = len(self._outbox) + 1
             self.renew(_native.Streams())

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import socket
+import sys
 import time
 from collections.abc import Collection
 
@@ -10,10 +11,10 @@ import zmq
 
 from rbserver import values
 from rbserver.errors import ArgumentError, FormatError, NoSuchTable, WaitTimeout
-from rbserver.table import system
+from rbserver.table import patience, system
 from rbserver.values import show
 from rbserver.wire import keys, messages
-from rbserver.wire.address import SOCKET, Address, Endpoint
+from rbserver.wire.address import SOCKET, Address, Endpoint, named_folders
 from rbserver.wire.link import GRACE_S, Lost, Redial
 from rbserver.wire.messages import Message
 
@@ -26,14 +27,29 @@ def socket_path(folder: system.Descriptor) -> str:
     return f"{folder.path}/{SOCKET}"
 
 
-def _ask_once(address: Address, request: bytes) -> bytes | None:
+def pid_at(address: Address) -> int | None:
+    """Of the server that listens there, if one does; 0 if that cannot be told from here."""
     try:
         address.check_private()
         folder = system.Descriptor(address.folder, os.O_RDONLY | os.O_DIRECTORY)
-        with socket.socket(socket.AF_UNIX) as probe:  # ZeroMQ would hide that nobody listens.
+        with socket.socket(socket.AF_UNIX) as probe:
             probe.setblocking(False)
             probe.connect(socket_path(folder))
-    except (FileNotFoundError, ConnectionRefusedError, BlockingIOError):
+            return int.from_bytes(
+                probe.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 4), sys.byteorder
+            )
+    except BlockingIOError:  # Its backlog is full.
+        return 0
+    except (FileNotFoundError, ConnectionRefusedError):
+        return None
+
+
+def _ask_once(address: Address, request: bytes) -> bytes | None:
+    if pid_at(address) is None:  # ZeroMQ would hide that nobody listens.
+        return None
+    try:
+        folder = system.Descriptor(address.folder, os.O_RDONLY | os.O_DIRECTORY)
+    except FileNotFoundError:
         return None
     system.require_descriptors(f"reach the server at {str(address)!r}")
     # A context of its own leaves no thread behind, so the caller may fork.
@@ -58,11 +74,13 @@ def ask(
 
 
 def _ask_local(address: Address, timeout: float, request: bytes) -> Message:
-    deadline = time.monotonic() + timeout
+    began, notice = time.monotonic(), patience.Notice()
+    deadline = began + timeout
     with system.explained(f"reach the server at {str(address)!r}"):
         while (frame := _ask_once(address, request)) is None:
             if time.monotonic() >= deadline:
                 raise _nobody_there(address, timeout)
+            notice.if_long(began, lambda waited: _nobody_there(address, waited))
             time.sleep(_RETRY_S)
     return messages.decode(frame)
 
@@ -74,8 +92,8 @@ def _ask_remote(endpoint: Endpoint, timeout: float, key: str | None, request: by
         while True:
             with contextlib.closing(redial.connect()) as link, contextlib.suppress(Lost):
                 link.send(request)
-                patience = max(deadline, time.monotonic() + GRACE_S)
-                while time.monotonic() < patience:
+                latest = max(deadline, time.monotonic() + GRACE_S)
+                while time.monotonic() < latest:
                     if reply := link.receive():
                         return reply[0]
     except Lost as lost:
@@ -85,8 +103,27 @@ def _ask_remote(endpoint: Endpoint, timeout: float, key: str | None, request: by
         ) from None
 
 
+def _running_names(but: Address) -> list[str]:
+    """By the locks on their folders, so that a mistyped name disturbs none of them."""
+    others = [own for own in named_folders() if own != but]
+    return [str(own) for own in others if system.is_locked(own.folder)]
+
+
 def _nobody_there(address: Address, timeout: float) -> WaitTimeout:
     advice = f"Start one with `rbserver serve {'--name NAME' if address.name else '--dir DIR'}`."
+    if address.name and (running := _running_names(but=address)):
+        advice = (
+            f"These servers run: {', '.join(map(repr, running[:20]))}. Name one, or s{advice[1:]}"
+        )
+    if (
+        address.name
+        and any(address.tables.glob("*/header"))
+        and not system.is_locked(address.folder)
+    ):
+        advice = (
+            "It has died and left its tables, which `rbserver list` shows. Serve it again to adopt "
+            "them, or free them with `rbserver clean`."
+        )
     if address.name and os.path.isdir(address.name):
         advice = f"For the directory of that name, write {'./' + address.name!r}."
     return WaitTimeout(f"No server answered at {str(address)!r} within {timeout:g} s. {advice}")

@@ -2,11 +2,11 @@
 
 import json
 import os
-import tomllib
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import tomli
 import zmq
 from zmq.utils import z85
 
@@ -55,9 +55,9 @@ def _read(path: Path) -> dict[str, Any]:
         file = system.Descriptor(path, os.O_RDONLY)
         raw = os.read(file.fd, min(os.fstat(file.fd).st_size or 4096, _MAX_BYTES))
     try:
-        document = tomllib.loads(raw.decode("utf-8-sig"))
+        document = tomli.loads(raw.decode("utf-8-sig"))
     except (ValueError, RecursionError) as error:
-        problem = error if isinstance(error, tomllib.TOMLDecodeError) else "it is not text"
+        problem = error if isinstance(error, tomli.TOMLDecodeError) else "it is not text"
         raise FormatError(f"{str(path)!r} is not valid TOML ({problem}). Correct it.") from None
     if document.get("version") != VERSION:
         raise FormatError(

@@ -1,11 +1,11 @@
-"""One TCP connection to a server. It never reconnects, so its messages arrive with no gaps."""
+"""One ZeroMQ connection to a server. It never reconnects, so its messages arrive with no gaps."""
 
 import contextlib
 import os
 import socket
 import struct
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import zmq
@@ -19,7 +19,7 @@ from rbserver.wire.messages import Message
 #: How long an answer may take, whatever the timeout.
 GRACE_S = 2.0
 _HANDSHAKE_S = 5.0
-_RECHECK_MS = 100
+RECHECK_MS = 100
 _EVENT = struct.Struct("=HI")
 _ENDINGS = zmq.EVENT_CLOSED | zmq.EVENT_DISCONNECTED
 _REFUSALS = zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
@@ -49,6 +49,10 @@ def notice_dead_peers(channel: "zmq.Socket[Any]") -> None:
 def read_event(monitor: "zmq.Socket[Any]") -> tuple[int, int]:
     event, value = _EVENT.unpack(monitor.recv_multipart()[0])
     return event, value
+
+
+def handshake_patience(deadline: float) -> float:
+    return min(max(deadline - time.monotonic(), GRACE_S), _HANDSHAKE_S)
 
 
 def _context() -> "zmq.Context[Any]":
@@ -84,7 +88,7 @@ class Link:
         try:
             self._sockets.append(channel := _context().socket(zmq.DEALER))
             channel.linger, channel.reconnect_ivl, channel.ipv6 = 0, -1, ":" in place.host
-            channel.sndhwm, channel.rcvhwm, channel.rcvtimeo = 0, 0, _RECHECK_MS
+            channel.sndhwm, channel.rcvhwm, channel.rcvtimeo = 0, 0, RECHECK_MS
             notice_dead_peers(channel)
             if key:
                 channel.curve_serverkey, channel.curve_secretkey = key.server, key.secret
@@ -96,7 +100,7 @@ class Link:
             with system.explained(f"connect to {place}"):
                 raise OSError(error.errno, error.strerror) from None
         self._channel, self._monitor = self._sockets
-        patience = min(max(deadline - time.monotonic(), GRACE_S), _HANDSHAKE_S)
+        patience = handshake_patience(deadline)
         event: int = zmq.EVENT_CONNECTED
         while event == zmq.EVENT_CONNECTED:
             if not self._monitor.poll(int(patience * 1000)):
@@ -114,7 +118,7 @@ class Link:
         if event != zmq.EVENT_HANDSHAKE_SUCCEEDED:
             raise Refused(place, key is not None)
 
-    def send(self, header: bytes, frames: Sequence[Any] = ()) -> None:
+    def send(self, header: bytes, frames: Sequence[Any] = ()) -> bool:
         """Large frames are sent from where they lie. Any that is not bytes must stay as it is
         until it is answered, or this link is closed."""
         send, last = self._channel.send, len(frames) - 1
@@ -128,8 +132,12 @@ class Link:
                     self._lent.append(tracker)
         except zmq.Again:
             raise Lost("the connection was lost") from None
+        return True
 
-    def receive(self, wait: bool = True) -> tuple[Message, list[Any]] | None:
+    def keep_sending(self) -> None:
+        """ZeroMQ's own thread does."""
+
+    def receive(self, wait: bool = True) -> tuple[Message, list[memoryview]] | None:
         """The next message, or None if there is none now or within a moment."""
         try:
             frame = self._channel.recv(0 if wait else NOW, copy=False)
@@ -139,12 +147,35 @@ class Link:
             return None
         frames, header = [], frame.bytes
         while frame.more:
-            frames.append(frame := self._channel.recv(copy=False))
+            frames.append((frame := self._channel.recv(copy=False)).buffer)
         return messages.decode(header), frames
 
     def check(self) -> None:
         if self._monitor.poll(0):
             raise Lost("the connection was lost")
+
+    @contextlib.contextmanager
+    def release(self) -> Iterator[socket.socket]:
+        """Close this link, and keep its connection: ZeroMQ closes only its own descriptor.
+
+        It reports an end before it does that, so with no news the duplicate is of that connection.
+        """
+        duplicate = os.dup(self._connection.fd)
+        try:
+            self.check()
+            own = system.NotInherited(duplicate)
+            self.close()
+            deadline = time.monotonic() + GRACE_S
+            while self._connection.is_open():
+                if time.monotonic() > deadline:
+                    raise TimeoutError
+                time.sleep(0.0002)
+            connection = socket.socket(fileno=own.fd)
+        except BaseException:
+            os.close(duplicate)
+            raise
+        with connection:
+            yield connection
 
     def close(self) -> None:
         sockets, self._sockets = self._sockets, []

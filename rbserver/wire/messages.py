@@ -3,6 +3,7 @@
 docs/protocol.md describes them.
 """
 
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import msgpack
@@ -16,6 +17,7 @@ Message: TypeAlias = dict[str, Any]
 VERSION = 1
 MAX_BYTES = 1 << 20  # Of a request's map.
 MAX_FRAMES = 19  # After the map.
+FRAMING_BYTES = 2 * MAX_BYTES  # What a request may have beside `max_message`.
 MAX_ROWS = 1 << 22  # Of one call, counting each step of a window.
 MAX_ENVS = 1 << 16  # Of one write with a layout.
 MAX_STREAMS = 1 << 20  # Of one writer.
@@ -23,6 +25,7 @@ MAX_SCHEMA_BYTES = 8 << 20
 DEFAULT_MAX_MESSAGE = 2**30
 # What a pipelining client may have unanswered, apart from its newest write.
 WINDOW_WRITES, WINDOW_BYTES = 32, 16 << 20
+MOST_UNREAD = 4 * WINDOW_WRITES  # Messages that a server holds for one client.
 
 _ERRORS = {
     name: kind
@@ -36,7 +39,13 @@ def encode(**fields: object) -> bytes:
     return encoded
 
 
-def unpack(frame: bytes) -> Any:
+def packer() -> Callable[[Message], bytes]:
+    """Quicker than `encode`, for one thread at a time and for messages that have their version."""
+    pack: Callable[[Message], bytes] = msgpack.Packer().pack
+    return pack
+
+
+def unpack(frame: bytes | memoryview) -> Any:
     """Plain data, or None. No extension type is ever turned into an object."""
     try:
         return msgpack.unpackb(frame)
@@ -44,7 +53,7 @@ def unpack(frame: bytes) -> Any:
         return None
 
 
-def decode(frame: bytes) -> Message:
+def decode(frame: bytes | memoryview) -> Message:
     message = unpack(frame)
     if not isinstance(message, dict) or "version" not in message:
         raise FormatError("The message is not in rbserver's protocol. Check the address.")

@@ -16,7 +16,8 @@ from rbserver.table.keeping import checked_keep
 from rbserver.table.plans import Places, ReadPlan
 from rbserver.table.records import Counters, Saved
 from rbserver.table.schema import Schema
-from rbserver.table.settings import Priorities
+from rbserver.table.settings import DEFAULT_ATTEMPTS, Priorities, checked_tasks
+from rbserver.table.taking import Request
 from rbserver.wire import messages
 from rbserver.wire.messages import Message
 
@@ -45,6 +46,8 @@ def describe_header(header: Header) -> Message:
         "on_full": header.on_full,
         "frames": describe_frames(header.frames),
         "keep": header.keep and header.keep.described(),
+        "tasks": header.tasks,
+        "attempts": header.attempts,
         "revision": header.revision,
     }
 
@@ -57,7 +60,9 @@ def header_of(message: Message) -> Header:
         message["on_full"],
         checked_frames(message["frames"]),
         checked_keep(message.get("keep")),
-        message.get("revision", 0),
+        tasks=checked_tasks(message.get("tasks", ())),
+        attempts=message.get("attempts", DEFAULT_ATTEMPTS),
+        revision=message.get("revision", 0),
     )
 
 
@@ -122,8 +127,23 @@ def where_of(given: object, schema: Schema) -> filters.Where:
         raise malformed("list of conditions") from None
 
 
+def request_of(given: Any, header: Header, schema: Schema) -> Request:
+    try:
+        request = Request(**given)
+    except TypeError:
+        raise malformed("take") from None
+    where = None if request.where is None else where_of(request.where, schema)
+    return request._replace(places=places_of(request.places, schema), where=where).checked(
+        header, schema
+    )
+
+
 def describe_saved(saved: Saved) -> tuple[Message, list[bytes]]:
-    fields = {"priorities": saved.priorities, "counters": saved.counters._asdict()}
+    fields = {
+        "priorities": saved.priorities,
+        "counters": saved.counters._asdict(),
+        "tasks": saved.tasks,
+    }
     return fields, [saved.schema.encode() if saved.schema else b"", pack_integers(saved.runs)]
 
 
@@ -138,7 +158,13 @@ def saved_of(message: Message, schema: Any, runs: Any) -> Saved:
     try:
         priorities = message["priorities"] and Priorities.checked(*message["priorities"])
         pairs = [(first, count) for first, count in unpack_integers(runs, 2)]
-        saved = Saved(known, priorities or None, Counters.checked(message["counters"]), pairs)
+        saved = Saved(
+            known,
+            priorities or None,
+            Counters.checked(message["counters"]),
+            pairs,
+            checked_tasks(message.get("tasks", ())),
+        )
         if saved.ids_are_possible():
             return saved
     except (LookupError, TypeError, ValueError, OverflowError):

@@ -1,58 +1,45 @@
 """A table that this process reaches over TCP."""
 
-import atexit
 import functools
 import math
 import os
-import sys
 import threading
 import warnings
-import weakref
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from rbserver.errors import ReplayError, Unreachable, WaitTimeout
 from rbserver.table import _native, kernel_errors, masses, system
+from rbserver.table.coder import Coder
 from rbserver.table.fields import Field
 from rbserver.table.filters import Where
 from rbserver.table.interface import Counter
 from rbserver.table.meters import Figures
 from rbserver.table.plans import Arrays, Places, ReadPlan, Sampled, WritePlan, Written, named, turn
-from rbserver.table.records import Counters, Saved
+from rbserver.table.records import Chunk, Counters, Saved
 from rbserver.table.samplers.base import Weight
 from rbserver.table.schema import Schema
-from rbserver.wire import keys, messages, payloads
+from rbserver.table.taking import Request, Taken
+from rbserver.wire import keys, leaving, messages, payloads
 from rbserver.wire.address import Endpoint
-from rbserver.wire.channel import Reply, Target
-from rbserver.wire.frames import Framing
+from rbserver.wire.channel import Channel, Doubt, Reply, Target
+from rbserver.wire.frames import Framing, Framings
 from rbserver.wire.messages import Message
 from rbserver.wire.threads import ThreadChannels
 
 _ID = Field((), "int64")
 _FRAMINGS_KEPT = 32
+_CODED_REVISION = 3
 _LEAVING_S = 10.0  # For the writes of a handle that is dropped, or still open at exit.
-
-_open: "weakref.WeakSet[RemoteTable]" = weakref.WeakSet()
-
-
-@atexit.register
-def _close_open() -> None:
-    for table in list(_open):
-        table.leave()
-
-
-@functools.cache
-def _flush_as_a_child_ends(pid: int) -> None:
-    """A child of multiprocessing skips exit handlers, but runs these."""
-    if util := sys.modules.get("multiprocessing.util"):
-        util.Finalize(None, _close_open, exitpriority=0)
 
 
 class RemoteReader:
     """A sampler's state. It travels with each call, so a server that restarts loses none of it."""
 
-    def __init__(self, plan: ReadPlan) -> None:
+    def __init__(self, plan: ReadPlan, framings: Framings) -> None:
         self.plan = plan
         self.state: tuple[int, ...] = (0,) * 5
         self.threads = 1  # The server gathers, on one.
@@ -61,7 +48,7 @@ class RemoteReader:
         self.steps, self.keeps_position = plan.window.steps, plan.sampler.keeps_position
         self.names = (), [own.name for own in plan.info()]  # Without the info, and with it.
         self.results = functools.lru_cache(_FRAMINGS_KEPT)(
-            lambda places, info: Framing(plan.results(places, info))
+            functools.partial(framings.results, plan)
         )
         self.after_fork()
 
@@ -96,7 +83,7 @@ class RemoteTable:
             raise WaitTimeout(f"{error} It needs `rbserver serve --listen`.") from None
         self.name = str(self._target.table)
         self.header = payloads.header_of(self._target.description)
-        _open.add(self)
+        leaving.leavers.add(self)
 
     def __del__(self) -> None:
         try:
@@ -126,12 +113,9 @@ class RemoteTable:
 
     def _adopt(self, reply: Reply) -> Schema | None:
         if frames := reply[1]:
-            schema = Schema.decode(frames[0].bytes, "The server's schema")
-            self._rows = Framing(schema.fields)
-            self._latest = Framing([*schema.fields, _ID, _ID])
-            self._some = functools.lru_cache(_FRAMINGS_KEPT)(
-                lambda places: Framing([_ID, *schema.fields_at(places)])
-            )
+            schema = Schema.decode(bytes(frames[0]), "The server's schema")
+            self._framings = Framings(self.header, schema, self.header.revision >= _CODED_REVISION)
+            self._rows, self._flags = self._framings.rows, self._framings.flags
             self._schema = schema
         return self._schema
 
@@ -148,7 +132,8 @@ class RemoteTable:
 
     def check_write(self, schema: Schema, rows: int) -> None:
         kernel_errors.check_batch(self.header, rows)
-        self._check_size(rows, rows * schema.row_bytes)
+        coder = Coder(schema.fields, self.header.heap_encodings(schema))
+        self._check_size(rows, rows * coder.usual_bytes)
 
     def wait_for_schema(self, timeout: float) -> Schema:
         schema = self._schema or self._adopt(self._call({"op": "wait_for_schema"}, timeout=timeout))
@@ -159,13 +144,15 @@ class RemoteTable:
         self, plan: WritePlan, leaves: Arrays, env_ids: Any, priority: Any, ids: bool, wait: float
     ) -> _native.Written | None:
         axes, raw_bits = plan.axes, plan.raw_bits
-        extras = [extra for extra in (env_ids, priority) if extra is not None]
-        if extras and not raw_bits:  # Have the caller check and convert them.
+        has_extras = env_ids is not None or priority is not None
+        if has_extras and not raw_bits:  # Have the caller check and convert them.
             return None
-        if (packed := self._rows.pack(leaves, sum(axes), raw_bits, not self._pipeline)) is None:
+        packed = self._framings.written.pack(leaves, sum(axes), raw_bits, not self._pipeline)
+        if packed is None:
             return None
         lead, frames = packed
-        frames += [extra.tobytes() for extra in extras]
+        if has_extras:
+            frames += [extra.tobytes() for extra in (env_ids, priority) if extra is not None]
         size = self._check_size(math.prod(lead), sum(map(len, frames)))
         fields = {
             "op": "write",
@@ -176,17 +163,25 @@ class RemoteTable:
             "prioritized": priority is not None,
             "paced": not plan.unthrottled,
             "info": ids,
+            **self._flags,
         }
         if not self._pipeline:
             answer = self._call(fields, frames, size, wait)[1]
             labels = self._labels[ids](answer, lead, plan.as_torch)
             return Written(labels[0], labels[1] if ids else None)
         fields["pipelined"] = True
-        _flush_as_a_child_ends(os.getpid())
+        leaving.even_in_a_child()
         owned = self._channels.own()
         with owned.lock:
             owned.channel.post(fields, frames, size, wait)
         return Written(None, None)
+
+    def list_doubts_in(self, doubts: list[Doubt]) -> None:
+        self._target.doubts = doubts
+
+    def retract(self, doubt: Doubt) -> bool:
+        """Remove what that write stored here, and let it store no more. False if some may stay."""
+        return Channel(self._target).retract(doubt, self._timeout)
 
     def flush(self, timeout: float) -> None:
         self._channels.own()
@@ -215,8 +210,39 @@ class RemoteTable:
             owned.channel.close()
             owned.channel.renew(streams)
 
+    def take(self, request: Request, as_torch: bool, wait: float) -> Taken:
+        results = self._framings.rows_with(request.places, (), (_ID,))
+        size = min(request.rows, self.header.capacity) * results.row_bytes
+        fields = {"op": "take", "request": request._asdict(), **self._flags}
+        reply, frames = self._call(fields, (), size, wait)
+        self._channels.own().leases.add(reply["lease"])
+        *arrays, row_ids = results(frames, (reply["count"],), as_torch)
+        return Taken(reply["lease"], np.asarray(row_ids), arrays)
+
+    def fill(
+        self, lease: int, row_ids: Any, places: Places, leaves: Arrays, raw_bits: bool, wait: float
+    ) -> bool:
+        framing = self._framings.rows_with(places, (_ID,), ())
+        if (packed := framing.pack([row_ids, *leaves], 1, raw_bits, True)) is None:
+            return False
+        size = self._check_size(len(row_ids), sum(map(len, packed[1])))
+        fields = {"op": "fill", "lease": lease, "count": len(row_ids), "fields": places}
+        self._call(fields | self._flags, packed[1], size, wait)
+        return True
+
+    def end_lease(self, lease: int, how: int) -> int:
+        try:
+            return int(self._call({"op": "end_lease", "lease": lease, "how": how})[0]["state"])
+        finally:
+            self._channels.forget_lease(lease)
+
+    def unfinished(self) -> bytes:
+        return bytes(self._call({"op": "unfinished"})[1][0])
+
     def reader(self, plan: ReadPlan) -> RemoteReader:
-        return RemoteReader(plan)
+        if self.header.tasks:
+            raise kernel_errors.has_tasks()
+        return RemoteReader(plan, self._framings)
 
     def sample(
         self,
@@ -239,6 +265,7 @@ class RemoteTable:
             "paced": not plan.unthrottled,
             "info": info,
             "fields": places,
+            **self._flags,
         }
         if where:
             fields |= {"op": "sample_where", "where": where}
@@ -265,10 +292,11 @@ class RemoteTable:
         return named(results(frames, (rows,), plan.as_torch), reader.names[info], rows)
 
     def get(self, row_ids: Any, places: Places | None, as_torch: bool) -> _native.Sampled:
-        assert self._schema
-        results = Framing([*self._schema.fields_at(places), Field((), "bool")])
+        results = self._framings.rows_with(places, (), (Field((), "bool"),))
         size = self._check_size(row_ids.size, row_ids.size * max(results.row_bytes, 8))
-        frames = self._call({"op": "get", "fields": places}, [row_ids.tobytes()], size)[1]
+        frames = self._call(
+            {"op": "get", "fields": places, **self._flags}, [row_ids.tobytes()], size
+        )[1]
         return named(results(frames, row_ids.shape, as_torch), ["valid"], row_ids.size)
 
     def masses(self, targets: Any, by_slot: bool) -> Any:
@@ -279,13 +307,16 @@ class RemoteTable:
     def read(self, slots: Any, as_torch: bool) -> Arrays:
         size = self._check_size(slots.size, slots.size * max(self._rows.row_bytes, 8))
         return self._rows(
-            self._call({"op": "read"}, [slots.tobytes()], size)[1], slots.shape, as_torch
+            self._call({"op": "read", **self._flags}, [slots.tobytes()], size)[1],
+            slots.shape,
+            as_torch,
         )
 
     def latest(self, newer_than: int, as_torch: bool) -> _native.Sampled | None:
-        fields = {"op": "latest", "newer_than": newer_than}
+        fields = {"op": "latest", "newer_than": newer_than, **self._flags}
         frames = self._call(fields, (), self._rows.row_bytes)[1]
-        return named(self._latest(frames, (), as_torch), ["index", "row_id"], 1) if frames else None
+        results = self._framings.rows_with(None, (), (_ID, _ID))
+        return named(results(frames, (), as_torch), ["index", "row_id"], 1) if frames else None
 
     def update_priority(self, targets: Any, by_slot: bool, priority: Any) -> bool:
         if not masses.are_converted(targets, priority):
@@ -300,12 +331,14 @@ class RemoteTable:
         if not raw_bits:  # Have the caller check and convert them.
             return False
         if (
-            packed := self._some(places).pack([targets, *leaves], targets.ndim, True, True)
+            packed := self._framings.rows_with(places, (_ID,), ()).pack(
+                [targets, *leaves], targets.ndim, True, True
+            )
         ) is None:
             return False
         size = self._check_size(targets.size, sum(map(len, packed[1])))
         fields = {"op": "update", "count": targets.size, "by_slot": by_slot, "fields": places}
-        self._call(fields, packed[1], size)
+        self._call(fields | self._flags, packed[1], size)
         return True
 
     def remove(self, targets: Any, by_slot: bool, where: Where | None) -> int:
@@ -319,7 +352,7 @@ class RemoteTable:
         )
 
     def removed_slots(self) -> bytes:
-        return bytes(self._call({"op": "removed"})[1][0].bytes) if self.header.revision else b""
+        return bytes(self._call({"op": "removed"})[1][0]) if self.header.revision else b""
 
     def match_rate(self, where: Where, by_mass: bool, last: int, seed: int) -> float:
         fields = {
@@ -354,6 +387,9 @@ class RemoteTable:
             reader.weight = weight
         return weight
 
+    def raise_max_priority(self, word: int) -> int:
+        return int(self._call({"op": "raise_max_priority", "word": word})[0]["word"])
+
     def meanwhile(self, work: Callable[[], None] | None) -> None:
         """Do `work` during this thread's next call, once that is sent."""
         self._channels.own().channel.meanwhile = work
@@ -376,28 +412,51 @@ class RemoteTable:
         self._channels.flush(self._timeout)
         return Counters(*self._call({"op": "counters"})[0]["counters"])
 
-    def export_slots(self, first: int, count: int, out: memoryview) -> int:
-        reply, frames = self._call({"op": "export", "first": first, "count": count}, (), len(out))
-        out[: len(frames[0])] = frames[0].buffer
+    def export_slots(self, first: int, count: int, out: memoryview, arena: _native.Arena) -> int:
+        fields = {"op": "export", "first": first, "count": count, **self._flags}
+        reply, frames = self._call(fields, (), len(out))
+        records = frames[0]
+        if self._flags:
+            records = self._framings.receiving(records, frames[1], arena)
+        out[: len(records)] = records
         return int(reply["count"])
 
-    def restore(
-        self, saved: Saved, chunks: Callable[[], Iterable[memoryview]]
-    ) -> _native.Translation:
+    def restore(self, saved: Saved, chunks: Callable[[], Iterable[Chunk]]) -> _native.Translation:
         fields, frames = payloads.describe_saved(saved)
-        self._check_size(0, max(saved.record_bytes, sum(map(len, frames))))
+        schema = saved.schema and self.fix_schema(saved.schema)
+        flags = (
+            self._flags if schema and saved.schema and saved.schema.paths == schema.paths else {}
+        )
+        largest = self._rows.row_bytes + _native.RECORD_BYTES if schema else 0
+        self._check_size(0, max(largest, sum(map(len, frames))))
         self._channels.flush(self._timeout)
         runs = self._call({"op": "begin_load", **fields}, frames)[1][0]
+
+        def send(records: memoryview, arena: Any) -> None:
+            """In halves, if its values are so much larger than expected that it must."""
+            parts, record = (
+                [records],
+                self._framings.sending.source_bytes if flags else len(records),
+            )
+            if flags:
+                into = _native.Arena()
+                parts = [self._framings.sending(records, arena, into), memoryview(into)]
+            size, half = sum(map(len, parts)), len(records) // max(record, 1) // 2 * record
+            if half and size > self._target.description["max_message"] // 2:
+                send(records[:half], arena)
+                send(records[half:], arena)
+            else:
+                self._call({"op": "load", **flags}, list(map(bytes, parts)), size)
+
         for chunk in chunks():
-            self._call({"op": "load"}, [bytes(chunk)], len(chunk))
+            send(*chunk)
         self._call({"op": "end_load"})
-        return _native.Translation(payloads.unpack_integers(runs.buffer, 3), [], 0.0, 0.0)
+        return _native.Translation(payloads.unpack_integers(runs, 3), [], 0.0, 0.0)
 
     def close(self) -> None:
         self._channels.close(self._timeout)
 
     def leave(self) -> None:
-        """Close, where nobody could catch an error."""
         try:
             self._channels.close(min(self._timeout, _LEAVING_S))
         except ReplayError as error:

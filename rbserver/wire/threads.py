@@ -6,7 +6,7 @@ import threading
 import time
 import warnings
 
-from rbserver.errors import Closed, ReplayError, Unreachable, WaitTimeout
+from rbserver.errors import Closed, ReplayError, Unreachable, WaitTimeout, add_note
 from rbserver.table import system
 from rbserver.table.attachment import CLOSED
 from rbserver.wire.channel import Channel, Target
@@ -18,7 +18,7 @@ _HURRIED_S = 0.5
 
 def interruption() -> KeyboardInterrupt | None:
     """The Ctrl-C that this thread is handling, or that has ended the program."""
-    error = sys.exception()
+    error = sys.exc_info()[1]
     if error is None and not threading.main_thread().is_alive():
         error = getattr(sys, "last_value", None)
     return error if isinstance(error, KeyboardInterrupt) else None
@@ -32,6 +32,7 @@ class _Owned:
         self.thread = threading.current_thread()
         self.lock = threading.RLock()
         self.failure: ReplayError | None = None  # Of a pipelined write, met by another thread.
+        self.leases: set[int] = set()  # They last only as long as this channel.
 
     def flush(self, timeout: float) -> None:
         """The caller holds the lock."""
@@ -79,9 +80,13 @@ class ThreadChannels:
             if not old.thread.is_alive():
                 with old.lock, contextlib.suppress(ReplayError):
                     old.flush(0)
-                if not (old.channel.pipelining or old.failure):
+                if not (old.channel.pipelining or old.failure or old.leases):
                     self._close_one(old)
         return channels[-1]
+
+    def forget_lease(self, lease: int) -> None:
+        for owned in self._channels:
+            owned.leases.discard(lease)
 
     def _close_one(self, owned: _Owned) -> None:
         with owned.lock:
@@ -143,5 +148,5 @@ class ThreadChannels:
                 self._close_one(owned)
             if interrupt and rows:
                 news = f"Up to {rows:,} pipelined rows were not stored: Ctrl-C closed their handle."
-                interrupt.add_note(news)
+                add_note(interrupt, news)
                 warnings.warn(news, stacklevel=1)

@@ -113,6 +113,13 @@ class Rig:
         self.server.send_signal(signal.SIGCONT)
         self.server_up = True
 
+    def settle(self):
+        self.revive_server()
+        for seat in self.seats:
+            if seat.stopped:
+                os.kill(seat.pid, signal.SIGCONT)
+                seat.stopped = False
+
     def fault(self):
         """One SIGKILL or SIGSTOP. Anything that earlier faults left down may come back first."""
         for seat in self.seats:

@@ -3,16 +3,16 @@
 import collections
 import os
 import re
-import signal
 import threading
 import traceback
+import warnings
 
 import numpy as np
 
 from chaos import workers
 from chaos.faults import Rig, can_contain, wait_until
 from chaos.workers import Seat
-from rbclient import WaitTimeout, WithoutReplacement, connect
+from rbclient import StorageError, WaitTimeout, WithoutReplacement, connect
 from rbserver.table.stores import FileStore
 from rbserver.wire.address import Address
 
@@ -59,6 +59,10 @@ def produce(seat, rig, number):
                 rb.extend(rows, timeout=None if seat.remote else 0.05)
             except WaitTimeout:
                 continue
+            except StorageError as error:
+                if not rig.WRITES_IN_PART:
+                    raise
+                key = key[: int(re.match(r"Only the first (\d+) rows were queued", str(error))[1])]
             written += len(key)
             if table not in pipelined or random.random() < 0.05:
                 rb.flush()
@@ -93,6 +97,7 @@ def consume(seat, rig, number):
 
 class FlowRig(Rig):
     SERVER_SHARE = 0.25
+    WRITES_IN_PART = False
     CONFIG = f"""
         tables.shared = {{ capacity = 10, kind = "queue" }}
         tables.kept = {{ capacity = 10, kind = "queue" }}
@@ -134,13 +139,6 @@ class FlowRig(Rig):
         highest = TOLERANCE + len(self.producers) * MOST_WRITTEN * RATIO
         self.counts["off_ratio"] += not lowest <= self.paced.balance <= highest
 
-    def settle(self):
-        self.revive_server()
-        for seat in self.seats:
-            if seat.stopped:
-                os.kill(seat.pid, signal.SIGCONT)
-                seat.stopped = False
-
     def promised(self, table):
         counts = self.acknowledged[table]
         return np.concatenate([n << 32 | np.arange(counts[n]) for n in range(self.started + 1)])
@@ -181,3 +179,17 @@ class FlowRig(Rig):
             if table in ("kept", "archive"):
                 self.counts["lost"] += len(np.setdiff1d(self.promised(table), keys))
             self.counts["rows_audited"] += len(keys)
+
+
+class HeapFlowRig(FlowRig):
+    """The queues have room for 16 rows, and their heaps for about 12."""
+
+    WRITES_IN_PART = True
+    _OBS = '{ shape = [4096], dtype = "int64", codec = "lz4", ratio = 2.2 }'
+    CONFIG = FlowRig.CONFIG.replace(
+        "capacity = 10,", f'capacity = 16, schema = {{ key = "int64", obs = {_OBS} }},'
+    )
+
+    def begin(self):
+        warnings.filterwarnings("ignore", "These rows take more")
+        super().begin()

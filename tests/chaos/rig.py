@@ -10,15 +10,19 @@ import sys
 import tempfile
 
 from chaos.faults import FAILURES, HANG_S, Hang
-from chaos.flow import FlowRig
+from chaos.flow import FlowRig, HeapFlowRig
 from chaos.keeping import BestRig, ReservoirRig
 from chaos.mistakes import OperatorRig
-from chaos.ring import FramesRig, RingRig
+from chaos.ring import FramesRig, HeapRig, RingRig
+from chaos.tasks import TasksRig
 
 RIGS = {
     "ring": RingRig,
     "frames": FramesRig,
+    "heap": HeapRig,
     "flow": FlowRig,
+    "heap-flow": HeapFlowRig,
+    "tasks": TasksRig,
     "operator": OperatorRig,
     "best": BestRig,
     "reservoir": ReservoirRig,

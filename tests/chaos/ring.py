@@ -128,3 +128,32 @@ class FramesRig(RingRig):
 
     def evicted(self):
         return section(self.folder, "control").view(np.int64)[896 // 8]
+
+
+class HeapRig(FramesRig):
+    """The same with compressed frames, in a lazy table. The heap comes round before the rows do."""
+
+    _FRAMES = '{ shape = [8, 32], dtype = "int64", codec = "lz4", ratio = 1 }'
+    CONFIG = f"""
+        tables.archive = {{ capacity = {ARCHIVE_CAPACITY}, reserve = "lazy" }}
+        [tables.ring]
+        capacity = {CAPACITY}
+        alpha = 1
+        eps = 0
+        reserve = "lazy"
+        frames = [{{ keys = ["obs", "next_obs"] }}]
+        [tables.ring.schema]
+        latent = {{ shape = [64], dtype = "int64" }}
+        obs = {_FRAMES}
+        key = "int64"
+        reward = "float32"
+        done = "bool"
+        next_key = "int64"
+        next_obs = {_FRAMES}
+        goal = "int64"
+        echo = {{ shape = [64], dtype = "int64" }}
+    """
+
+    def begin(self):
+        warnings.filterwarnings("ignore", "These rows take more")
+        super().begin()

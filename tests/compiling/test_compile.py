@@ -122,6 +122,7 @@ def test_inductor_does_not_move_a_sample_before_a_write_to_save_memory(compiler)
     assert results[0] == results[1]
 
 
+@pytest.mark.slow
 def test_every_schedule_that_inductor_may_pick_keeps_the_calls_in_order(serve, compiler):
     @torch.compiler.nested_compile_region
     def region(rb, x):

@@ -13,8 +13,19 @@ from tensordict import TensorDict
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from heaps import HEAPED, as_lists, steps
 from helpers import ROOT, python
-from rbclient import ArgumentError, Prioritized, ReplayBuffer, WithoutReplacement, connect
+from rbclient import (
+    ArgumentError,
+    Bytes,
+    Mix,
+    Prioritized,
+    Ragged,
+    ReplayBuffer,
+    Text,
+    WithoutReplacement,
+    connect,
+)
 
 
 def counting(**options):
@@ -338,3 +349,46 @@ def test_a_trace_may_be_the_first_to_load_tensordict():
         print(type(batch).__name__, batch["x"].tolist())
     """
     assert python(code) == "TensorDict [1.0, 1.0]"
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_the_heap_compiles_once_whatever_the_lengths(compiler, backend):
+    schema = {key: HEAPED[key] for key in ("tokens", "task", "obs")}
+    ours, eager = (ReplayBuffer(16, schema=schema, seed=0) for _ in range(2))
+
+    def step(rb, rows):
+        rb.extend(rows)
+        packed = rb.sample(4, keys=["tokens"], packed=True)["tokens"]
+        return rb.sample(3), packed["values"] * 2, packed["length"].cumsum(0)
+
+    compiled = compiler(step, backend)
+    for first in range(0, 30, 5):
+        model = ReplayBuffer(5, schema={key: own.plain() for key, own in schema.items()})
+        model.extend({key: steps(first, first + 5)[key] for key in schema})
+        rows = model[:]
+        rows["task"] = {
+            k: torch.from_numpy(v) for k, v in schema["task"].encode(rows["task"]).items()
+        }
+        batch, *packed = compiled(ours, rows)
+        assert batch["task"]["bytes"].shape == (3, 30)
+        batch["task"] = Text.decode(batch["task"])
+        assert as_lists((batch, *packed)) == as_lists(step(eager, rows))
+    assert (compiler.graphs, compiler.breaks) == (1, 0)
+
+
+def test_bytes_are_written_and_packed_rows_go_to_a_device_when_compiled(compiler):
+    rb = ReplayBuffer(4, schema={"b": Bytes(4), "t": Ragged(6, mean=3)}, device="meta")
+    compiler(lambda t: rb.add({"b": b"ab", "t": t}))(torch.ones(2))
+    assert rb[0]["b"] == b"ab"
+    values = compiler(lambda: rb.sample(3, packed=True)["t"]["values"], "eager")()
+    assert (values.shape, values.device.type) == ((6,), "meta")
+
+
+def test_a_mix_of_heap_and_inline_rows_compiles_packed(compiler):
+    members = [ReplayBuffer(4, schema=Ragged(9, "int64", mean=mean)) for mean in (None, 2)]
+    members[0].add([1, 2, 3])
+    members[1].add([4])
+    mix = Mix(dict.fromkeys(members, 1))
+    for sample in (mix.sample, compiler(lambda *a, **k: mix.sample(*a, **k))):
+        batch = sample(4, packed=True)
+        assert batch["values"].tolist() == [1, 2, 3, 1, 2, 3, 4, 4]

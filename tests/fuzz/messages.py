@@ -18,7 +18,8 @@ import msgpack
 from guidance import instrument_the_project
 
 from rbserver.errors import ReplayError
-from rbserver.service.session import Call, Later, Session
+from rbserver.service.calls import Call, Later
+from rbserver.service.session import Session
 from rbserver.table import _native
 from rbserver.table.fields import Field
 from rbserver.table.owner import Owner

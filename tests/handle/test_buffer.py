@@ -19,6 +19,7 @@ from rbclient import (
     NoSuchRow,
     ReplayBuffer,
     ReplayError,
+    SchemaError,
     Uniform,
 )
 
@@ -234,3 +235,11 @@ def test_every_error_is_also_a_built_in():
     for error in set(errors) - {ReplayError}:
         assert issubclass(error, ReplayError)
         assert issubclass(error, ValueError | IndexError | OSError | RuntimeError)
+
+
+def test_a_list_is_rows_even_where_it_looks_like_one_row_of_columns(make):
+    rb = make(8)
+    rb.add((np.float32(0), np.float32(0)))
+    with pytest.raises(SchemaError):
+        rb.extend([np.float32([1, 2]), np.float32([3, 4])])
+    assert len(rb) == 1

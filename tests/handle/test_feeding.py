@@ -115,6 +115,7 @@ def test_a_clear_drops_what_was_prefetched():
     assert [rb.sample(1).item() for _ in range(4)] == [1] * 4
 
 
+@pytest.mark.slow
 def test_the_thread_keeps_nothing_alive_and_holds_up_no_exit_or_fork(serve):
     address = serve(capacity=4).address
     rb = connect(address, prefetch=2, output="numpy")
@@ -269,6 +270,7 @@ def test_threads_change_no_result(threads, sampler, window, frames):
     assert same(*results)
 
 
+@pytest.mark.slow
 def test_large_gathers_use_threads_within_torchs_limit_and_after_a_fork():
     code = """
         import os, numpy as np, torch, rbclient, rbserver

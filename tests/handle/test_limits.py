@@ -173,10 +173,10 @@ def test_free_memory_keeps_within_either_kind_of_cgroup(tmp_path, line, files):
 
 
 def test_a_fuse_mount_with_no_name_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(system, "file_system", lambda _: "fuse")
+    monkeypatch.setattr(system.locks, "file_system", lambda _: "fuse")
     with pytest.raises(StorageError, match="FUSE"):
         ReplayBuffer(4, path=tmp_path / "table")
-    monkeypatch.setattr(system, "file_system", lambda _: "fuse.fuse-overlayfs")
+    monkeypatch.setattr(system.locks, "file_system", lambda _: "fuse.fuse-overlayfs")
     assert ReplayBuffer(4, path=tmp_path / "table").add(1) == 0
 
 

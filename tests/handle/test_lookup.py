@@ -116,6 +116,8 @@ def test_a_view_reads_the_same_table_its_own_way_and_closes_alone(make):
     view.close()
     with pytest.raises(Closed):
         view.sample()
+    with pytest.raises(Closed):
+        view.extend(rows(4, 2))
     assert len(rb) == len(other) == 4
     rb.close()
     with pytest.raises(Closed):

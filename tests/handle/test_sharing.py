@@ -83,6 +83,7 @@ def write_first(address, width, barrier, results):
 
 
 @pytest.mark.parametrize("attempt", range(5))
+@pytest.mark.wide
 def test_of_racing_first_writers_one_schema_wins(serve, attempt):
     address = serve(capacity=100_000).address
     widths = [1, 1, 2, 2, 3, 3]
@@ -139,6 +140,17 @@ def test_closing_under_a_busy_thread_is_an_error_there_and_no_crash(make):
             assert rb.sample(2).all()
 
 
+def test_closing_while_the_rows_are_being_mapped_is_an_error_there(serve):
+    address = serve(capacity=8).address
+    rb = connect(address)
+    connect(address).add(1)
+    store = rb._handle.table._store
+    read = store.read_schema
+    store.read_schema = lambda: (read(), rb.close())[0]
+    with pytest.raises(Closed):
+        rb.sample(1)
+
+
 @pytest.mark.parametrize("rows", [0, 4], ids=["waiting", "copying"])
 def test_a_daemon_thread_in_a_call_does_not_spoil_the_exit(serve, rows):
     code = """
@@ -157,6 +169,23 @@ def test_a_daemon_thread_in_a_call_does_not_spoil_the_exit(serve, rows):
         print("done")
     """
     assert python(code, serve(capacity=4).address, rows) == "done"
+
+
+def test_a_daemon_thread_that_frees_the_table_does_not_spoil_the_exit(serve):
+    code = """
+        import atexit, sys, threading, time
+        atexit.register(time.sleep, 0.15)  # After the table is closed, and the thread is woken.
+        import rbclient, rbserver.table.system
+        rb = rbclient.connect(sys.argv[1], output="numpy")
+        class SlowToFinalise:
+            def __del__(self, sleep=time.sleep):
+                sleep(0.4)
+        rbserver.table.system.Lock.__del__, sys.slow = SlowToFinalise.__del__, SlowToFinalise()
+        threading.Thread(target=rb.sample, args=(4,), daemon=True).start()
+        time.sleep(0.15)
+        print("done")
+    """
+    assert python(code, serve(capacity=4).address) == "done"
 
 
 def test_a_clear_is_never_mistaken_for_priorities_of_zero(serve):

@@ -162,7 +162,7 @@ def test_a_minari_dataset_gives_the_rows_that_the_wrapper_records(tmp_path, monk
         import_rows(imported, tmp_path / "cartpole/test-v0")
 
 
-@pytest.mark.parametrize("suffix", [".npz", ".hdf5"])
+@pytest.mark.parametrize("suffix", [".npz", ".hdf5", ".parquet"])
 def test_an_export_comes_back_with_its_types_and_streams(tmp_path, suffix):
     schema = {
         "t": Field((), "int64"),
@@ -192,6 +192,7 @@ def test_an_export_comes_back_with_its_types_and_streams(tmp_path, suffix):
 
 
 @once
+@pytest.mark.slow
 def test_the_commands_move_rows_over_tcp_past_flow_control(serve, tmp_path):
     address = serve(capacity=20, samples_per_insert=4, tolerance=1, **OPEN_PORT).tcp_address
     source = write(tmp_path / "d4rl.hdf5", D4RL | {"next_observations": D4RL["observations"]})
@@ -223,11 +224,12 @@ def test_bad_files_are_refused_and_change_nothing(tmp_path):
     whole = write(tmp_path / "whole.hdf5", D4RL).read_bytes()
     (tmp_path / "cut.hdf5").write_bytes(whole[: len(whole) // 2])
     (tmp_path / "text.npz").write_text("hello")
+    (tmp_path / "empty").mkdir()
     for path, error, words in [
         (tmp_path / "whole.hdf5", ArgumentError, "10 rows.*capacity is 9"),
         (tmp_path / "cut.hdf5", (FormatError, OSError), "cut.hdf5"),
         (tmp_path / "text.npz", FormatError, "no .npz"),
-        (tmp_path, FormatError, "no Minari"),
+        (tmp_path / "empty", FormatError, "no Minari"),
         (write(tmp_path / "pickled.npz", {"a": np.array([{}, {}])}), FormatError, "never read"),
         (write(tmp_path / "uneven.npz", {"a": T[:3], "b": T[:4]}), FormatError, r"'b'.*\(4,\)"),
         (write(tmp_path / "none.npz", {}), FormatError, "no array"),

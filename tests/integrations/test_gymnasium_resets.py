@@ -139,6 +139,7 @@ FINALS = st.tuples(
     reset_before=st.booleans(),
     resets=st.sets(st.integers(6, 20), max_size=2),
 )
+@pytest.mark.slow
 def test_only_true_transitions_are_recorded_and_all_that_can_be_known(
     kind, mode, told, lengths, final, nested, pay, wrap, steps_per_write, reset_before, resets
 ):
@@ -283,12 +284,14 @@ def test_its_spec_makes_the_env_without_the_recorder():
 def atari(rb, envs, **options):
     from ale_py.vector_env import AtariVectorEnv
 
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         return record(AtariVectorEnv("breakout", envs, num_threads=1, **options), rb)
 
 
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
 @pytest.mark.parametrize("option", ["life_loss_info", "episodic_life"])
+@pytest.mark.wide
 def test_ale_gives_every_real_step_around_a_lost_life(mode, option):
     env = atari(rb := table(), 1, autoreset_mode=mode, **{option: True})
     frame, games = env.reset(seed=0)[1]["episode_frame_number"][0], 0

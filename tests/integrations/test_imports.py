@@ -105,21 +105,20 @@ def test_options_are_obeyed_or_refused(tmp_path, serve):
 def test_sound_files_that_are_not_read_are_named(tmp_path):
     torch.save({"x": torch.ones(1)}, tmp_path / "rows.pt")
     np.save(tmp_path / "rows.npy", OBS)
-    write(tmp_path / "demos.hdf5", {f"data/demo_{n}/obs": OBS[:3] for n in range(2)})
     ReplayBuffer(1).dumps(tmp_path / "saved")
-    (tmp_path / "robot/meta").mkdir(parents=True)
+    (tmp_path / "robot/meta_data").mkdir(parents=True)
     for name, content in {
-        "a.parquet": b"PAR1\x15\x04",
+        "a.arrow": b"ARROW1",
         "lfs.hdf5": b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n",
         "page.npz": b"<!DOCTYPE html>",
         "a.pkl": pickle.dumps([1]),
         "a.npz.gz": gzip.compress(b"x"),
         "a.csv": b"obs,done\n",
-        "robot/meta/info.json": b"{}",
+        "robot/meta_data/info.json": b"{}",
     }.items():
         (tmp_path / name).write_bytes(content)
     for name, words in {
-        "a.parquet": "a Parquet file",
+        "a.arrow": "an Arrow file",
         "lfs.hdf5": "Git LFS pointer.*git lfs pull",
         "page.npz": "web page",
         "a.pkl": "a pickle",
@@ -127,9 +126,8 @@ def test_sound_files_that_are_not_read_are_named(tmp_path):
         "rows.npy": "single .npy",
         "a.npz.gz": "Unpack",
         "a.csv": "text table",
-        "robot": "LeRobot",
+        "robot": "LeRobot dataset of version 1",
         "saved": r"loads\(\)",
-        "demos.hdf5": "'data/demo_0', 'data/demo_1'.*robomimic",
     }.items():
         with pytest.raises(FormatError, match=words) as refusal:
             import_rows(ReplayBuffer(9), tmp_path / name)
@@ -169,7 +167,7 @@ def test_a_minari_dataset_arrives_whole_or_not_at_all(tmp_path, monkeypatch, for
 
 
 @once
-@pytest.mark.parametrize("name", ["rows.npz", "rows.h5", "torchrl"])
+@pytest.mark.parametrize("name", ["rows.npz", "rows.h5", "rows.parquet", "torchrl"])
 def test_an_export_is_on_the_disk_before_it_takes_its_name(tmp_path, monkeypatch, name):
     rb, synced, fsync = ReplayBuffer(4), set(), os.fsync
     rb.extend({"x": torch.ones(2)})
@@ -183,7 +181,5 @@ def test_ends_that_do_not_account_for_every_row_are_refused(tmp_path):
     for ends in ({"episode_ends": [2, 5]}, {"episode_lengths": [2, 2]}):
         with pytest.raises(FormatError, match="do not fit the file's 6 rows"):
             import_rows(table(), write(tmp_path / "a.npz", D4RL | ends))
-    with pytest.raises(FormatError, match="group of its own"):
-        import_rows(table(), write(tmp_path / "a.h5", {"0/obs": OBS, "1/obs": OBS}))
     each_row = {"obs": OBS, "done": LAST, "ep_len": [3] * 6}
     assert import_rows(table(), write(tmp_path / "b.npz", each_row)) == 6

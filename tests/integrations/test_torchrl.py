@@ -13,22 +13,7 @@ import rbclient
 from helpers import OPEN_PORT, assert_distribution, python
 from rbclient import ArgumentError
 from rbclient.integrations import torchrl as ours
-from torchrl_peer import assert_same, by_row, steps
-
-LAZY = [theirs.LazyTensorStorage, theirs.LazyMemmapStorage]
-
-
-def pair(kind="TensorDictReplayBuffer", envs=None, storage=LAZY[0], size=100, **options):
-    ndim = {} if envs is None else {"ndim": 2}
-    return [
-        getattr(side, kind)(storage=storage(size, **ndim), **options) for side in (ours, theirs)
-    ]
-
-
-def write(buffers, *arguments, **options):
-    results = [rb.extend(steps(*arguments, **options)) for rb in buffers]
-    assert torch.equal(*results)
-    return results[0]
+from torchrl_peer import LAZY, RELEASE, assert_same, by_row, pair, since, steps, write
 
 
 @pytest.mark.parametrize("envs", [None, 3])
@@ -92,6 +77,7 @@ def test_whole_rollouts_keep_their_batch_size():
 
 @pytest.mark.parametrize("envs", [None, 3])
 @pytest.mark.parametrize("kind", ["sampler", "buffer"])
+@since(0, 13)  # Until then, new rows' priorities were raised to alpha twice.
 def test_priorities_and_weights(kind, envs):
     if kind == "sampler":
         buffers = pair(
@@ -179,18 +165,11 @@ def test_the_recipe_of_cat_frames_gives_whole_batches():
     assert_same(*(by_row(make(side)) for side in (ours, theirs)))
 
 
-def test_what_would_silently_differ_is_refused():
-    rb = ours.TensorDictPrioritizedReplayBuffer(
-        alpha=1, beta=1, storage=(storage := LAZY[0](12, ndim=2))
-    )
+def test_an_index_of_steps_alone_updates_no_priority():
+    rb = ours.TensorDictPrioritizedReplayBuffer(alpha=1, beta=1, storage=LAZY[0](12, ndim=2))
     rb.extend(steps(0, 3, 2))
-    for call, words in [
-        (lambda: ours.ReplayBuffer(storage=storage), "another buffer"),
-        (lambda: setattr(rb.sampler, "alpha", 0.5), "alpha"),
-        (lambda: rb.update_tensordict_priority(rb[:].set("td_error", torch.ones(2, 3))), "pairs"),
-    ]:
-        with pytest.raises(ArgumentError, match=words):
-            call()
+    with pytest.raises(ArgumentError, match="pairs"):
+        rb.update_tensordict_priority(rb[:].set("td_error", torch.ones(2, 3)))
     assert rb.storage[:]["t"].tolist() == rb["t"].T.tolist()
 
 
@@ -265,46 +244,15 @@ def test_an_address_gives_a_served_table(serve, tcp):
 def test_sharing_keeps_the_rows_and_its_server_ends_with_the_buffer(storage):
     rb = ours.TensorDictReplayBuffer(storage=storage(10))
     rb.extend(steps(0, 13))
-    before = rb[:]
-    with pytest.raises(ArgumentError, match="share"):
-        pickle.dumps(rb)
+    before = rb[:].clone()
     copy = pickle.loads(pickle.dumps(rb.share()))
     assert_same(copy[:], before)
     assert (copy.extend(steps(0, 1)).tolist(), rb.write_count) == ([3], 14)
-    address = rb.storage._served["address"]
+    address = rb._table.housing.served["address"]
     del rb
     gc.collect()
     with pytest.raises(rbclient.WaitTimeout):
         rbclient.connect(address, timeout=0)
-
-
-@pytest.mark.parametrize(
-    ("options", "name"),
-    [
-        ({"pin_memory": True}, "pin_memory"),
-        ({"consume_after_n_samples": 1}, "consume_after_n_samples"),
-        ({"batchsize": 1}, "batchsize"),
-        ({"dim_extend": 1}, "dim_extend"),
-        ({"collate_fn": list}, "collate_fn"),
-        ({"storage": theirs.TensorStorage(torch.zeros(3))}, "TensorStorage"),
-        ({"storage": theirs.ListStorage()}, "max_size"),
-        ({"storage": LAZY[0](8, ndim=3)}, "ndim=3"),
-        ({"writer": theirs.TensorDictMaxValueWriter(rank_key="t")}, "TensorDictMaxValueWriter"),
-        ({"writer": theirs.RoundRobinWriter(track_generations=True)}, "track_generations"),
-        ({"sampler": theirs.SliceSampler(slice_len=2, span=True)}, "span"),
-        (
-            {"sampler": theirs.SliceSamplerWithoutReplacement(slice_len=2)},
-            "SliceSamplerWithoutReplacement",
-        ),
-        (
-            {"sampler": ours.PrioritizedSampler(8, 1, 1, max_priority_within_buffer=True)},
-            "max_priority_within_buffer",
-        ),
-    ],
-)
-def test_an_unsupported_option_is_refused_by_name(options, name):
-    with pytest.raises(ArgumentError, match=name):
-        ours.TensorDictReplayBuffer(**options)
 
 
 @pytest.mark.slow
@@ -338,9 +286,12 @@ def test_the_compiled_loop_holds_for_tensors(compiler, storage):
         (LAZY[1], lambda: theirs.SliceSampler(slice_len=3)),
         (LAZY[0], lambda: ours.PrioritizedSampler(20, 0.7, 0.5)),
         (LAZY[1], theirs.RandomSampler),
+        (LAZY[0], lambda: theirs.PrioritizedSliceSampler(21, 0.7, 0.5, slice_len=3)),
+        (theirs.ListStorage, theirs.RandomSampler),
     ],
 )
 @pytest.mark.wide
+@pytest.mark.slow
 def test_the_compiled_loop_holds_for_tensordicts_and_equals_the_eager_one(
     compiler, storage, sampler, envs
 ):
@@ -350,16 +301,19 @@ def test_the_compiled_loop_holds_for_tensordicts_and_equals_the_eager_one(
         rb.update_tensordict_priority(batch.set("td_error", batch["obs"] % 5 + 1))
         return batch
 
-    rb, eager = (
+    rb, eager, spare = (
         ours.TensorDictReplayBuffer(
-            storage=storage(20, ndim=2 if envs else 1),
+            storage=storage(20, ndim=2) if envs and storage in LAZY else storage(20),
             sampler=sampler(),
             batch_size=6,
             generator=torch.Generator().manual_seed(0),
         )
-        for _ in range(2)
+        for _ in range(3)
     )
+    if RELEASE < (0, 15):  # Its graphs guard the number of types that tensordict has been shown.
+        assert_same(*[step(spare, steps(0, 5, envs))] * 2)
     compiled = compiler(step)
+    assert rb.accelerated
     for turn in range(8):
         assert_same(compiled(rb, steps(5 * turn, 5, envs)), step(eager, steps(5 * turn, 5, envs)))
         for each in (rb, eager):

@@ -1,6 +1,7 @@
 """Checkpoints that TorchRL itself writes and reads."""
 
 import functools
+import gc
 import pathlib
 import pickle
 
@@ -8,7 +9,6 @@ import pytest
 import torch
 from tensordict import TensorDict
 from torchrl import data as theirs
-from torchrl.collectors import Collector
 from torchrl.data.replay_buffers import checkpointers
 from torchrl.envs import GymEnv, ObservationNorm, SerialEnv
 
@@ -17,7 +17,7 @@ from helpers import cli
 from rbclient import ArgumentError, FormatError, Prioritized, Slice, WithoutReplacement
 from rbclient.integrations import torchrl as ours
 from rbclient.integrations.files import export_rows, import_rows
-from torchrl_peer import assert_same, by_row, steps
+from torchrl_peer import RELEASE, Collector, assert_same, by_row, since, steps
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 LAYOUTS = {
@@ -66,12 +66,16 @@ def test_rows_order_cursor_and_episodes_arrive_both_ways(tmp_path, layout, envs,
     for turn, batch in enumerate(batches[:-1]):
         for side, source in sources.items():
             source.extend(batch.clone())
+            if RELEASE < (0, 9) and layout == "torchrl-h5":  # It leaves its last file open.
+                gc.collect()
             source.dumps(tmp_path / side.__name__)
             if turn in (1, 2) and frames < 100:
                 continue  # Saved over, but as the turn before.
             copy = fresh(theirs if side is ours else ours)
             copy.loads(tmp_path / side.__name__)
             assert_same(copy[:], source[:])
+            if RELEASE < (0, 15):  # It saves no count.
+                continue
             assert copy.write_count == source.write_count
             assert_same(episodes(copy), episodes(source))
             index = copy.extend(batches[turn + 1].clone())
@@ -82,6 +86,7 @@ def test_rows_order_cursor_and_episodes_arrive_both_ways(tmp_path, layout, envs,
 
 @pytest.mark.parametrize("envs", [1, 3])
 @pytest.mark.parametrize("side", [ours, theirs], ids=["to TorchRL", "from TorchRL"])
+@since(0, 13)
 def test_priorities_arrive(tmp_path, side, envs):
     source, copy = (
         make(each, envs, sampler=theirs.PrioritizedSampler(102, 0.7, beta), size=102)
@@ -167,6 +172,7 @@ def test_pytrees(tmp_path, rows):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
+@since(0, 15)
 def test_an_empty_buffer(tmp_path, layout):
     make(ours, layout=layout, sampler=ours.PrioritizedSampler(100, 1, 1)).dumps(tmp_path)
     for side in (ours, theirs):

@@ -2,13 +2,17 @@
 
 import pytest
 import torch
-from tensordict.nn import NormalParamExtractor, TensorDictModule
-from torchrl import collectors, modules, objectives, trainers
+from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictSequential
+from torchrl import data as theirs
+from torchrl import modules, objectives, trainers
 from torchrl.data import LazyTensorStorage, SliceSampler
-from torchrl.envs import GymEnv, SerialEnv
+from torchrl.envs import Compose, GymEnv, InitTracker, SerialEnv, TransformedEnv
 
 from rbclient import connect
+from rbclient.integrations import torchrl as ours
 from rbclient.integrations.torchrl import TensorDictPrioritizedReplayBuffer, TensorDictReplayBuffer
+from rbclient.integrations.torchrl._versions import WEIGHT_KEY
+from torchrl_peer import AsyncCollector, Collector
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -33,11 +37,12 @@ def assert_slices_are_whole(rb):
 
 @pytest.mark.parametrize("extend_buffer", [True, False])
 @pytest.mark.parametrize(("env", "ndim"), [(cartpole, 1), (cartpoles, 2)])
+@pytest.mark.wide
 def test_a_collector_fills_it(env, ndim, extend_buffer):
     rb = TensorDictReplayBuffer(
         storage=LazyTensorStorage(999, ndim=ndim), sampler=SliceSampler(slice_len=4)
     )
-    collector = collectors.Collector(
+    collector = Collector(
         env,
         q_policy(),
         replay_buffer=rb,
@@ -62,9 +67,9 @@ def test_a_multi_async_collector_fills_it_and_wipes_nothing(serve, served):
     settings = {"frames_per_batch": 16, "total_frames": 70}
     if served:  # Somebody else has begun to fill it.
         other = TensorDictReplayBuffer(storage=LazyTensorStorage(999, ndim=2), **options)
-        other.extend(next(iter(collectors.Collector(cartpoles, q_policy(), **settings))))
+        other.extend(next(iter(Collector(cartpoles, q_policy(), **settings))))
     compiled = None if served else {"backend": "aot_eager"}
-    collector = collectors.MultiAsyncCollector(
+    collector = AsyncCollector(
         [cartpoles] * 2, q_policy(), replay_buffer=rb, compile_policy=compiled, **settings
     )
     try:
@@ -86,7 +91,7 @@ def test_a_trainer_runs_dqn_through_it_and_resumes():
             alpha=1, beta=1, storage=LazyTensorStorage(500), batch_size=16
         )
         trainer = trainers.Trainer(
-            collector=collectors.Collector(cartpole, policy, frames_per_batch=20, total_frames=100),
+            collector=Collector(cartpole, policy, frames_per_batch=20, total_frames=100),
             total_frames=100,
             frame_skip=1,
             optim_steps_per_batch=3,
@@ -101,27 +106,119 @@ def test_a_trainer_runs_dqn_through_it_and_resumes():
     before = [weight.clone() for weight in policy.parameters()]
     trainer.train()
     assert not any(map(torch.equal, before, policy.parameters()))
-    assert len(rb.sample(500)["priority_weight"].unique()) > 20  # The loss's errors came back.
+    assert len(rb.sample(500)[WEIGHT_KEY].unique()) > 20  # The loss's errors came back.
     _, other, copy, _ = build()
     other.load_state_dict(hook.state_dict())
     assert len(copy) == 100 and torch.equal(copy["observation"], rb["observation"])
 
 
-def test_it_feeds_sac():
+def trained(side, make_buffer, env, policy, loss, frames, **options):
+    """The weights after a seeded run, in which `side` is the only thing that differs."""
+    rb, optimizer = make_buffer(side), torch.optim.Adam(loss.parameters(), 3e-3)
+    updater = objectives.SoftUpdate(loss, tau=0.03)
+    env.set_seed(0)
+    for batch in Collector(env, policy, frames_per_batch=50, total_frames=frames, **options):
+        rb.extend(batch.unsqueeze(0) if loss_has_time(loss) else batch)
+        for _ in range(4):
+            losses = loss(sampled := rb.sample())
+            sum(value for key, value in losses.items() if key.startswith("loss")).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            updater.step()
+            rb.update_tensordict_priority(sampled)
+    return rb, torch.cat([weight.flatten() for weight in policy.parameters()]).detach()
+
+
+def loss_has_time(loss):
+    return isinstance(loss, objectives.DQNLoss)
+
+
+def sac(side, make_buffer):
+    torch.manual_seed(0)
     env = GymEnv("Pendulum-v1")
-    net = torch.nn.Sequential(torch.nn.Linear(3, 2), NormalParamExtractor())
+    net = torch.nn.Sequential(modules.MLP(3, 2, num_cells=[16]), NormalParamExtractor())
     actor = modules.ProbabilisticActor(
         TensorDictModule(net, ["observation"], ["loc", "scale"]),
         ["loc", "scale"],
         spec=env.action_spec,
         distribution_class=modules.TanhNormal,
     )
-    critic = modules.ValueOperator(modules.MLP(4, 1, num_cells=[8]), ["observation", "action"])
+    critic = modules.ValueOperator(modules.MLP(4, 1, num_cells=[16]), ["observation", "action"])
     loss = objectives.SACLoss(actor, critic)
-    rb = TensorDictPrioritizedReplayBuffer(alpha=1, beta=1, storage=LazyTensorStorage(500))
-    rb.extend(env.rollout(50, actor).detach())
-    losses = loss(batch := rb.sample(64))
-    (losses["loss_actor"] + losses["loss_qvalue"]).backward()
-    rb.update_tensordict_priority(batch)
-    assert all(weight.grad.isfinite().all() for weight in actor.parameters())
-    assert len(rb.sample(500)["priority_weight"].unique()) > 10
+    return trained(side, make_buffer, env, actor, loss, 250, init_random_frames=50)
+
+
+def recurrent_dqn(side, make_buffer):
+    torch.manual_seed(0)
+    lstm = modules.LSTMModule(input_size=4, hidden_size=8, in_key="observation", out_key="embed")
+    env = TransformedEnv(cartpole(), Compose(InitTracker(), lstm.make_tensordict_primer()))
+    head = TensorDictModule(torch.nn.Linear(8, 2), ["embed"], ["action_value"])
+    policy = TensorDictSequential(lstm, head, modules.QValueModule(spec=env.action_spec))
+    loss = objectives.DQNLoss(policy, action_space=env.action_spec, delay_value=True)
+    return trained(side, make_buffer, env, policy, loss, 200)
+
+
+@pytest.mark.parametrize("train", [sac, recurrent_dqn])
+@pytest.mark.wide
+def test_a_run_ends_with_the_very_weights_that_torchrls_buffer_gives(train):
+    def make_buffer(side):
+        return side.TensorDictReplayBuffer(storage=LazyTensorStorage(150), batch_size=8)
+
+    (rb, weights), (_, their_weights) = (train(side, make_buffer) for side in (ours, theirs))
+    assert rb.accelerated and torch.equal(weights, their_weights)
+    assert not torch.equal(
+        weights,
+        train(
+            ours,
+            lambda side: side.TensorDictReplayBuffer(storage=LazyTensorStorage(150), batch_size=9),
+        )[1],
+    )
+
+
+@pytest.mark.slow
+def test_sac_with_priorities_files_and_prefetch(tmp_path):
+    def make_buffer(side):
+        storage = theirs.LazyMemmapStorage(500, scratch_dir=tmp_path)
+        return side.TensorDictPrioritizedReplayBuffer(
+            alpha=0.7, beta=0.5, storage=storage, batch_size=32, prefetch=3, pin_memory=False
+        )
+
+    rb, weights = sac(ours, make_buffer)
+    assert rb.accelerated and weights.isfinite().all()
+    assert len(rb.sample()[WEIGHT_KEY].unique()) > 10
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["MappoConfig", "MasacConfig"])
+def test_a_benchmarl_task_ends_with_the_same_weights(name, monkeypatch, tmp_path):
+    algorithms = pytest.importorskip("benchmarl.algorithms", reason="It needs TorchRL 0.11.")
+    from benchmarl import environments, experiment, models
+
+    def run(side):
+        monkeypatch.setattr(
+            algorithms.common, "TensorDictReplayBuffer", side.TensorDictReplayBuffer
+        )
+        config = experiment.ExperimentConfig.get_from_yaml()
+        config.loggers, config.create_json, config.evaluation = [], False, False
+        config.save_folder, config.max_n_frames, config.checkpoint_interval = tmp_path, 240, 240
+        config.on_policy_collected_frames_per_batch = (
+            config.off_policy_collected_frames_per_batch
+        ) = 80
+        config.on_policy_n_envs_per_worker = config.off_policy_n_envs_per_worker = 4
+        config.on_policy_n_minibatch_iters, config.on_policy_minibatch_size = 2, 30
+        config.off_policy_n_optimizer_steps, config.off_policy_memory_size = 4, 200
+        run = experiment.Experiment(
+            task=environments.VmasTask.BALANCE.get_from_yaml(),
+            algorithm_config=getattr(algorithms, name).get_from_yaml(),
+            model_config=models.MlpConfig.get_from_yaml(),
+            seed=0,
+            config=config,
+        )
+        run.run()
+        assert list(tmp_path.rglob("checkpoint_240.pt"))
+        return run.replay_buffers["agents"], torch.cat(
+            [w.flatten() for w in run.policy.parameters()]
+        )
+
+    (rb, weights), (peer, their_weights) = run(ours), run(theirs)
+    assert rb.accelerated and len(rb) == len(peer) and torch.equal(weights, their_weights)

@@ -26,3 +26,9 @@ def test_the_examples_run(module, tmp_path, monkeypatch):
     names = dict(vars(rbclient), rbclient=rbclient, rbserver=rbserver, torch=torch, np=np)
     failed, tried = doctest.testmod(own, globs=names | vars(own))
     assert (failed, tried > 0) == (0, True)
+
+
+def test_the_reference_has_every_public_name():
+    page = (ROOT / "docs/reference.md").read_text().split()
+    names = {f"{own.__name__}.{name}" for own in (rbclient, rbserver) for name in own.__all__}
+    assert names <= set(page)

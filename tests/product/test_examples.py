@@ -27,6 +27,12 @@ def leftovers(demo):
     return found
 
 
+def news_in(errors):
+    """Without what depends on the machine: a wait for a slow learner, and torch's lack of a GPU."""
+    usual = re.compile(r"Still waiting\.|No CUDA runtime is found")
+    return [line for line in errors.splitlines() if not usual.search(line)]
+
+
 @pytest.mark.parametrize("options", [[], ["--prioritized", "--n-step", "3"]], ids=["plain", "both"])
 @pytest.mark.slow
 @pytest.mark.compiles
@@ -34,8 +40,8 @@ def test_the_demo_learns_and_leaves_nothing_behind(options):
     # Random play returns about 22. `make demo` goes on to 450.
     with background(EXAMPLES / "demo.py", "--goal", 150, *options) as demo:
         output, errors = demo.communicate(timeout=280)
-    # A CUDA build of torch says that much on a machine with no GPU.
-    assert (demo.returncode, re.sub(".*No CUDA runtime is found.*\n", "", errors)) == (0, "")
+    assert demo.returncode == 0, errors
+    assert [line.split()[3] for line in news_in(errors)] == ["started", "stopping,", "stopped;"]
     assert float(re.search(r"Solved: a mean return of ([\d.]+)", output)[1]) >= 150
     assert leftovers(demo) == []
 
@@ -44,7 +50,7 @@ def test_the_demo_learns_and_leaves_nothing_behind(options):
 def test_impala_solves_cartpole():
     with background(EXAMPLES / "impala.py") as impala:
         output, errors = impala.communicate(timeout=280)
-    assert (impala.returncode, errors) == (0, "")
+    assert (impala.returncode, news_in(errors)) == (0, [])
     assert float(re.search(r"Solved: a mean return of ([\d.]+)", output)[1]) >= 475
 
 
@@ -88,6 +94,48 @@ def test_atari_dqn_runs_and_its_collectors_stay_light():
     assert (modules.count("ale_py"), modules.count("torch._dynamo")) == (1 + 1, 1)
 
 
+def save_a_tiny_chat_model(folder):
+    import tokenizers
+    import torch
+    import transformers
+
+    words = ["<end>", "<other>", *"0123456789abcdefghijklmnopqrst"]
+    letters = tokenizers.Tokenizer(
+        tokenizers.models.BPE({word: n for n, word in enumerate(words)}, [], unk_token="<other>")
+    )
+    letters.decoder = tokenizers.decoders.Fuse()
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=letters,
+        eos_token="<end>",
+        pad_token="<end>",
+        chat_template="{% for message in messages %}{{ message.content }}{% endfor %}",
+    ).save_pretrained(folder)
+    config = transformers.LlamaConfig(
+        vocab_size=len(words),
+        hidden_size=32,
+        intermediate_size=32,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        initializer_range=0.2,
+    )
+    torch.manual_seed(0)
+    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+
+
+@pytest.mark.slow
+def test_grpo_teaches_a_random_model_to_stop_after_a_number(tmp_path):
+    save_a_tiny_chat_model(tmp_path)
+    options = ("--model", tmp_path, "--updates", 50, "--lr", 0.01, "--max-lag", 1)
+    with background(EXAMPLES / "grpo.py", *options) as grpo:
+        output, errors = grpo.communicate(timeout=280)
+    assert (grpo.returncode, news_in(errors)) == (0, [])
+    rewards = [float(reward) for reward in re.findall(r"reward ([\d.]+)", output)]
+    # The format alone earns 0.25, and this model is too small to learn the sums.
+    assert rewards[0] < 0.1 and max(rewards[-4:]) > 0.2, output
+    assert max(map(int, re.findall(r"lag (\d+)", output))) <= 1, output
+    assert int(re.findall(r"(\d+) stale", output)[-1]) > 0, output
+
+
 def test_an_interrupted_demo_leaves_nothing_behind():
     with background(EXAMPLES / "demo.py") as demo:
         assert demo.stdout.readline().startswith("Ready")
@@ -123,3 +171,13 @@ def code_of(page):
 @pytest.mark.wide
 def test_the_code_in_the_docs_runs(page, tmp_path):
     assert python(code_of(page) + "\nprint('ran')", cwd=tmp_path).endswith("ran")
+
+
+@pytest.mark.slow
+def test_the_tutorials_programs_learn_and_end(tmp_path, name):
+    page = (ROOT / "docs/tutorial.md").read_text()
+    for file, text in re.findall(r'```\w+ title="(.*?)"\n(.*?)```', page, re.DOTALL):
+        (tmp_path / file).write_text(text.replace('"bandit"', f'"{name}"'))
+    env = {**os.environ, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    output = subprocess.check_output(["sh", "run.sh"], cwd=tmp_path, env=env, timeout=280)
+    assert output.endswith(b"It pulls the better arm.\n")

@@ -14,12 +14,12 @@ import rbclient
 import rbserver
 
 with rbserver.start(capacity=4) as server:
-    rb = rbclient.connect(server.address, output="numpy")
+    rb = rbclient.connect(server.address)
     rb.extend(np.array([7]))
     wrong: str = rb.capacity
     print(rb.sample(2).tolist())
 try:
-    rbclient.ReplayBuffer(4).add(1)
+    rbclient.ReplayBuffer(4, output="torch").add(1)
 except rbclient.ReplayError as error:
     print(error)
 """

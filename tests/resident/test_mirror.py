@@ -31,6 +31,7 @@ class Earlier(Sampler):
 
 
 @pytest.mark.parametrize("prefetch", [0, 2])
+@pytest.mark.slow
 def test_every_sampler_and_window_equals_the_host_through_updates_clears_and_loads(
     serve, tmp_path, prefetch
 ):
@@ -105,6 +106,7 @@ WRITER = """
 
 
 @pytest.mark.parametrize("window", [None, Slice(2), NStep(2, 1.0)], ids=["row", "slice", "n-step"])
+@pytest.mark.wide
 def test_rows_stay_whole_while_a_writer_laps_the_mirror(serve, window):
     address, two_laps = serve(capacity=8).address, 0
     with script(WRITER, address) as writer:

@@ -44,6 +44,7 @@ from resident_cases import SAMPLERS, WINDOWS, resident, step, steps
 
 @pytest.mark.parametrize("window", WINDOWS)
 @pytest.mark.parametrize("sampler", SAMPLERS)
+@pytest.mark.wide
 def test_no_call_reads_a_value_on_the_host(sampler, window):
     rb = resident(5000, sampler, window, device="meta")
     for t in range(2):
@@ -59,6 +60,7 @@ def test_no_call_reads_a_value_on_the_host(sampler, window):
 
 @pytest.mark.parametrize("window", WINDOWS)
 @pytest.mark.parametrize("sampler", SAMPLERS)
+@pytest.mark.wide
 def test_a_replay_of_recorded_kernels_equals_new_calls(sampler, window):
     """As a CUDA graph does, it runs no Python, and keeps the tensors that it was recorded with."""
     rb, twin, rows = resident(40, sampler, window), resident(40, sampler, window), steps(1)
@@ -270,7 +272,7 @@ def test_what_it_cannot_do_is_refused_by_name_when_it_is_made(options, name):
 def test_writes_that_would_join_different_envs_are_refused():
     rb = resident(40, window="n-step")
     for rows, message in [
-        ({"task": [["a"]]}, "text or ragged"),
+        ({"task": [["a"]]}, "text, ragged or compressed"),
         ({**steps(0), "task": np.full((2, 4), "a")}, "'task'"),
         (
             {key: value[:, None].expand(2, 30, 4).flatten(0, 1) for key, value in steps(0).items()},

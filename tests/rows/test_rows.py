@@ -377,6 +377,7 @@ def test_numpy_clients_never_import_torch(serve):
     ]
 
 
+@pytest.mark.slow
 def test_a_torch_without_the_dlpack_table_works_through_numpy():
     code = """
         import torch, rbclient

@@ -282,6 +282,7 @@ def test_text_stays_on_the_host_and_goes_into_out_as_bytes():
 
 
 @pytest.mark.parametrize("form", ["list", "jagged", "padded"])
+@pytest.mark.wide
 def test_compiled_calls_take_and_give_them_without_recompiling(compiler, serve, form, cleanup):
     cleanup.enter_context(torch.fx.experimental._config.patch(use_duck_shape=False))
     tcp = form == "padded"
@@ -325,6 +326,7 @@ def test_a_compiled_write_knows_its_size_from_a_ragged_field_alone(compiler):
 
 
 @pytest.mark.parametrize("tensordict", [False, True])
+@pytest.mark.wide
 def test_a_compiled_first_write_takes_strings(compiler, tensordict):
     rb = ReplayBuffer(8)
     data = {"task": ["left", "left"], "obs": torch.ones(2, 3)}
@@ -345,3 +347,11 @@ def test_format_1_text_and_ragged_fields_open_whole(kind, tmp_path):
         rb.loads(path)
     assert (rb.schema, rb[:]["n"].tolist()) == (SCHEMA, list(range(8)))
     assert_rows(rb[:])
+
+
+@pytest.mark.parametrize("mean", [None, 2])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e5m2"])
+def test_packed_values_of_a_dtype_that_numpy_lacks_keep_their_values(dtype, mean):
+    rb = ReplayBuffer(4, schema=Ragged(4, dtype, mean=mean))
+    rb.extend({"values": torch.tensor([1.0, -2.0, 0.5]), "length": torch.tensor([2, 1])})
+    assert rb[:]["values"].float().tolist() == [[1, -2, 0, 0], [0.5, 0, 0, 0]]

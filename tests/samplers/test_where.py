@@ -158,6 +158,7 @@ def test_it_waits_for_a_match_and_gives_none_that_an_update_has_spoiled(serve):
 
 
 @pytest.mark.parametrize("rows", [30, 30_000])
+@pytest.mark.wide
 def test_shards_give_in_proportion_to_their_matches(serve, rows):
     servers = [serve(capacity=rows, alpha=1, **OPEN_PORT) for _ in range(3)]
     for number, (server, every) in enumerate(zip(servers, (2, 6, rows + 1), strict=True)):

@@ -72,6 +72,7 @@ def test_a_server_whose_folder_is_removed_says_so_and_saves_what_it_has_open(
         rb = connect(name)
         rb.add(0)
         shutil.rmtree(Address.named(name).folder)
+        assert "started" in server.stderr.readline()
         assert "RemoveIPC" in server.stderr.readline()
         eventually(lambda: saved(tmp_path) == {1: [0]})
         rb.add(1)
@@ -237,8 +238,9 @@ def test_start_works_when_the_package_was_appended_to_the_path(tmp_path, config)
     python(
         "import os, sys; os.execv(sys.argv[1], sys.argv[1:])",
         tmp_path / "bare/bin/python",
-        "-Pc",
+        "-c",
         code,
+        cwd=tmp_path,
     )
     assert saved(tmp_path) == {1: [7]}
 

@@ -33,7 +33,8 @@ def test_a_clean_stop_frees_the_memory_and_tells_the_clients(name, stop):
         rb = connect(name)
         rb.add(1)
         server.send_signal(stop)
-        assert (server.wait(30), server.stderr.read()) == (0, "")
+        assert server.wait(30) == 0
+        assert [line.split()[3] for line in server.stderr] == ["started", "stopping,", "stopped;"]
     assert not Address.named(name).folder.exists()
     with pytest.raises(Closed, match="server stopped"):
         rb.sample(1)

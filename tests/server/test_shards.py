@@ -154,6 +154,7 @@ def test_every_sampler_and_window_and_write_back(three):
 
 
 @pytest.mark.parametrize("prefetch", [None, 3])
+@pytest.mark.wide
 def test_a_pass_gives_each_row_of_each_shard_once(three, prefetch):
     t = fill(three).tolist()
     rb = connect(three, sampler=WithoutReplacement(), batch_size=50, prefetch=prefetch, seed=1)
@@ -260,6 +261,7 @@ def test_an_update_never_reaches_the_table_that_replaced_its_shard(serve, name):
 
 
 @pytest.mark.filterwarnings("ignore:Shard")
+@pytest.mark.slow
 def test_pipelined_writes_that_a_lost_shard_never_confirmed_are_reported(services):
     rb = connect([service.address for service in services], pipeline=True)
     assert rb.add(0) is None
@@ -388,6 +390,7 @@ def test_a_format_1_snapshot_of_shards_opens_whole(serve):
     assert_distribution(rb.sample(20_000)["t"], {t: t + 1 for t in rows})
 
 
+@pytest.mark.slow
 def test_what_shards_cannot_do_is_refused(serve, three):
     fill(three)
     rb, plain, other = (
@@ -418,6 +421,7 @@ def test_what_shards_cannot_do_is_refused(serve, three):
 
 
 @pytest.mark.filterwarnings("ignore:Shard")
+@pytest.mark.slow
 def test_one_graph_serves_through_a_loss(compiler, services):
     addresses = [service.address for service in services]
     fill(addresses, (10, 10))

@@ -204,6 +204,7 @@ def test_a_child_process_and_a_thread_that_end_unflushed_lose_nothing(listen):
         assert len(rb) == 200 * count
 
 
+@pytest.mark.slow
 def test_a_learner_that_stops_while_it_waits_is_sent_no_more_rows(listen):
     server = listen(kind="queue", schema=Field((), "int64"))
     local = connect(server.address)

@@ -76,6 +76,7 @@ COLLECTOR = """
 """
 
 
+@pytest.mark.slow
 def test_status_shows_each_client_and_which_has_stalled(serve):
     server = serve(capacity=100_000, **OPEN_PORT)
     rb = connect(server.address)
@@ -142,6 +143,7 @@ def test_top_redraws_rides_out_a_stop_and_restores_the_terminal(serve):
     assert "needs a terminal" in cli("top", server.address, status=1)
 
 
+@pytest.mark.slow
 def test_health(serve):
     server = serve(capacity=4, **OPEN_PORT)
     for address in (server.address, server.tcp_address):
@@ -172,6 +174,21 @@ def test_metrics(name):
     }
     assert {key: samples[f"rbserver_{key}"].value for key in expected} == expected
     assert samples["rbserver_rows"].labels == {"table": "replay"}
+
+
+def test_status_and_the_metrics_show_each_task(name):
+    flags = "--name", name, "--capacity", 8, "--tasks", "score,train", "--metrics", 0
+    with server_command(*flags) as process:
+        url = [process.stdout.readline() for _ in range(2)][-1].split()[1]
+        queue = connect(name)
+        queue.extend(np.arange(5))
+        queue.take(2, task="score").finish()
+        queue.remove(np.array([4]))
+        lines = [line.split() for line in cli("status", name, "--interval", 0.01).splitlines()]
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as page:
+            metrics = page.read().decode()
+    assert ["score", "2", "0", "2", "0", "1"] in [line[:6] for line in lines]
+    assert 'rbserver_task_backlog_rows{table="replay",task="train"} 4.0' in metrics
 
 
 def test_a_server_may_leave_once_the_run_is_over_and_everybody_has_gone(name):

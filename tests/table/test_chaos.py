@@ -27,6 +27,9 @@ def run_rig(rig, seconds, env=None, faults=2000):
     [
         ("ring", 30, "slots_found_held"),
         ("frames", 10, "slots_found_held"),
+        ("heap", 10, "slots_found_held"),
+        ("heap-flow", 10, "flows_seen"),
+        ("tasks", 12, "flows_seen"),
         ("best", 12, "slots_found_held"),
         ("reservoir", 8, "faults"),
         ("flow", 20, "flows_seen"),

@@ -173,7 +173,7 @@ def test_a_served_table_is_closed_by_whoever_leaves_last(serve, tmp_path, client
 @pytest.mark.parametrize("kind", ["nfs4", "lustre", "fuse.sshfs"])
 def test_a_network_file_system_takes_snapshots_but_no_live_table(tmp_path, monkeypatch, kind):
     assert system.file_system(system.Descriptor("/dev/shm", os.O_PATH)) == "tmpfs"
-    monkeypatch.setattr(system, "file_system", lambda _: kind)
+    monkeypatch.setattr(system.locks, "file_system", lambda _: kind)
     with pytest.raises(StorageError, match=f"network file system \\({kind}\\)"):
         ReplayBuffer(4, path=tmp_path / "a/live", sampler=Prioritized())
     ReplayBuffer(4).dumps(tmp_path / "saved")

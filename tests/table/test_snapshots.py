@@ -1,9 +1,11 @@
 """Snapshots and state_dicts: what they hold, where they load, and what cannot harm them."""
 
+import fcntl
 import io
 import os
 import pty
 import shutil
+import struct
 import subprocess
 import sys
 import termios
@@ -181,8 +183,8 @@ def test_any_damage_is_found_before_anything_changes(tmp_path):
             with pytest.raises(FormatError):
                 rb.loads(tmp_path)
     assert (rb[:].tolist(), rb.cursor) == ([7], 1)
-    file.write_bytes(whole[:8] + b"\2" + whole[9:])
-    with pytest.raises(FormatError, match=r"version 2.*Upgrade"):
+    file.write_bytes(whole[:8] + b"\3" + whole[9:])
+    with pytest.raises(FormatError, match=r"version 3.*Upgrade"):
         rb.loads(tmp_path)
 
 
@@ -213,6 +215,7 @@ SAVER = """
 """
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_point_leaves_the_previous_snapshot_good(tmp_path):
     random = np.random.default_rng(0)
     caught_midway = attempts = 0
@@ -249,6 +252,7 @@ def test_a_full_disk_leaves_the_previous_snapshot_good(tmp_path):
     assert after == "2 ['snapshot.rbs']"
 
 
+@pytest.mark.slow
 def test_under_writers_every_saved_row_is_whole_and_none_is_missed(serve, tmp_path):
     code = """
         import itertools, sys, numpy as np, rbclient
@@ -310,7 +314,7 @@ def test_a_terminal_gets_a_progress_bar_and_a_pipe_does_not(tmp_path):
     """
     command = [sys.executable, "-c", code, tmp_path]
     screen, terminal = pty.openpty()
-    termios.tcsetwinsize(terminal, (24, 80))
+    fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
     subprocess.run(command, stderr=terminal, check=True)
     assert b"Saving: 100%" in os.read(screen, 10_000)
     assert subprocess.run(command, capture_output=True, check=True).stderr == b""

@@ -14,6 +14,7 @@ from rbclient import (
     Hindsight,
     NStep,
     Prioritized,
+    Ragged,
     Recent,
     Sampler,
     Slice,
@@ -333,3 +334,46 @@ def test_an_own_sampler_may_pick_the_rows_that_a_dead_writer_finished(table):
         end(victim, signal.SIGKILL)
     _, info = table.handle(sampler=Newest()).sample(1, return_info=True)
     assert info["row_id"].tolist() == [table.rb.cursor - 1]
+
+
+HEAP_VICTIM = """
+    import os, sys, warnings, numpy as np, rbclient
+    warnings.simplefilter("ignore")
+    rb = rbclient.connect(sys.argv[1], output="numpy")
+    os.environ.update(RB_STOP_AT=sys.argv[3], RB_STOP_AFTER="0")
+    print(eval(sys.argv[2]))
+"""
+
+
+@pytest.mark.filterwarnings("ignore:These rows take more")
+@pytest.mark.parametrize("how", [signal.SIGCONT, signal.SIGKILL], ids=["resumed", "killed"])
+@pytest.mark.parametrize(
+    ("call", "step"),
+    [
+        *[("rb.add([-1] * 90)", step) for step in ("rows evicted", "heap reserved", "heap begun")],
+        ("rb.update([3], [[-1] * 90])", "heap begun"),
+        ("[np.ptp(row[:n]) for row, n in zip(*rb.sample(3).values())]", "about to read the heap"),
+    ],
+)
+def test_a_client_that_the_heap_laps_sees_and_leaves_no_wrong_row(
+    serve, stoppable, call, step, how
+):
+    address = serve(capacity=1000).address
+    rb = connect(address, schema=Ragged(100, "int64", mean=4), output="numpy")
+    rows = [[n] * (50 + n % 50) for n in range(400)]
+    rb.extend(rows[:10])
+    with script(HEAP_VICTIM, address, call, step, env=stoppable) as victim:
+        eventually(lambda: process_state(victim.pid) == "T")
+        _, info = rb.extend(rows[10:200], return_info=True)
+        held = len(rb)
+        victim.send_signal(how)
+        output = victim.communicate(timeout=30)[0]
+    assert "sample" not in call or how == signal.SIGKILL or output.count("(0)") == 3
+    for more in (rows[200:230], rows[230:]):
+        batch, valid = rb.get(info["row_id"])
+        assert held - 3 <= valid.sum() and held > 50
+        for values, length in zip(batch["values"][valid], batch["length"][valid], strict=True):
+            assert values[:length].tolist() == rows[values[0]] and values[0] >= 0
+        ids = rb.extend(more, return_info=True)[1]["row_id"]
+        info = {"row_id": np.concatenate([info["row_id"], ids])}
+        held = len(rb)

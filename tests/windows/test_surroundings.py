@@ -76,6 +76,7 @@ def test_the_steps_in_front_decide_nothing(
 
 @settings(max_examples=80)
 @given(CAPACITIES, HISTORY, st.integers(1, 4), PADS)
+@pytest.mark.slow
 def test_weight_by_episode_draws_an_episode_and_then_a_slice(
     tables, capacity, history, length, pad
 ):
@@ -119,6 +120,7 @@ def test_offsets_are_the_models(tables, place, capacity, history, sampler, one, 
 @everywhere
 @settings(max_examples=80)
 @given(CAPACITIES, HISTORY, SAMPLERS, st.integers(1, 5), st.booleans(), st.booleans())
+@pytest.mark.slow
 def test_returns_of_one_observation_and_of_own_discounts(
     tables, place, capacity, history, sampler, n, reads_next, discounts
 ):
@@ -178,6 +180,7 @@ def test_each_gives_the_same_in_every_mode_compiled_and_with_keys_and_out(make, 
 
 
 @pytest.mark.parametrize("window", WINDOWS)
+@pytest.mark.wide
 def test_each_works_on_shards_in_a_mix_and_on_threads(serve, compiler, cleanup, window):
     def rows(rb, count=200):
         batch, info = rb.sample(count, return_info=True)

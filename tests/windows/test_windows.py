@@ -134,6 +134,7 @@ def test_threads_and_forked_children_start_their_own_streams(serve):
 
 
 @pytest.mark.parametrize("sampler", [Uniform(), Prioritized(), WithoutReplacement()], ids=repr)
+@pytest.mark.wide
 def test_a_sample_does_not_scan_a_large_table(serve, sampler):
     address = serve(capacity="10M", alpha=1).address
     writer = connect(address, layout="time", output="numpy")

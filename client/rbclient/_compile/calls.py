@@ -107,29 +107,40 @@ def batch_size_of(handle: Any, given: Any) -> Any:
     return count
 
 
-def plan(handle: Any, keys: Any, return_info: bool, drawn: bool) -> tuple[Any, ...]:
+def plan(
+    handle: Any, keys: Any, return_info: bool, drawn: bool, packed: bool = False
+) -> tuple[Any, ...]:
     listed = keys is not None and isinstance(keys, list)
-    return plan_sample(handle.key, tuple(keys) if listed else keys, listed, return_info, drawn)
+    return plan_sample(
+        handle.key, tuple(keys) if listed else keys, listed, return_info, drawn, packed
+    )
 
 
 def assembled(leaves: list[Any], lead: Any, described: Any) -> Any:
     """Takes the fields from the front of `leaves`."""
-    outline, output, window_shape, _, scales = described
+    outline, output, window_shape, _, scales, packed = described
     if scales:
         leaves[:] = scaling.restored(leaves, scales)
     if output == "numpy":
         leaves[:] = [leaf.numpy() for leaf in leaves]
-    return build(outline, leaves, (*lead, *window_shape) if output == "tensordict" else None)
+    shape = () if packed else (*lead, *window_shape)
+    return build(outline, leaves, shape if output == "tensordict" else None)
 
 
 def sample(
-    handle: Any, batch_size: Any, keys: Any, return_info: bool, timeout: Timeout, where: Any
+    handle: Any,
+    batch_size: Any,
+    keys: Any,
+    return_info: bool,
+    timeout: Timeout,
+    where: Any,
+    packed: bool = False,
 ) -> Any:
     """The handle may be a `Mixer`."""
     count = batch_size_of(handle, batch_size)
     seconds = None if timeout is ... else _seconds(timeout)
     prepare_sample(handle.token, seconds)
-    key, unloaded, described = plan(handle, keys, return_info, True)
+    key, unloaded, described = plan(handle, keys, return_info, True, packed)
     if where is None:
         leaves = _call(SAMPLE, handle, key, count, return_info, seconds)
     else:

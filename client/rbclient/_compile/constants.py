@@ -6,7 +6,6 @@ After a graph break dynamo starts again, and must then be led down the same path
 """
 
 import hashlib
-import traceback
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, ParamSpec, TypeAlias, TypeVar
@@ -19,8 +18,9 @@ from rbclient._rows import joining
 from rbclient._rows.forms import FORMS, Form
 from rbclient._rows.stand_ins import NUMBERS, stand_in
 from rbclient._rows.trees import build
-from rbclient._torch import detect, recomputing, shortcuts
+from rbclient._torch import callers, detect, recomputing, shortcuts
 from rbclient.options import DEFAULT
+from rbserver import values
 from rbserver.errors import ArgumentError, ReplayError, SchemaError
 from rbserver.table import _native
 from rbserver.table.schema import Outline, Path, label, paths_of
@@ -104,13 +104,12 @@ def prepare_sample(token: torch.Tensor, timeout: float | None) -> bool:
 
 @at_trace_time
 def plan_sample(
-    key: str, keys: Any, listed: bool, return_info: bool, drawn: bool
+    key: str, keys: Any, listed: bool, return_info: bool, drawn: bool, packed: bool = False
 ) -> tuple[Any, ...]:
     """Of a sample if `drawn`, or else of single rows. `keys` are a tuple if they were a list."""
     form = FORMS[key].batch if drawn else FORMS[key]
-    return _described(
-        form if keys is None else form.select(list(keys) if listed else keys), return_info
-    )
+    form = form if keys is None else form.select(list(keys) if listed else keys)
+    return _described(form.packing if values.flag("packed", packed) else form, return_info)
 
 
 def _described(form: Form, return_info: bool) -> tuple[Any, ...]:
@@ -120,7 +119,14 @@ def _described(form: Form, return_info: bool) -> tuple[Any, ...]:
     return (
         form.key,
         unloaded,
-        (form.schema.outline, form.output, form.window_shape, form.info_keys, form.scales),
+        (
+            form.schema.outline,
+            form.output,
+            form.window_shape,
+            form.info_keys,
+            form.scales,
+            bool(form.packed),
+        ),
     )
 
 
@@ -168,8 +174,7 @@ def checked_batch_size(token: torch.Tensor, count: object) -> int:
 
 
 def _is_in_checkpoint() -> bool:
-    names = (frame.f_code.co_qualname for frame, _ in traceback.walk_stack(None))
-    return any(name.startswith("CheckpointHigherOrder") for name in names)
+    return callers.any_class_starts_with("CheckpointHigherOrder")
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

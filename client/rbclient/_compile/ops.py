@@ -7,7 +7,6 @@ After a graph's guards, Python runs from a cold cache, at about a microsecond a 
 write or sample goes straight to the table.
 """
 
-import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -18,7 +17,7 @@ from rbclient._handle import tokens, writing
 from rbclient._handle.handle import Handle
 from rbclient._rows import arrays
 from rbclient._rows.forms import FORMS, Form
-from rbclient._torch import detect, recomputing, shortcuts
+from rbclient._torch import callers, detect, recomputing, shortcuts
 from rbclient.options import DEFAULT
 from rbserver.errors import ArgumentError, SchemaError
 from rbserver.table import _native
@@ -93,12 +92,11 @@ def _define_call(
 
 def _refuse_regions() -> None:
     """Those releases lose a nested region's change of the turn, and with it the order of calls."""
-    for frame, _ in traceback.walk_stack(None):
-        if frame.f_code.co_qualname.startswith("InvokeSubgraph"):
-            raise ArgumentError(
-                f"Torch {torch.__version__} would reorder a ReplayBuffer call inside a "
-                "nested_compile_region. Make it outside, or upgrade torch to 2.13."
-            )
+    if callers.any_class_starts_with("InvokeSubgraph"):
+        raise ArgumentError(
+            f"Torch {torch.__version__} would reorder a ReplayBuffer call inside a "
+            "nested_compile_region. Make it outside, or upgrade torch to 2.13."
+        )
 
 
 def _enter(token: Tensor) -> Handle:
@@ -179,7 +177,12 @@ def _sample(
         raise _other_schema()
     reader = handle.reader
     cursor = reader.direct and handle.as_torch and reader.cursor
-    if cursor and 0 < count < form.smallest_shared and timeout is None:
+    if (
+        cursor
+        and 0 < count < form.smallest_shared
+        and timeout is None
+        and not (reader.numbering or form.packed)
+    ):
         if handle.guard:
             handle.guard()
         fields, info, _ = handle.table.sample(
@@ -189,7 +192,7 @@ def _sample(
     fields, info, _ = reader.sample(
         handle, form, count, return_info, DEFAULT if timeout is None else timeout
     )
-    return _delivered(handle, [*fields, *info.values()])
+    return _delivered(handle, [*form.widened(fields), *info.values()])
 
 
 def _other_schema() -> SchemaError:
@@ -212,7 +215,7 @@ def _get(turn: Tensor, token: Tensor, key: str, ids: Tensor) -> Tensors:
     if handle.key != FORMS[key].whole_key:
         raise _other_schema()
     _, fields, valid = handle.get(ids, FORMS[key].keys)
-    return _delivered(handle, [*fields, valid])
+    return _delivered(handle, [*FORMS[key].widened(fields), valid])
 
 
 def _get_priority(turn: Tensor, token: Tensor, targets: Tensor | None, by_slot: bool) -> Tensors:
@@ -243,7 +246,7 @@ def _sample_where(
     fields, info, _ = handle.reader.sample_where(
         handle, FORMS[key], count, return_info, wait, _where(name, values)
     )
-    return _delivered(handle, [*fields, *info.values()])
+    return _delivered(handle, [*FORMS[key].widened(fields), *info.values()])
 
 
 def _remove(
@@ -264,9 +267,14 @@ def _fake_sample(token: Tensor, key: str, count: int, return_info: bool, *_: obj
     return _fake_batch(token, key, count, return_info) if on_host else [token.new_empty(1)]
 
 
-def _fakes(token: Tensor, form: Form, lead: Sequence[int], info: list[tuple[Any, str]]) -> Tensors:
-    """The fields, and then arrays of these shapes and dtypes."""
+def _fakes(
+    token: Tensor, form: Form, lead: Sequence[int], info: list[tuple[Any, str]], only: int | None
+) -> Tensors:
+    """The fields, and then arrays of these shapes and dtypes. An op may return `only` one."""
     specs = [((*lead, *field.shape), field.dtype) for field in form.schema.fields] + info
+    for place in [place for place in form.packed if only in (None, place)]:
+        items = form.ragged_at(place)
+        specs[place] = (torch.library.get_ctx().new_dynamic_size(), *items.shape), items.dtype
     return [
         token.new_empty(
             shape,
@@ -277,15 +285,17 @@ def _fakes(token: Tensor, form: Form, lead: Sequence[int], info: list[tuple[Any,
     ]
 
 
-def _fake_batch(token: Tensor, key: str, count: int, return_info: bool) -> Tensors:
+def _fake_batch(
+    token: Tensor, key: str, count: int, return_info: bool, only: int | None = None
+) -> Tensors:
     form = FORMS[key]
     lead = (count, *form.window_shape)
     info = [((count, *own.shape(form.window_shape)), own.dtype) for own in form.info]
-    return _fakes(token, form, lead, info if return_info else [])
+    return _fakes(token, form, lead, info if return_info else [], only)
 
 
 def _fake_rows(token: Tensor, key: str, lead: Sequence[int]) -> Tensors:
-    return _fakes(token, FORMS[key], lead, [(lead, "bool")])
+    return _fakes(token, FORMS[key], lead, [(lead, "bool")], None)
 
 
 def _update_priority(turn: Tensor, token: Tensor, *args: Any) -> Tensors:
@@ -297,8 +307,7 @@ def _update_priority(turn: Tensor, token: Tensor, *args: Any) -> Tensors:
 def _update(
     turn: Tensor, token: Tensor, targets: Any, by_slot: bool, spec: str, leaves: list[Any]
 ) -> Tensors:
-    handle = _enter(token)
-    handle.updater.update(handle, targets, by_slot, TREE_SPECS[spec].unpack(leaves))
+    _enter(token).update(targets, by_slot, TREE_SPECS[spec].unpack(leaves))
     return [_new_turn()]
 
 
@@ -371,7 +380,7 @@ _define_call("counter", "str name", _counter, lambda token, _: [token.new_empty(
 _define(
     "unload(Tensor ticket, str key, SymInt count, int place) -> Tensor",
     _unload,
-    lambda ticket, key, count, place: _fake_batch(ticket, key, count, True)[place],
+    lambda ticket, key, count, place: _fake_batch(ticket, key, count, True, place)[place],
 )
 _define(
     "unload_rows(Tensor ticket, str key, SymInt[] lead, int place) -> Tensor",

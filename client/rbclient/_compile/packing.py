@@ -42,7 +42,7 @@ def as_tensor(value: Any) -> Any:
 
 def _kind(leaf: Any, tensor: Any, axes: int | None) -> tuple[Any, Any]:
     """A leaf as constants. Its first `axes` sizes, or all, count as 1 and so may stay dynamic."""
-    if isinstance(leaf, str):
+    if isinstance(leaf, (str, bytes)):
         return "str", leaf
     if not isinstance(leaf, (torch.Tensor, np.ndarray)):
         return type(leaf).__name__, ()
@@ -112,7 +112,7 @@ def for_write(handle: Handle, rows: Any, batched: bool) -> tuple[str, list[Any],
     outline, leaves, tensors = _take_apart(rows)
     first = rows[0] if listed else rows
     origin = is_tensordict(first), batch_shapes(first, axes)
-    has_strings = any(isinstance(leaf, str) for leaf in leaves)
+    has_strings = any(isinstance(leaf, (str, bytes)) for leaf in leaves)
     if not constants.lengths_vary(handle.token, has_strings):  # Or else the op checks all.
         leads = [tuple(t.shape[:axes]) for t in tensors if isinstance(t, torch.Tensor)]
         # A refusal needs the sizes, and so do lists of strings.

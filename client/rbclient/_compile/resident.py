@@ -52,7 +52,13 @@ def _plan(handle: Any, keys: Any, drawn: bool) -> tuple[Any, Any]:
 
 
 def sample(
-    handle: Any, batch_size: Any, keys: Any, return_info: bool, timeout: Timeout, where: Any
+    handle: Any,
+    batch_size: Any,
+    keys: Any,
+    return_info: bool,
+    timeout: Timeout,
+    where: Any,
+    packed: bool = False,
 ) -> Any:
     if where is not None:
         _CALLS.ask(handle, "refuse_call", "where=")

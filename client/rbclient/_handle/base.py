@@ -1,5 +1,6 @@
 """The part of a handle that its reader, writer and updater work on."""
 
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -11,10 +12,24 @@ from rbclient._torch import recomputing
 from rbclient.options import DEFAULT, WAIT_S, Options, Timeout
 from rbserver import values
 from rbserver.errors import ArgumentError
+from rbserver.table import _native
+from rbserver.table.coder import Coder
+from rbserver.table.encodings import Encoding
 from rbserver.table.interface import Table
 from rbserver.table.plans import Arrays, Places, info_of
 from rbserver.table.schema import BatchShapes, Path, Schema
 from rbserver.table.windows import WindowPlan
+
+
+def _coders(
+    output: Schema, origins: Places, encodings: dict[int, Encoding]
+) -> Callable[[Places | None], Coder]:
+    @functools.lru_cache(32)
+    def coder_of(places: Places | None) -> Coder:
+        own = origins if places is None else [origins[place] for place in places]
+        return Coder.of(output.fields_at(places), encodings, own)
+
+    return coder_of
 
 
 class HandleBase:
@@ -35,6 +50,8 @@ class HandleBase:
         self.form: Form | None = None
         self.batch_form: Form | None = None  # The form's `batch`.
         self.batch_key = ""
+        #: If the table has a heap: for some places in a batch, or all, what decodes those fields.
+        self.coders: Callable[[Places | None], Coder] | None = None
 
         # The plain attributes that traced code reads.
         self.key = ""  # The form's, once the schema is known.
@@ -59,6 +76,10 @@ class HandleBase:
         if table.header.on_full:
             self.write_timeout = self.read_timeout
 
+        #: For writes with no options, once one has passed its checks.
+        self.adder: _native.Appender | None = None
+        self.extender: _native.Appender | None = None
+
         self.loaded = False  # Whether `load_libraries` has set these.
         self.tensordict: type | None = None
         self.as_torch = False  # Whether the kernels make tensors themselves.
@@ -80,6 +101,10 @@ class HandleBase:
             plan = self.window_plan(schema)
         except ArgumentError:  # A sample will say so.
             plan = WindowPlan()
+        if encodings := self.table.header.heap_encodings(schema):
+            self.coders = _coders(
+                plan.output(schema), (*range(len(schema.fields)), *plan.aliases), encodings
+            )
         output, info = self.options.output, info_of(self.picker, plan)
         batch = self.batch_form = Form(plan.output(schema), output, plan.shape, info, self.device)
         self.form = Form(schema, output, device=self.device, batch=batch)

@@ -49,6 +49,8 @@ def _loading(handle: Handle) -> Iterator[Callable[[Reader], None]]:
         yield approve
     handle.reader.drop_prefetched()
     handle.find_form()
+    if handle.coders:
+        handle.writer.warn_if_short(handle)
 
 
 class _InPlace(io.RawIOBase):

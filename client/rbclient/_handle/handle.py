@@ -1,7 +1,7 @@
 """A table, and this process's way of writing and reading it."""
 
 import contextlib
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from rbclient._handle.reading import BatchReader
 from rbclient._handle.updating import Updater
 from rbclient._handle.writing import RowWriter
 from rbclient._rows import arrays, devices, priorities
-from rbclient._rows.forms import Form
+from rbclient._rows.forms import Form, end_to_end
 from rbclient.options import DEFAULT, Options, Timeout
 from rbserver import values
 from rbserver.errors import ArgumentError, Closed, NoSuchRow
@@ -19,6 +19,9 @@ from rbserver.table import kernel_errors, meters, system
 from rbserver.table.interface import Counter, Table
 from rbserver.table.keeping import not_when_keeping
 from rbserver.table.plans import Arrays
+
+if TYPE_CHECKING:
+    from rbclient._handle.awaiting import Threads
 
 
 class _GivenBack:
@@ -40,6 +43,9 @@ class Handle(HandleBase):
     def __init__(self, table: Table, options: Options, *, served: bool, mirror: Any = None) -> None:
         super().__init__(table, options, served=served)
         self.borrowed = False  # Whether the table is another handle's to close.
+        #: By task, rank and world size.
+        self.last_leases: dict[tuple[int, ...], int] = {}
+        self._threads: Threads | None = None
         self._make_parts(mirror)
         if options.schema:
             table.fix_schema(options.schema).require_same(options.schema, "schema=")
@@ -56,7 +62,14 @@ class Handle(HandleBase):
 
     def after_fork(self) -> None:
         self.reader.after_fork(self)
+        self._threads = None
         self.lifts.clear()  # The child may never leave the block that it was forked in.
+
+    def threads(self) -> "Threads":
+        from rbclient._handle.awaiting import Threads  # Importing asyncio is slow.
+
+        self._threads = self._threads or Threads()
+        return self._threads
 
     def flush(self, timeout: Timeout) -> None:
         self.table.flush(self.write_timeout if timeout is DEFAULT else values.seconds(timeout))
@@ -78,13 +91,19 @@ class Handle(HandleBase):
             self.guard()
         return form
 
-    def _delivered(self, form: Form, fields: Arrays) -> Arrays:
+    def delivered(self, form: Form, fields: Arrays) -> Arrays:
+        if self.coders:
+            coder = self.coders(form.places or tuple(range(form.field_count)))
+            fields = coder.decode(fields, self.as_torch, narrow=form.texts, packed=form.packed)
         fields = self.on_host(fields, form.places)
+        for place in form.packed:
+            if not form.ragged_at(place).in_heap:
+                fields[place] = end_to_end(fields[place], fields[place + 1])
         if not self.device:
             return fields
         return [r if n in form.on_host else r.to(self.device) for n, r in enumerate(fields)]
 
-    def _own(self, array: Any) -> Any:
+    def own(self, array: Any) -> Any:
         """An array of info, as the caller gets it."""
         array = array if self.numpy or arrays.is_tensor(array) else arrays.to_tensor(array)
         return array.to(self.device) if self.device else array
@@ -99,7 +118,10 @@ class Handle(HandleBase):
             raise NoSuchRow("The table is empty and has no schema, so there is no row to get.")
         form = self.reading_form(keys)
         found = self.table.get(ids, form.places, self.as_torch)
-        return form, self._delivered(form, found.fields), self._own(found.info["valid"])
+        return form, self.delivered(form, found.fields), self.own(found.info["valid"])
+
+    def update(self, targets: Any, by_slot: bool, fields: Any) -> None:
+        self.updater.update(self, targets, by_slot, fields)
 
     def get_priority(self, targets: Any, by_slot: bool) -> Any:
         kept = priorities.required(self.table.header)
@@ -108,7 +130,7 @@ class Handle(HandleBase):
             raise NoSuchRow("The table is empty, so there is no priority to get.")
         if guard := self.guard or devices.capture_guard():
             guard()
-        return self._own(priorities.of_masses(self.table.masses(ids, by_slot), kept))
+        return self.own(priorities.of_masses(self.table.masses(ids, by_slot), kept))
 
     def remove(self, targets: Any, by_slot: bool, where: Any) -> int:
         if guard := self.guard or devices.capture_guard():
@@ -135,7 +157,7 @@ class Handle(HandleBase):
         if self.find_form() is None:
             raise NoSuchRow("The index is out of range: the table holds 0 rows.")
         form = self.reading_form()
-        return form.build(self._delivered(form, self.table.read(slots, self.as_torch)), slots.ndim)
+        return form.build(self.delivered(form, self.table.read(slots, self.as_torch)), slots.ndim)
 
     def latest(self, newer_than: object, return_info: bool) -> Any:
         seen = -1 if newer_than is None else values.whole("newer_than", newer_than, -1)
@@ -149,8 +171,8 @@ class Handle(HandleBase):
             results = self.table.latest(seen, self.as_torch)
         if results is None:
             return (None, None) if return_info else None
-        row = form.build(self._delivered(form, results.fields), 0)
-        return (row, {k: self._own(v) for k, v in results.info.items()}) if return_info else row
+        row = form.build(self.delivered(form, results.fields), 0)
+        return (row, {k: self.own(v) for k, v in results.info.items()}) if return_info else row
 
     def counter(self, name: Counter) -> Any:
         """A shared count at this moment, as a 0-d array of the caller's own."""
@@ -182,5 +204,9 @@ class Handle(HandleBase):
             with contextlib.suppress(Closed):
                 self.table.flush(self.write_timeout)
             self.table, self.borrowed = cast(Table, _GivenBack(self.table)), False
+        self.adder = self.extender = None
         self.table.close()
+        if threads := self._threads:
+            self._threads = None
+            threads.close()
         self.reader.mirror = None  # Only now: a read without it would give references.

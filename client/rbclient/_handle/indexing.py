@@ -47,7 +47,8 @@ def slots_of(table: Indexable, index: object) -> Any:
 def _holds(table: WholeTable, slots: Any) -> Any:
     removed = np.frombuffer(table.removed_slots(), np.int64)
     kept = ~np.isin(slots, removed)
-    if table.header.frames:  # The oldest rows may have lost theirs.
+    schema = table.schema()
+    if table.header.frames or (schema and schema.heaped):  # The oldest rows may have gone early.
         age = (table.counter("cursor") - 1 - slots) % table.header.capacity
         kept &= age < table.counter("length") + len(removed)
     return kept

@@ -141,6 +141,7 @@ class Mixer:
         if (member.key, form.key) not in self._forms:
             check_forms([self._lead, member], form.keys)
             own = member if form.keys is None else member.select(form.keys)
+            own = own.packing if form.packed else own
             self._forms[member.key, form.key] = own, own.schema.places_of(form.schema.paths)
         return self._forms[member.key, form.key]
 
@@ -160,6 +161,7 @@ class Mixer:
             fields, info, _ = handle.reader.sample_where(
                 handle, own, rows, want_info, timeout, where
             )
+            fields = own.widened(fields)
             if want_info:
                 like = torch.as_tensor(info["row_id"], device=self.device or "cpu")
                 info.setdefault(_WEIGHT.name, like.new_ones(rows, dtype=torch.float32))

@@ -8,6 +8,7 @@ from rbclient._handle.handle import Handle
 from rbclient.options import CONNECT_S, DEFAULT, WAIT_S, Options, branch_seed
 from rbserver import values
 from rbserver.errors import ArgumentError
+from rbserver.table import system
 from rbserver.table.header import Header
 from rbserver.table.interface import Table
 from rbserver.table.mapped import MappedTable
@@ -32,6 +33,7 @@ def settings_of(given: dict[str, object], options: Options) -> Settings:
 def open_own(
     settings: Settings, path: object, if_exists: str, recover: bool, options: Options
 ) -> Handle:
+    system.require_kernels("A table that is not resident")
     values.choice("if_exists", if_exists, ("resume", "error", "replace"))
     if path is None:
         store = MemoryStore(Header.of(settings))
@@ -59,6 +61,7 @@ def open_served(
     where: object, table: str | None, options: Options, make: Callable[..., Handle]
 ) -> tuple[Handle, tuple[Any, str]]:
     """The handle, and the address and table name that would find it again."""
+    system.require_kernels("connect()")
     timeouts = (CONNECT_S, WAIT_S) if options.timeout is DEFAULT else (options.timeout,) * 2
     is_sharded = isinstance(where, list | tuple) or options.local
     found, place, options = (_reach_shards if is_sharded else _reach_one)(

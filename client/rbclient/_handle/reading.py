@@ -2,7 +2,6 @@
 
 import contextlib
 import secrets
-import sys
 import threading
 import time
 import weakref
@@ -13,11 +12,11 @@ from typing import Any, NamedTuple
 from rbclient._handle.base import HandleBase
 from rbclient._handle.prefetch import Prefetcher
 from rbclient._rows import arrays, devices, targets
-from rbclient._rows.forms import Form
+from rbclient._rows.forms import Form, end_to_end
 from rbclient.options import DEFAULT, Timeout, branch_seed
 from rbserver import values
 from rbserver.errors import ArgumentError, Closed, Empty, Finished, Unreachable, WaitTimeout
-from rbserver.table import _native, kernel_errors, system
+from rbserver.table import _native, coder, kernel_errors, system
 from rbserver.table.filters import Where
 from rbserver.table.mapped import MappedTable
 from rbserver.table.plans import Arrays, ReadPlan, Sampled
@@ -42,6 +41,8 @@ class BatchReader:
         self.seed = secrets.randbits(64) if options.seed is None else options.seed % 2**64
         self.loops = 0  # Passes begun by iteration.
         self.mixed = 0  # Batches with rounded shares, of the mixtures that begin with this handle.
+        #: Numbers each call of `sample`, so that another generator decides its draws.
+        self.numbering: Callable[[], int] | None = None
         self.cursor: Any = None  # Made by the first sample, from `seed` and `_first_state`.
         self._first_state: tuple[int, ...] | None = None
         self._copier = devices.DeviceCopier(handle.device) if handle.device else None
@@ -53,7 +54,7 @@ class BatchReader:
         self._switching = threading.Lock()
         self._loops_ahead: list[Prefetcher[_Drawn]] = []
         self._finisher: Any = None
-        self._forks = system.forks
+        self._forks = system.fork_count()
         #: Whether a small batch is just what the table gives for `cursor`, once there is one.
         self.direct = self._plain and isinstance(handle.table, MappedTable)
 
@@ -63,11 +64,11 @@ class BatchReader:
             ahead.after_fork()
         if not handle.picker.copies_draw_alike:
             self._ahead = self.cursor = self._first_state = None
-            self.seed = branch_seed(self.seed, "fork", system.forks - self._forks)
+            self.seed = branch_seed(self.seed, "fork", system.fork_count() - self._forks)
         elif self.cursor:
             self.cursor.after_fork()
             self._give_back()
-        self._forks = system.forks
+        self._forks = system.fork_count()
 
     def restart(self, seed: int, state: tuple[int, ...] | None) -> None:
         self.drop_prefetched()
@@ -121,6 +122,19 @@ class BatchReader:
             ReadPlan(schema, handle.picker, window, seed, one_pass, handle.as_torch, handle.lifts)
         )
 
+    def one_pass(self, handle: HandleBase) -> Any:
+        """The state of a pass of its own, which other loops and `sample` cannot cut short."""
+        handle.load_libraries()
+        reader = self._new_reader(handle, handle.wait_for_form(DEFAULT).schema, one_pass=True)
+        reader.threads = coder.threads()
+        return reader
+
+    def draw_from(
+        self, handle: HandleBase, reader: Any, form: Form, count: int, timeout: Timeout
+    ) -> _native.Sampled:
+        """With the info. `reader` is what `one_pass` gave."""
+        return self._draw(handle, reader, form, count, True, handle.read_wait(timeout))
+
     def check(self, handle: HandleBase) -> None:
         """Refuse a window that cannot read the table's rows."""
         assert handle.form
@@ -133,7 +147,7 @@ class BatchReader:
         handle.load_libraries()
         reader = self._new_reader(handle, schema)
         self._finisher = handle.options.around.finisher(schema, handle.numpy)
-        self.direct &= self._finisher is None
+        self.direct &= self._finisher is None and not schema.heaped
         if self._first_state:
             reader.state = self._first_state
         if self.cursor is None:  # Another thread may have been quicker.
@@ -152,7 +166,7 @@ class BatchReader:
         return checked, timeout
 
     def form_for(
-        self, handle: HandleBase, count: Any, keys: Any, timeout: Timeout
+        self, handle: HandleBase, count: Any, keys: Any, timeout: Timeout, packed: object = False
     ) -> tuple[Form, Timeout]:
         """The form of a sample, once there is a schema, and what is left of the timeout."""
         if handle.form is None:
@@ -160,6 +174,7 @@ class BatchReader:
             timeout = self.start(handle, timeout)
         assert handle.form
         form = handle.form.batch if keys is None else handle.form.batch.select(keys)
+        form = form.packing if values.flag("packed", packed) else form
         form.check_readable()
         return form, timeout
 
@@ -182,9 +197,11 @@ class BatchReader:
             handle.guard()
         reader = self.cursor
         if count >= form.smallest_shared:
-            reader.threads = _threads()
+            reader.threads = coder.threads()
+        if self.numbering:
+            reader.state = self.numbering(), 0, 0, 0, 0
         wait = handle.read_timeout if timeout is DEFAULT else handle.read_wait(timeout)
-        if out is None and self.direct and (handle.as_torch or handle.numpy):
+        if out is None and self.direct and (handle.as_torch or handle.numpy) and not form.packed:
             return handle.table.sample(reader, form.places, count, return_info, None, wait)
 
         leaves = None
@@ -208,7 +225,7 @@ class BatchReader:
         else:
             sampled = self._draw(handle, reader, form, count, return_info, wait, leaves)
         if leaves is not None:
-            targets.fill(leaves, sampled.fields)
+            targets.fill(leaves, form.widened(sampled.fields))
         return sampled
 
     def sample_where(
@@ -230,7 +247,7 @@ class BatchReader:
             0 < count < form.smallest_shared and self.cursor and handle.loaded
         ):
             count, timeout = self._prepare(handle, form, count, timeout)
-            self.cursor.threads = _threads()
+            self.cursor.threads = coder.threads()
         if handle.guard:
             handle.guard()
         if self._ahead:
@@ -255,7 +272,8 @@ class BatchReader:
         """At the end of a pass of its own, the arrays may be short, or the lists empty."""
         copier, finisher, into = self._copier, self._finisher, out
         if copier:
-            into = copier.staging(form.specs(count)) if copier.pins and not self.mirror else None
+            pins = copier.pins and not (self.mirror or form.packed)
+            into = copier.staging(form.specs(count)) if pins else None
         places = finisher.needs(form.places) if finisher else form.places
         into = into if handle.as_torch or handle.numpy else None
         want_all = want_info or finisher is not None
@@ -269,15 +287,24 @@ class BatchReader:
                 reader, places, count, want_all, into, wait, where
             )
         if rows < count:
-            fields, info = [own[:rows] for own in fields], {k: v[:rows] for k, v in info.items()}
-        if not (handle.as_torch or handle.numpy or mirror):
+            fields = [coder.each(own, lambda array: array[:rows]) for own in fields]
+            info = {name: own[:rows] for name, own in info.items()}
+        if handle.coders and fields:
+            packed = () if finisher else form.packed
+            fields = handle.coders(places).decode(
+                fields, handle.as_torch, out=into, narrow=form.texts, packed=packed
+            )
+        if not (handle.as_torch or handle.numpy):
             fields, info = (
                 handle.on_host(fields, places),
-                {k: arrays.to_tensor(v) for k, v in info.items()},
+                {k: v if mirror else arrays.to_tensor(v) for k, v in info.items()},
             )
         if finisher and rows:
             finisher.apply(fields, info, places)
             fields, info = fields[: form.field_count], info if want_info else {}
+        for place in form.packed if fields else ():
+            if finisher or not form.ragged_at(place).in_heap:
+                fields[place] = end_to_end(fields[place], fields[place + 1])
         if copier:  # With `out`, the fields go straight there.
             fields = fields if out else copier.send(fields, form.on_host)
             info = dict(zip(info, copier.send(list(info.values()), ()), strict=True))
@@ -333,18 +360,20 @@ class BatchReader:
         return drawn.sampled
 
     def batches(
-        self, handle: HandleBase, count: int, keys: Any, return_info: bool
+        self, handle: HandleBase, count: int, keys: Any, return_info: bool, packed: bool
     ) -> Iterator[Any]:
-        passes, (form, _) = handle.picker.passes, self.form_for(handle, count, keys, DEFAULT)
+        passes, (form, _) = (
+            handle.picker.passes,
+            self.form_for(handle, count, keys, DEFAULT, packed),
+        )
         while not passes:
             fields, info, _ = self.sample(handle, form, count, return_info, DEFAULT)
             batch = form.assemble(fields, count)
             yield (batch, info) if return_info else batch
         self._prepare(handle, form, count, DEFAULT)
-        # A pass of its own, which other loops and `sample` cannot cut short.
-        reader = self._new_reader(handle, handle.wait_for_form(DEFAULT).schema, one_pass=True)
+        reader = self.one_pass(handle)
         self.loops += 1
-        reader.state, reader.threads = (0, LOOP_PASSES + self.loops, 0, 0, 0), _threads()
+        reader.state = 0, LOOP_PASSES + self.loops, 0, 0, 0
         request, wait = (reader, form, count), handle.read_timeout
         draw = partial(self._draw, handle, *request, return_info, wait)
         with contextlib.ExitStack() as stack:
@@ -360,8 +389,3 @@ class BatchReader:
                 if rows < (count if passes.drop_last else 1):
                     return
                 yield (form.assemble(fields), info) if return_info else form.assemble(fields)
-
-
-def _threads() -> int:
-    torch = sys.modules.get("torch")
-    return int(torch.get_num_threads()) if torch else 1

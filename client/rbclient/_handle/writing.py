@@ -18,10 +18,11 @@ from rbclient._rows.rows import RowList, Rows
 from rbclient.options import DEFAULT, Timeout
 from rbserver import values
 from rbserver.errors import ArgumentError, SchemaError
-from rbserver.table import _native, frames, masses, system
+from rbserver.table import _native, masses, storage, system
 from rbserver.table.fields import native_columns
+from rbserver.table.mapped import MappedTable
 from rbserver.table.plans import Arrays, WritePlan, Written
-from rbserver.table.schema import Outline, Schema
+from rbserver.table.schema import Outline, Schema, label
 
 _UNKNOWN = Written(None, None)
 
@@ -37,6 +38,23 @@ def describe(handle: HandleBase, tree: Any, batched: bool) -> Rows | RowList:
     axes, form = sum(handle.axes[batched]), handle.form
     kind = RowList if batched and isinstance(tree, list) else Rows
     return kind(tree, axes, form.schema if form else None)
+
+
+def append(
+    handle: HandleBase,
+    appender: _native.Appender | None,
+    rows: Any,
+    streams: Any,
+    priority: Any,
+    return_info: bool,
+    timeout: Timeout,
+) -> Any:
+    """The slots of a write that one native call can make, or None if it takes `RowWriter.write`."""
+    if not (appender and streams is priority is None and not return_info and timeout is DEFAULT):
+        return None
+    if handle.guard:
+        handle.guard()
+    return appender.append(rows, handle.tensordict)
 
 
 class _Usual:
@@ -66,6 +84,7 @@ class _Usual:
 class RowWriter:
     def __init__(self, handle: HandleBase) -> None:
         self._may_run_short = bool(handle.table.header.frames)
+        self._warned = False
         # For `add` and for `extend`, once a write has passed its checks.
         self._flatten: list[Callable[[object, type | None], Arrays | None]] = []
         self._usual: _Usual | None = None
@@ -100,14 +119,21 @@ class RowWriter:
             result = self._write_checked(
                 handle, rows, batched, streams, priority, return_info, wait
             )
-        if self._may_run_short and (held := handle.table.shortage()) is not None:
-            self._may_run_short = False
-            warnings.warn(frames.shortage(held, handle.table.header.capacity), stacklevel=3)
+        if self._may_run_short:
+            self.warn_if_short(handle)
         if handle.pipelined:
             return _UNKNOWN
         if handle.as_torch or handle.numpy:
             return result
         return Written(*[own if own is None else arrays.to_tensor(own) for own in result])
+
+    def warn_if_short(self, handle: HandleBase) -> None:
+        """Once, when rows have gone early."""
+        if not self._warned and (held := handle.table.shortage()) is not None:
+            assert handle.form
+            self._may_run_short, self._warned = False, True
+            capacity = handle.table.header.capacity
+            warnings.warn(storage.shortage(held, capacity, handle.form.schema), stacklevel=4)
 
     def _write_checked(
         self,
@@ -146,24 +172,35 @@ class RowWriter:
     def _conform(
         self, handle: HandleBase, form: Form | None, tree: Any, batched: bool, rows: Rows | RowList
     ) -> Arrays:
-        leaves = rows.conform(form.schema if form else rows.schema)
+        for path in rows.schema.entries.keys() & form.schema.late if form else ():
+            raise SchemaError(
+                f"Nothing was written: {label(path)} is late. Leave it out, and fill it under a "
+                "lease."
+            )
+        leaves = rows.conform(form.schema.written if form else rows.schema)
         if form is None:  # Only a write that has passed its checks may fix the schema.
             handle.table.check_write(rows.schema, math.prod(rows.lead))
             form = handle.fix_form(rows.schema)
             if form.schema is not rows.schema:
-                leaves = describe(handle, tree, batched).conform(form.schema)
+                leaves = describe(handle, tree, batched).conform(form.schema.written)
         if self._usual is None:
             self.plans = [
                 WritePlan(axes, handle.linked, False, handle.as_torch, handle.lifts)
                 for axes in handle.axes
             ]
-            self._usual = _Usual(form.schema)
+            self._usual = _Usual(form.schema.written)
+            self._may_run_short |= bool(form.schema.heaped) and not handle.table.header.tasks
             self._flatten = [self._usual.flatten[sum(own)] for own in handle.axes]
-            if handle.as_torch and not (
-                form.schema.varying or form.schema.scales or self._may_run_short
-            ):
-                self.direct = (form.schema.row_outline,)
+            if not (form.schema.varying or form.schema.scales or self._may_run_short):
+                self._open_shortcuts(handle, form.schema.written)
         return leaves
+
+    def _open_shortcuts(self, handle: HandleBase, schema: Schema) -> None:
+        if handle.as_torch:
+            self.direct = (schema.row_outline,)
+        table, results_fit = handle.table, handle.as_torch or handle.numpy
+        if isinstance(table, MappedTable) and results_fit and not handle.pipelined:
+            handle.adder, handle.extender = (table.appender(plan, schema) for plan in self.plans)
 
 
 def _extras(

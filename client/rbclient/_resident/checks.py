@@ -28,8 +28,8 @@ def not_resident(what: str, advice: str = "Leave out resident=True") -> Argument
 
 def not_varying(path: Path) -> ArgumentError:
     return not_resident(
-        f"text or ragged field, such as {label(path)}",
-        "Give it a fixed shape, or mirror a served table",
+        f"text, ragged or compressed field, such as {label(path)}",
+        "Make it a plain Field, or mirror a served table",
     )
 
 

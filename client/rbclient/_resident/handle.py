@@ -172,8 +172,9 @@ class ResidentReader:
         return undo
 
     def form_for(
-        self, handle: Any, count: Any, keys: Any, timeout: Timeout
+        self, handle: Any, count: Any, keys: Any, timeout: Timeout, packed: object = False
     ) -> tuple[Form, Timeout]:
+        """No field is ragged, so none is packed."""
         handle.checked_batch_size(count)
         handle.checks.check_readable(handle, True)
         handle.reading_form()
@@ -206,7 +207,9 @@ class ResidentReader:
             targets.fill(leaves, fields)
         return Sampled(fields, info, count)
 
-    def batches(self, handle: Any, count: int, keys: Any, return_info: bool) -> Iterator[Any]:
+    def batches(
+        self, handle: Any, count: int, keys: Any, return_info: bool, packed: bool
+    ) -> Iterator[Any]:
         passes, (form, _) = handle.picker.passes, self.form_for(handle, count, keys, DEFAULT)
         while not passes:
             fields, info, _ = self.sample(handle, form, count, return_info, DEFAULT)

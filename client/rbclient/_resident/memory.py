@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rbclient._torch import shortcuts
 from rbserver.errors import StorageError
-from rbserver.table import _native, system
+from rbserver.table import HAS_KERNELS, _native, system
 from rbserver.table.fields import Field
 
 Spec: TypeAlias = tuple[tuple[int, ...], torch.dtype]
@@ -41,7 +41,7 @@ def static(tensor: Tensor) -> Tensor:
 
 def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: str) -> Tensor:
     size = math.prod(shape) * dtype.itemsize
-    if device != "cpu" or size < _native.HUGE_PAGE:
+    if device != "cpu" or size < _native.HUGE_PAGE or not HAS_KERNELS:
         return torch.zeros(shape, dtype=dtype, device=device)
     # Torch's own memory has small pages, and each row that is drawn would miss the TLB.
     return torch.frombuffer(system.map_memory(size), dtype=dtype).view(shape).detach()

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from rbclient._resident import memory
 from rbclient._rows import arrays
-from rbserver.table import _native, system
+from rbserver.table import _native, coder, system
 from rbserver.table.fields import field_bytes
 from rbserver.table.filters import Where
 from rbserver.table.mapped import MappedTable
@@ -45,16 +45,24 @@ class Mirror:
     def _allocate(self, schema: Schema) -> None:
         self._schema, slots = schema, self._table.header.capacity
         entries = schema.varying.items()
-        self._texts = schema.places_of(
-            (*path, part) for path, own in entries if own.holds_strings for part in own.parts()
-        )
+        self._staged_schema = self._table.header.storage(schema).columns
+        heaped = self._table.header.heap_encodings(schema)
+        self._unmirrored = {  # These are read from the table, as without a mirror.
+            *schema.places_of(
+                (*path, part)
+                for path, own in entries
+                if own.holds_strings or own.in_heap
+                for part in own.parts()
+            ),
+            *heaped,
+        }
         specs = [
-            memory.column_spec(field, 0 if place in self._texts else slots + 1)
+            memory.column_spec(field, 0 if place in self._unmirrored else slots + 1)
             for place, field in enumerate(schema.fields)
         ]
         columns = memory.zeros(specs, self.device, "The mirror")
         for path, entry in entries:
-            for part, bits in entry.fillers().items():
+            for part, bits in () if entry.in_heap else entry.fillers().items():
                 column = columns[schema.places_of([(*path, part)])[0]]
                 column[0] = torch.frombuffer(bytearray(bits), dtype=column.dtype)[0]
         self._stamps = np.zeros(slots, np.int64)  # Of the rows that it has.
@@ -73,8 +81,13 @@ class Mirror:
         """The slots and stamps of the staged rows, and their fields, now on the device."""
         slots, stamps, rows = self._staging.take()
         fields, schema = [], self._schema
-        for place, (field, offset) in enumerate(zip(schema.fields, schema.offsets, strict=True)):
-            column, size = self._columns[place], 0 if place in self._texts else field_bytes(field)
+        for place, (field, offset) in enumerate(
+            zip(schema.fields, self._staged_schema.offsets, strict=True)
+        ):
+            column, size = (
+                self._columns[place],
+                0 if place in self._unmirrored else field_bytes(field),
+            )
             if not (size and len(slots)):
                 fields.append(column.new_empty((len(slots), *column.shape[1:])))
                 continue
@@ -98,7 +111,7 @@ class Mirror:
         self._stamps[slots] = 0  # In case the copies are cut short.
         targets = self._sent(torch.from_numpy(slots + 1))
         for place, (column, own) in enumerate(zip(self._columns, fields, strict=True)):
-            if place not in self._texts:
+            if place not in self._unmirrored:
                 column.index_copy_(0, targets, own)
         self._stamps[slots] = stamps
 
@@ -124,7 +137,7 @@ class Mirror:
         wait: float,
         where: Where | None,
     ) -> _native.Sampled:
-        """As the table's, in tensors. Text, and fields that a window computes, are on the CPU."""
+        """As the table's, in tensors. What is not mirrored, or a window computes, is on the CPU."""
         with self._lock:
             if not self._columns:
                 self._allocate(reader.plan.schema)
@@ -139,7 +152,7 @@ class Mirror:
             place: (origins[place], firsts.setdefault(source, place))
             for place in wanted
             if place not in on_host
-            and origins[place] not in self._texts
+            and origins[place] not in self._unmirrored
             and (source := window.source_of(place)) is not None
         }
         asked = (*firsts.values(), *(place for place in wanted if place not in through))
@@ -158,7 +171,8 @@ class Mirror:
                     if not found.rows:
                         return Sampled([], {}, 0)
                     read = {
-                        p: own[: found.rows] for p, own in zip(asked, found.fields, strict=True)
+                        p: coder.each(own, lambda array: array[: found.rows])
+                        for p, own in zip(asked, found.fields, strict=True)
                     }
                     fields = self._gathered(read, through)
                 finally:
@@ -198,4 +212,4 @@ class Mirror:
 
 
 def _tensor(array: Any, dtype: str | None = None) -> Any:
-    return array if isinstance(array, Tensor) else arrays.to_tensor(array, dtype)
+    return arrays.to_tensor(array, dtype) if isinstance(array, np.ndarray) else array

@@ -42,6 +42,8 @@ def open_table(settings: Settings, path: object, options: Options) -> Handle:
         raise not_resident('kind="queue"')
     if settings.keep:
         raise not_resident("keep", MIRROR)
+    if settings.lazy:
+        raise not_resident('reserve="lazy"')
     if settings.frames:
         raise not_resident("frames")
     if settings.capacity > _MAX_CAPACITY:

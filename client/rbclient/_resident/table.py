@@ -27,7 +27,7 @@ from rbserver.table import _native, attachment, meters, system
 from rbserver.table.header import Header
 from rbserver.table.interface import Counter
 from rbserver.table.plans import Arrays, Sampled
-from rbserver.table.records import Counters, Saved
+from rbserver.table.records import Chunk, Counters, Saved
 from rbserver.table.schema import Schema
 
 _NO_DATA = "Its floats were NaN and its row ids -1."
@@ -100,7 +100,7 @@ class ResidentTable:
         return self._schema
 
     def checked_schema(self, schema: Schema) -> Schema:
-        for path in schema.varying:
+        for path in (*schema.varying, *schema.heaped):
             raise not_varying(path)
         return schema
 
@@ -255,7 +255,7 @@ class ResidentTable:
     def counters(self) -> Counters:
         return records.counters_of(self.check())
 
-    def export_slots(self, first: int, count: int, out: memoryview) -> int:
+    def export_slots(self, first: int, count: int, out: memoryview, arena: object) -> int:
         if first == 0 or self._exporter is None:
             self._exporter = records.Exporter(self.ring())
         self._exporter.fill(first, count, out)
@@ -263,13 +263,11 @@ class ResidentTable:
             self._exporter = None
         return count
 
-    def restore(
-        self, saved: Saved, chunks: Callable[[], Iterable[memoryview]]
-    ) -> _native.Translation:
+    def restore(self, saved: Saved, chunks: Callable[[], Iterable[Chunk]]) -> _native.Translation:
         ring = self.check()
         if saved.schema:
             self.fix_schema(saved.schema).require_same(saved.schema, "the snapshot")
-        load = records.Load(ring, saved, chunks)
+        load = records.Load(ring, saved, lambda: (own for own, _ in chunks()))
         self.empty(saved.counters.floor)
         self._writer = None
         try:

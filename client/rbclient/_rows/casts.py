@@ -59,9 +59,19 @@ def _convert(source: NDArray[Any], dtype: str) -> NDArray[Any]:
 
     if source.dtype.kind in "fc" and result.dtype.kind in "fc":
         _refuse(source, np.isfinite(source) != np.isfinite(result))
-    else:  # A long double holds every 64-bit integer exactly.
-        _refuse(source, result.real.astype(np.longdouble) != source.astype(np.longdouble))
+    else:
+        _refuse(source, _differ(result.real, source))
     return bits
+
+
+def _differ(one: NDArray[Any], other: NDArray[Any]) -> Any:
+    """Exactly. NumPy compares a 64-bit integer with a float by rounding it."""
+    for integer, real in (one, other), (other, one):
+        if integer.dtype.kind in "iu" and real.dtype.kind == "f":
+            with np.errstate(all="ignore"):
+                too_large = real.astype(np.float64) >= float(np.iinfo(integer.dtype).max + 1)
+                return (real != integer) | too_large | (real.astype(integer.dtype) != integer)
+    return one != other
 
 
 def _refuse(source: NDArray[Any], changed: NDArray[np.bool_]) -> None:

@@ -5,7 +5,7 @@ import hashlib
 import math
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from rbclient._rows import arrays, scaling
 from rbserver.errors import ArgumentError
 from rbserver.table import _native, system, text
 from rbserver.table.dtypes import in_numpy
+from rbserver.table.fields import Ragged, Text, field_bytes
 from rbserver.table.filters import Filters
 from rbserver.table.info import Info
 from rbserver.table.plans import Arrays, Places
@@ -42,6 +43,7 @@ class Form:
         device: str | None = None,
         whole: "Form | None" = None,
         batch: "Form | None" = None,
+        packed: bool = False,
     ) -> None:
         self.schema = schema
         self.output = output or ("tensordict" if schema.tensordict else "torch")
@@ -51,25 +53,36 @@ class Form:
         self.field_count = len(schema.fields)
         self.places = whole.schema.places_of(schema.paths) if whole else None
         self.draw_bytes = draw_bytes = math.prod(window_shape) * (schema.row_bytes + 32)
-        self.largest_batch = system.total_memory() // draw_bytes
+        ragged = [path for path, entry in schema.varying.items() if not entry.holds_strings]
+        #: The places of the ragged values that lie end to end.
+        self.packed = schema.places_of((*path, "values") for path in ragged if packed)
         self.smallest_shared = _SHARED_BYTES // draw_bytes
         texts = [path for path, entry in schema.varying.items() if entry.holds_strings]
         #: Where the bytes of each text are; its lengths come next. Both stay on the host.
         self.texts = schema.places_of((*path, "bytes") for path in texts)
+        self._text_types = [
+            own.item_type for own in schema.varying.values() if isinstance(own, Text)
+        ]
+        for place in (*self.packed, *self.texts):  # Which may be far below their bound.
+            if schema.varying[schema.paths[place][:-1]].in_heap:
+                draw_bytes -= math.prod(window_shape) * field_bytes(schema.fields[place])
+        self.largest_batch = system.total_memory() // draw_bytes
         self.on_host = {place + part for place in self.texts for part in (0, 1)}
         self._decoded_outline = schema.outline_with_parts(schema.varying.keys() - texts)
         self.scales = schema.scales
-        self._is_plain = not (texts or self.scales)
+        self._is_plain = not (texts or self.scales or self.packed)
         self.filters = Filters(schema)
         self.keys = list(schema.entries) if whole else None  # That select it.
         self.readable = False  # Until it is checked.
         self._builders: tuple[Callable[..., Any], Callable[..., Any] | None] | None = None
         self._selections: dict[tuple[Any, ...], Form] = {}
         shape = schema.row_outline, schema.entries, self.output, window_shape, info, device
-        identity = repr((shape, schema.steps, whole and whole.key, batch and batch.key))
+        identity = repr(
+            (shape, schema.steps, whole and whole.key, batch and batch.key, self.packed)
+        )
         self.key: str = hashlib.blake2b(identity.encode(), digest_size=10).hexdigest()
         self.whole_key: str = whole.key if whole else self.key
-        self.batch = batch or self
+        self.batch, self._whole = batch or self, whole
         FORMS.setdefault(self.key, self)
 
     def select(self, keys: Any) -> "Form":
@@ -94,11 +107,39 @@ class Form:
         )
         return self._selections.setdefault(tuple(keys), form)
 
+    @functools.cached_property
+    def packing(self) -> "Form":
+        """The form of `sample(packed=True)`."""
+        options = self.output, self.window_shape, self.info, self.device
+        form = Form(self.schema, *options, self._whole or self, packed=True)
+        form.places = self.places
+        return form
+
+    def widened(self, fields: Arrays) -> Arrays:
+        """With text at its full bound, though a batch from the heap has only what it needs."""
+        fields = list(fields)
+        for place in self.texts:
+            own, width = np.asarray(fields[place]), self.schema.fields[place].shape[-1]
+            if own.shape[-1] < width:
+                wide = np.zeros((*own.shape[:-1], width), np.uint8)
+                wide[..., : own.shape[-1]] = own
+                fields[place] = wide if own is fields[place] else arrays.to_tensor(wide)
+        return fields
+
     def specs(self, count: int) -> list[tuple[tuple[int, ...], Any]]:
-        """The shape and dtype of each field of a batch."""
+        """The shape and dtype of each field of a batch. Packed values count as none."""
         lead = (count, *self.window_shape)
         dtype = np.dtype if self.output == "numpy" else vars(arrays.torch()).get
-        return [(lead + field.shape, dtype(field.dtype)) for field in self.schema.fields]
+        return [
+            (
+                (0, *self.ragged_at(n).shape) if n in self.packed else lead + field.shape,
+                dtype(field.dtype),
+            )
+            for n, field in enumerate(self.schema.fields)
+        ]
+
+    def ragged_at(self, place: int) -> Ragged:
+        return cast(Ragged, self.schema.varying[self.schema.paths[place][:-1]])
 
     def check_readable(self) -> None:
         if self.readable:
@@ -126,14 +167,20 @@ class Form:
     def build(self, leaves: Arrays, axes: int) -> Any:
         """A tree of these arrays, which have so many batch axes."""
         build, wrap = self._builders or self._make_builders()
-        shape = wrap and leaves[0].shape[:axes]
+        shape = wrap and leaves[0].shape[: 0 if self.packed else axes]
         leaves = scaling.restored(leaves, self.scales) if self.scales else leaves
         return build(self._decode(leaves) if self.texts else leaves, wrap, shape)
 
+    def builder(self, device: Any) -> tuple[Callable[..., Any], Callable[..., Any] | None] | None:
+        """`build(leaves, wrap, batch size)`, and a `wrap` whose TensorDicts name that device; or
+        None if the leaves need more than their containers."""
+        build, wrap = self._builders or self._make_builders()
+        return (build, wrap and _tensordict_maker(device)) if self._is_plain else None
+
     def _decode(self, leaves: Arrays) -> Arrays:
         leaves = list(leaves)
-        for place in reversed(self.texts):
-            strings = text.decode(np.asarray(leaves[place]), np.asarray(leaves[place + 1]))
+        for place, kind in zip(self.texts[::-1], self._text_types[::-1], strict=True):
+            strings = text.decode(np.asarray(leaves[place]), np.asarray(leaves[place + 1]), kind)
             if self.output == "tensordict":
                 strings = _non_tensor(strings, leaves[place + 1].shape)
             leaves[place : place + 2] = [strings]
@@ -151,8 +198,19 @@ class Form:
         dtypes = [self.schema.fields[place].dtype for place in places or range(self.field_count)]
         return [
             arrays.to_tensor(array, dtypes[place] if place < len(dtypes) else None)
+            if isinstance(array, np.ndarray)
+            else array
             for place, array in enumerate(results)
         ]
+
+
+def end_to_end(values: Any, lengths: Any) -> Any:
+    """Padded rows, as `packed=True` gives them."""
+    width = values.shape[lengths.ndim]
+    if isinstance(values, np.ndarray):
+        return values[np.arange(width) < lengths[..., None]]
+    steps = arrays.torch().arange(width, device=values.device)
+    return values[steps < lengths.to(values.device)[..., None]]
 
 
 def with_masks(info: Any, masks: tuple[tuple[Any, int, int], ...]) -> Any:
@@ -177,14 +235,16 @@ def _batch_size(count: int, window_shape: tuple[int, ...]) -> Any:
 
 
 @functools.cache
-def _tensordict_maker() -> Callable[[dict[str, Any], object], Any]:
+def _tensordict_maker(device: Any = None) -> Callable[[dict[str, Any], object], Any]:
     """From a dict that fits and its batch size. Even the unchecked constructor takes a sixth of a
     small sample, so where that only sets a few constants beside the two, they are copied."""
     kind = sys.modules["tensordict"].TensorDict
-    unchecked = functools.partial(kind._new_unsafe, nested=False)
+    unchecked = functools.partial(kind._new_unsafe, nested=False, device=device)
     constants = dict(vars(unchecked({}, arrays.torch().Size())))
     own = type(constants.pop("_tensordict", None)), constants.pop("_batch_size", None)
-    if own != (dict, ()) or not all(isinstance(c, bool | None) for c in constants.values()):
+    if own != (dict, ()) or not all(
+        isinstance(c, bool | None) or c is device for c in constants.values()
+    ):
         return unchecked
 
     def make(source: dict[str, Any], batch_size: object) -> Any:

@@ -10,16 +10,16 @@ from rbclient._rows.forms import Form
 from rbclient._rows.trees import is_non_tensor, is_tensordict
 from rbclient._torch.detect import is_tracing
 from rbserver.errors import ArgumentError, SchemaError
-from rbserver.table.fields import Field
+from rbserver.table.fields import Entry, Field
 from rbserver.table.schema import Path, label
 
 
 def check_forms(forms: list[Form], keys: Any) -> None:
     """Refuse members whose batches cannot be joined. Floats may differ in width."""
 
-    def kind(entry: object) -> object:
+    def kind(entry: Entry | None) -> object:
         is_float = isinstance(entry, Field) and "float" in entry.dtype
-        return entry.shape if is_float else entry  # type: ignore[attr-defined]
+        return entry.shape if is_float else entry and entry.plain()  # type: ignore[union-attr]
 
     def style(form: Form) -> object:
         info = [own.name for own in form.info if own.name not in ("priority_weight", "steps")]
@@ -65,7 +65,8 @@ def join(parts: list[Any], texts: tuple[Path, ...] = (), path: Path = ()) -> Any
         for key in keys
     }
     if is_tensordict(first):
-        return type(first)(joined, (sum([part.shape[0] for part in parts]), *first.shape[1:]))
+        rows = [sum([part.shape[0] for part in parts])] if first.shape else []  # Or it is packed.
+        return type(first)(joined, (*rows, *first.shape[1:]))
     if isinstance(first, tuple) and type(first) is not tuple:
         return type(first)(*joined.values())
     return type(first)(joined.values()) if listed else joined

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from rbclient._rows import arrays, casts, scaling, varying
 from rbclient._rows.trees import batch_shapes, is_tensordict, take_apart
 from rbserver.errors import SchemaError
+from rbserver.table import coder
 from rbserver.table.dtypes import PYTHON_NUMBERS, dtype_name
 from rbserver.table.fields import Entry, Field, Text
 from rbserver.table.schema import Path, Schema, label, paths_of
@@ -139,7 +140,7 @@ class RowList:
 
     def conform(self, schema: Schema) -> list[NDArray[Any]]:
         rows = [row.conform(schema) for row in self._rows]
-        return [np.ascontiguousarray(np.stack(column)) for column in zip(*rows, strict=True)]
+        return [coder.stacked(column) for column in zip(*rows, strict=True)]
 
 
 def _split(path: Path, leaf: Any, axes: int) -> tuple[tuple[int, ...], Field]:
@@ -184,6 +185,8 @@ def _describe(path: Path, leaf: Any) -> tuple[tuple[int, ...], str]:
             f"a {type(leaf).__name__}. Fields are tensors, NumPy arrays, numbers or text, so "
             "encode it as one or leave it out"
         )
+        if isinstance(leaf, bytes):
+            problem = "bytes. Declare it as Bytes in schema="
     if problem is None:
         with contextlib.suppress(SchemaError):
             return tuple(leaf.shape), dtype_name(leaf.dtype)

@@ -12,6 +12,10 @@ from rbserver.table.plans import Arrays
 from rbserver.table.schema import Path, label, paths_of
 
 
+def not_for_packed() -> ArgumentError:
+    return ArgumentError("A packed batch's size varies, so it fits no out=. Leave one out.")
+
+
 def leaves_by_path(tree: object) -> dict[Path, Any]:
     leaves: list[Any] = []
     return dict(zip(paths_of(take_apart(tree, leaves)), leaves, strict=True))

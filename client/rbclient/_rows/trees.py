@@ -13,7 +13,11 @@ def is_tensordict(node: object) -> bool:
     if isinstance(node, (str, int, float)):  # Tracing tensordict 0.10's test of these fails.
         return False
     library = sys.modules.get("tensordict")
-    return library is not None and library.is_tensor_collection(node) and not is_non_tensor(node)
+    if library is None or isinstance(node, (dict, sys.modules["torch"].Tensor)):
+        return False
+    # Older releases remember each type that they are asked about, and a graph would guard that.
+    is_plain = type(node) is library.TensorDict
+    return is_plain or (library.is_tensor_collection(node) and not is_non_tensor(node))
 
 
 def take_apart(

@@ -1,4 +1,4 @@
-"""Bringing text and ragged values to the padded arrays that hold them."""
+"""Bringing text and ragged values to the padded arrays that hold them, or to an `Indirect`."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from rbclient._rows import arrays, casts, scaling
 from rbclient._rows.trees import is_non_tensor, is_tensordict
 from rbserver.errors import ReplayError, SchemaError
-from rbserver.table import _native, text
+from rbserver.table import _native, coder, text
 from rbserver.table.dtypes import DTYPES, dtype_name
-from rbserver.table.fields import Ragged, Text, pad_bits
+from rbserver.table.fields import Bytes, Ragged, Text, pad_bits
 from rbserver.table.plans import Arrays
 from rbserver.table.schema import Path, Schema, label
 from rbserver.values import show
@@ -19,7 +19,7 @@ from rbserver.values import show
 #: The keys of a dict that stands for a nested tensor, which no op can be given.
 JAGGED = ("jagged values", "jagged starts", "jagged lengths")
 
-Parts = tuple[NDArray[Any], NDArray[np.int64]]
+Parts = tuple[Any, NDArray[np.int64]]
 
 
 def is_text(node: Any, axes: int) -> bool:
@@ -34,7 +34,7 @@ def is_text(node: Any, axes: int) -> bool:
 
 
 def pack(entry: Text | Ragged, path: Path, node: Any, axes: int) -> Parts:
-    """The padded values, in their NumPy type, and the lengths."""
+    """The values and the lengths. Unless for a heap, those are padded, in their NumPy type."""
     try:
         return _PACKERS[type(entry)](entry, node, axes)
     except casts.Lossy as lossy:
@@ -84,11 +84,17 @@ def _keys(node: Any) -> set[Any] | None:
 
 def _pack_text(entry: Text, node: Any, axes: int) -> Parts:
     if (keys := _keys(node)) is None:
-        return text.encode(node.tolist() if is_non_tensor(node) else node, entry.max_bytes, axes)
-    if keys != {"bytes", "length"}:
+        strings = node.tolist() if is_non_tensor(node) else node
+    elif keys == {"bytes", "length"}:
+        _dtype_of(node["bytes"])
+        strings = entry.decode(node)
+    else:
         raise SchemaError('Give strings, or a dict of "bytes" and "length".')
-    _dtype_of(node["bytes"])
-    return text.encode(text.decode(*text.arrays_of(node)), entry.max_bytes, axes)
+    if not entry.in_heap:
+        return text.encode(strings, entry.max_bytes, axes, entry.item_type)
+    lead, items = text.as_bytes(strings, entry.max_bytes, axes, entry.item_type)
+    parts: Parts = coder.of_items(entry, items, lead, False)
+    return parts
 
 
 def _dtype_of(leaf: Any) -> str:
@@ -115,12 +121,16 @@ def _cast(leaf: Any, entry: Ragged, axes: int) -> NDArray[Any]:
     return casts.cast(leaf, entry.dtype)
 
 
-def _blank(entry: Ragged, lengths: NDArray[np.int64]) -> NDArray[Any]:
+def _check_lengths(entry: Ragged, lengths: NDArray[np.int64]) -> None:
     if (longest := lengths.max(initial=0)) > entry.max_len:
         raise SchemaError(
             f"It has {longest:,} items, and the bound is {entry.max_len:,}. Shorten it, or declare "
             "a larger max_len in schema=."
         )
+
+
+def _blank(entry: Ragged, lengths: NDArray[np.int64]) -> NDArray[Any]:
+    _check_lengths(entry, lengths)
     pad = np.frombuffer(pad_bits(entry), DTYPES[entry.dtype].numpy_type)[0]
     return np.full((*lengths.shape, entry.max_len, *entry.shape), pad)
 
@@ -144,6 +154,10 @@ def _unbind(node: Any, axes: int) -> Any:
 def _pack_ragged(entry: Ragged, node: Any, axes: int) -> Parts:
     keys = _keys(node)
     if keys == {"values", "length"}:
+        if axes == getattr(node["length"], "ndim", 0) > 0 and getattr(
+            node["values"], "ndim", 0
+        ) == 1 + len(entry.shape):
+            return _unpack(entry, _cast(node["values"], entry, 0), node["length"])
         return _repad(entry, _cast(node["values"], entry, axes), node["length"], axes)
     if keys is not None and keys != set(JAGGED):
         raise SchemaError('Give a list of tensors, or a dict of "values" and "length".')
@@ -152,12 +166,41 @@ def _pack_ragged(entry: Ragged, node: Any, axes: int) -> Parts:
         values = _cast(node, entry, axes)
         return _repad(entry, values, np.full(values.shape[:axes], values.shape[axes]), axes)
     lead, items = text.unnest(_unbind(node, axes), axes)
-    items = [_cast(item, entry, 0) for item in items]
+    return _of_items(entry, items, lead)
+
+
+def _of_items(entry: Ragged, items: list[Any], lead: tuple[int, ...]) -> Parts:
+    if entry.in_heap and bytes not in map(type, items):
+        parts: Parts | None = coder.of_items(entry, items, lead, False)
+        if parts:
+            return parts
+    return _of_cast_items(entry, [_cast(item, entry, 0) for item in items], lead)
+
+
+def _of_cast_items(entry: Ragged, items: list[Any], lead: tuple[int, ...]) -> Parts:
+    """They may be the bits of a dtype that NumPy lacks, and so must not be cast again."""
     lengths = np.array(list(map(len, items)), np.int64)
+    if entry.in_heap:
+        return _for_heap(entry, items, lengths.reshape(lead))
     padded = _blank(entry, lengths)
     for row, item in zip(padded, items, strict=True):
         row[: len(item)] = item
     return padded.reshape(lead + padded.shape[1:]), lengths.reshape(lead)
+
+
+def _for_heap(entry: Ragged, items: list[Any], lengths: NDArray[np.int64]) -> Parts:
+    _check_lengths(entry, lengths)
+    parts: Parts = coder.of_items(entry, items, lengths.shape, True)
+    return parts
+
+
+def _unpack(entry: Ragged, values: NDArray[Any], given: Any) -> Parts:
+    """From items that lie end to end, as `packed=True` gives them."""
+    lengths = arrays.integers('"length"', given)
+    if (lengths < 0).any() or lengths.sum() != len(values):
+        raise SchemaError(f'Packed lengths must add up to the {len(values):,} items of "values".')
+    items = np.split(values, lengths.cumsum()[:-1]) if lengths.size else []
+    return _of_cast_items(entry, items, lengths.shape)
 
 
 def _repad(entry: Ragged, values: NDArray[Any], given: Any, axes: int) -> Parts:
@@ -168,6 +211,11 @@ def _repad(entry: Ragged, values: NDArray[Any], given: Any, axes: int) -> Parts:
             f'"length" must have the shape {list(values.shape[:axes])}, and lie from 0 to the '
             f'{width:,} items of "values".'
         )
+    if entry.in_heap:
+        rows = values.reshape(lengths.size, *values.shape[axes:])
+        return _for_heap(
+            entry, [row[:n] for row, n in zip(rows, lengths.flat, strict=True)], lengths
+        )
     padded = _blank(entry, lengths)
     kept = (*[slice(None)] * axes, slice(min(width, entry.max_len)))
     real = np.arange(kept[-1].stop) < lengths[..., None]
@@ -175,4 +223,8 @@ def _repad(entry: Ragged, values: NDArray[Any], given: Any, axes: int) -> Parts:
     return padded, lengths
 
 
-_PACKERS: dict[type, Callable[[Any, Any, int], Parts]] = {Text: _pack_text, Ragged: _pack_ragged}
+_PACKERS: dict[type, Callable[[Any, Any, int], Parts]] = {
+    Text: _pack_text,
+    Bytes: _pack_text,
+    Ragged: _pack_ragged,
+}

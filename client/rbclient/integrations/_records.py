@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from rbclient._handle import checkpoints
 from rbclient._rows import arrays
 from rbclient.buffer import ReplayBuffer
+from rbserver.errors import ArgumentError
 from rbserver.snapshots import sharded, transfer
 from rbserver.snapshots.format import RECORDS_OFFSET, Reader, Writer
 from rbserver.table import system
@@ -70,8 +71,10 @@ class Frozen:
 def frozen(buffer: ReplayBuffer, folder: Path) -> Iterator[Frozen | None]:
     """The table as it is now, or None if it is empty. The copy takes room in `folder`."""
     table = sharded.whole(buffer._handle.table, "An export")
+    if (schema := table.schema()) and schema.late:
+        raise ArgumentError("An export cannot tell a late field that is missing. Use dumps().")
     with system.explained(f"write in {str(folder)!r}"), tempfile.TemporaryFile(dir=folder) as file:
-        transfer.write(table, file, None)
+        transfer.write(table, file, None, plain=True)
         reader = Reader(file, "The table's copy")
         if not (reader.schema and reader.rows):
             yield None

@@ -8,11 +8,12 @@ import tempfile
 import threading
 import time
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import ray
 import zmq
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+from typing_extensions import Self
 
 import rbclient
 from rbserver import values
@@ -246,6 +247,7 @@ def serve(
     4
     """
     _require_ray()
+    system.require_kernels("Starting shards")
     for name in sorted(settings.keys() & {"listen", "keys", "insecure", "rights"}):
         raise ArgumentError(f"Ray's shards choose their own ports and keys. Leave out {name}.")
     if "max_message" in settings:

@@ -10,7 +10,7 @@ import numpy as np
 from rbclient._rows import arrays
 from rbserver.errors import ArgumentError, NoSuchRow
 from rbserver.table.dtypes import in_numpy
-from rbserver.table.header import slot_bytes
+from rbserver.table.header import ID_AT, ROW_AT, slot_bytes
 from rbserver.table.interface import Table
 from rbserver.table.mapped import MappedTable
 from rbserver.table.samplers.base import Picker, Sampler
@@ -20,7 +20,6 @@ from rbserver.values import show
 _HOOKS = re.compile(
     r"_*(sample|pick|draw|choose|select|read|gather|(get_)?ind(ex|ices))\w*|__(call|iter|next)__"
 )
-_ID_AT, _ROW_AT = 8, 16  # Within a slot.
 _REMOVED = 3  # A stamp's state.
 
 
@@ -40,7 +39,8 @@ class TableView:
     """What `pick` sees: the slots in use, whose rows other processes may be changing."""
 
     def __init__(self, table: MappedTable) -> None:
-        self._memory, self._schema, self._stored = table.slot_memory()
+        memory, self._schema, self._stored = table.slot_memory()
+        self._memory = memory.toreadonly()
         self._length, self._oldest = table.counter("extent"), table.oldest()
         self.capacity = table.header.capacity
 
@@ -56,7 +56,7 @@ class TableView:
     @cached_property
     def row_ids(self) -> Any:
         """Of each slot, or -1 where there is no row."""
-        ids = self._strided(_ID_AT, (), "int64") - 1
+        ids = self._strided(ID_AT, (), "int64") - 1
         removed = self._strided(0, (), "uint64") & 3 == _REMOVED
         return np.where(removed | (ids < self._oldest), -1, ids)
 
@@ -74,10 +74,10 @@ class TableView:
         (place,), field = self._schema.places_of([path]), self._schema.by_path[path]
         if self._stored.fields[place] != field or not in_numpy(field.dtype):
             raise ArgumentError(
-                f"column({show(key)}) has no NumPy view: it shares frames, or NumPy lacks its "
-                "dtype. Pick by another field."
+                f"column({show(key)}) has no NumPy view: it shares frames, it is in the heap, or "
+                "NumPy lacks its dtype. Pick by another field."
             )
-        return self._strided(_ROW_AT + self._stored.offsets[place], field.shape, field.dtype)
+        return self._strided(ROW_AT + self._stored.offsets[place], field.shape, field.dtype)
 
 
 class OwnPicker(Picker):

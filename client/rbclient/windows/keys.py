@@ -82,7 +82,7 @@ class Fields:
     def end_flags(self) -> dict[str, int]:
         roots: tuple[Path, ...] = (("next",), ())
         for root in roots:
-            found = {n: self.places[*root, n] for n in END_NAMES if (*root, n) in self.places}
+            found = {n: self.places[(*root, n)] for n in END_NAMES if (*root, n) in self.places}
             if found:
                 return self.with_other_names(found)
         return {}

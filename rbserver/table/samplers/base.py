@@ -1,6 +1,8 @@
 """What a sampler is: to a user who writes one, and to the tables."""
 
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple
+
+from typing_extensions import Self
 
 from rbserver.table.info import Info
 from rbserver.table.settings import Priorities

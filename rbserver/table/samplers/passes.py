@@ -1,5 +1,7 @@
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
+
+from typing_extensions import Self
 
 from rbserver import values
 from rbserver.errors import ArgumentError

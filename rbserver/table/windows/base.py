@@ -1,7 +1,9 @@
 """What a window is to the tables, and the marks that episodes end by."""
 
 from dataclasses import astuple, dataclass
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple
+
+from typing_extensions import Self
 
 from rbserver import values
 from rbserver.table.dtypes import DTYPES
@@ -91,6 +93,7 @@ def fillers(schema: Schema) -> list[tuple[int, list[int]]]:
         (schema.places_of([(*path, part)])[0], list(bits))
         for path, entry in schema.varying.items()
         for part, bits in entry.fillers().items()
+        if not entry.in_heap
     ]
 
 

@@ -1,7 +1,10 @@
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
+
+from typing_extensions import Self
 
 from rbserver import values
+from rbserver.errors import ArgumentError
 from rbserver.table.info import Info
 from rbserver.table.schema import Schema
 from rbserver.table.windows.base import Episodes, WindowPlan, checked_place
@@ -30,6 +33,12 @@ class HindsightPlan(WindowPlan):
 
     def kernel_args(self, schema: Schema, stored: Schema, capacity: int) -> tuple[Any, ...]:
         goals = dict(self.goals)
+        if any(
+            stored.fields[a] != stored.fields[b] for a, b in self.goals if schema.fields[a].in_heap
+        ):
+            raise ArgumentError(
+                "Compressed goals must share their frames alike. Name both or neither in frames=."
+            )
         achieved = [goals.get(place, -1) for place in range(len(schema.fields))]
         return self.episodes.kernel_args(stored), self.ratio, self.final, achieved, capacity
 

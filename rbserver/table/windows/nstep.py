@@ -1,5 +1,7 @@
 from dataclasses import astuple, dataclass, replace
-from typing import Any, Self
+from typing import Any
+
+from typing_extensions import Self
 
 from rbserver import values
 from rbserver.errors import ArgumentError
@@ -60,7 +62,10 @@ class NStepPlan(WindowPlan):
 
     def kernel_args(self, schema: Schema, stored: Schema, capacity: int) -> tuple[Any, ...]:
         if any(stored.fields[place] != schema.fields[place] for place in self.rewards):
-            raise ArgumentError("NStep cannot sum a reward that frames= names. Leave it out there.")
+            raise ArgumentError(
+                "NStep cannot sum a reward that frames= names, or that is compressed. Store it as "
+                "a plain Field."
+            )
         return (
             self.n,
             self.episodes.kernel_args(stored),

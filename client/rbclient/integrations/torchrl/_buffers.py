@@ -1,162 +1,139 @@
-"""The plain buffer. torch.compile traces its writes, samples and priority updates."""
+"""The plain buffer. torch.compile traces the writes, samples and updates of an accelerated one."""
 
-import operator
-import os
-from collections.abc import Iterator
-from typing import Any, Self
+import contextlib
+import threading
+import time
+from typing import Any
 
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn.utils import _set_dispatch_td_nn_modules
 from torchrl.data import replay_buffers as theirs
-from torchrl.envs.transforms import Compose
-from torchrl.envs.transforms._misc import _InvertTransform
 
-import rbclient
-from rbclient._compile.constants import at_trace_time
-from rbclient._rows.trees import is_tensordict, leading_shape
+from rbclient._rows.trees import is_tensordict
 from rbclient._torch.detect import is_tracing, untraced
-from rbclient.integrations.torchrl import _loading, _parts, _saving
-from rbclient.integrations.torchrl._slices import Slicing
-from rbclient.integrations.torchrl._storage import Storage
-from rbclient.options import DEFAULT, Timeout
-from rbclient.windows import keys as window_keys
-from rbserver import values
-from rbserver.errors import ArgumentError, Empty
-from rbserver.values import as_path
+from rbclient.integrations.torchrl._building import Building
+from rbclient.integrations.torchrl._errors import also, as_ours
+from rbclient.integrations.torchrl._indexing import Indexing
+from rbclient.integrations.torchrl._samplers import REDUCTIONS
+from rbclient.integrations.torchrl._table import spread
+from rbclient.integrations.torchrl._tying import Tied
+from rbclient.options import DEFAULT, WAIT_S, Timeout
+from rbserver.errors import ArgumentError, Empty, NoSuchRow, ReplayError, SchemaError, WaitTimeout
 
-SAMPLED_KEYS = ("index", "priority_weight")
+#: What TorchRL's writes and updates call, and the fast path does not.
+_WRITE_HOOKS = (
+    "_add",
+    "_extend",
+    "_set_index_in_td",
+    "_get_priority_item",
+    "_get_priority_vector",
+    "mark_update",
+    "update_priority",
+    "update_tensordict_priority",
+)
+_HOLES_IN_A_ROW = 100
+_POLL_S = 0.1  # A prefetch that waits for rows looks so often for a checkpoint that waits for it.
+_SLOW_TO_SCAN = 4096  # Rows. A table keeps each row together, and TorchRL's storage each column.
 
 
-@at_trace_time
-def _expect_envs(storage: Storage, envs: int) -> bool:
-    storage.expect_envs(envs)
-    return True
-
-
-@at_trace_time
-def _add_slicer(buffer: "ReplayBuffer", batch_size: int) -> tuple[int, int]:
-    return buffer._slice_shape(batch_size, DEFAULT)
-
-
-class ReplayBuffer:
-    """As `torchrl.data.ReplayBuffer`, for tensors, pytrees and TensorDicts.
+class ReplayBuffer(Building, Indexing):
+    """`torchrl.data.ReplayBuffer`, with its rows in a table. `accelerated` says if it is fast.
 
     With `address` (and `table` and `key`, as for `connect`) the rows are a served table's. `envs`
-    is for a storage with ndim=2 that this process reads but does not write.
+    is for a storage with ndim=2 that this process reads but does not write, and `schema` declares
+    the table's fields.
 
     >>> from torchrl.data import LazyTensorStorage
-    >>> rb = ReplayBuffer(storage=LazyTensorStorage(1000), batch_size=32)
+    >>> ReplayBuffer(storage=LazyTensorStorage(1000), batch_size=32).accelerated
+    True
     """
 
-    _marks_rows = False  # Whether TensorDicts carry their "index".
-
-    def __init__(
-        self,
-        *,
-        storage: Any = None,
-        sampler: Any = None,
-        writer: Any = None,
-        batch_size: int | None = None,
-        prefetch: int | None = None,
-        transform: Any = None,
-        collate_fn: Any = None,
-        checkpointer: Any = None,
-        generator: torch.Generator | None = None,
-        dim_extend: int | None = None,
-        shared: bool = False,
-        compilable: bool | None = None,
-        address: str | os.PathLike[str] | None = None,
-        table: str | None = None,
-        key: str | os.PathLike[str] | None = None,
-        envs: int | None = None,
-        **others: Any,
-    ) -> None:
-        _parts.refuse_others(others)
-        _parts.check_writer(writer)
-        if address is None and (table or key):
-            raise ArgumentError("table and key do nothing without address. Give one.")
-        sampler = _parts.checked_sampler(sampler)
-        self._slicing = Slicing.of(sampler)
-        self._prioritized = isinstance(sampler, theirs.PrioritizedSampler)
-        self._in_passes = isinstance(sampler, theirs.SamplerWithoutReplacement)
-        self._batch_size = None if batch_size is None else values.whole("batch_size", batch_size, 1)
-        self._transform = Compose() if transform is None else _composed(transform)
-        self._collate_fn = collate_fn
-        self._pass: tuple[Iterator[Any], tuple[int, int]] | None = None
-        self._written_before = self._left_in_pass = 0
-        device = generator.device if generator else "cpu"
-        options = {
-            "output": "tensordict" if self._marks_rows else None,
-            "prefetch": prefetch,
-            "seed": int(torch.randint(2**62, (), generator=generator, device=device)),
-        }
-        served = None if address is None else {"address": address, "table": table, "key": key}
-        envs = None if envs is None else values.whole("envs", envs, 1)
-        self._storage = Storage(storage, sampler, envs, served, options)
-        if dim_extend not in (None, self._storage.ndim - 1):
-            raise _parts.unsupported(f"dim_extend={dim_extend}", "Put time in the last batch axis")
-        if collate_fn and self._storage.is_list:
-            raise _parts.unsupported("collate_fn with a ListStorage", "Its rows are always stacked")
-        if checkpointer is not None:
-            self._storage.checkpointer = checkpointer
-        if shared:
-            self.share()
-
-    @property
-    def buffer(self) -> rbclient.ReplayBuffer:
-        """The rbclient buffer underneath. `share()` replaces it, as may a first write of envs."""
-        return self._storage.buffer
-
-    @property
-    def storage(self) -> Storage:
-        return self._storage
-
-    @property
-    def sampler(self) -> Any:
-        return self._storage.sampler
-
-    @property
-    def transform(self) -> Any:
-        return self._transform
-
-    @property
-    def batch_size(self) -> int | None:
-        return self._batch_size
-
-    @property
-    def write_count(self) -> int:
-        """With ndim=2 it counts steps of all the envs, as TorchRL's does."""
-        return (self.buffer.write_count - self._written_before) // (self._storage.envs or 1)
-
-    @property
-    def shared(self) -> bool:
-        return self._storage.shared
-
-    def share(self, shared: bool = True) -> Self:
-        """Move the rows to a server of this buffer's own, so that other processes can have it."""
-        if shared and not self.shared:
-            self._written_before *= len(self) > 0
-            self._pass = None
-            self._storage.share()
-        return self
+    # Older releases of TorchRL lack these.
+    _service_shutdown = _warned_batch_size_conflict = False
+    _sample_dependency = _readiness_condition = None
+    _sample_call_count_value = _sampled_item_count_value = 0
 
     def __len__(self) -> int:
-        return len(self.buffer)
+        if is_tracing():
+            return len(self._table.buffer) if self._fast else super().__len__()
+        if self._table.views:
+            with self._replay_lock:
+                self._table.settle()
+        return self._table.count("length") if self._fast else super().__len__()
 
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.buffer!r}, sampler={self.sampler!r})"
+    def add(self, data: Any) -> Any:
+        slots = self._write_fast(data, False, True)
+        if slots is None:
+            with as_ours():
+                return super().add(data)
+        return slots if is_tracing() or slots.ndim else int(slots)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_pass": None}
+    def extend(self, data: Any, *, update_priority: bool | None = None) -> Any:
+        slots = self._write_fast(data, True, update_priority is not False)
+        return self._extend_slowly(data, update_priority) if slots is None else slots
 
-    def append_transform(self, transform: Any, *, invert: bool = False) -> Self:
-        return self.insert_transform(len(self._transform), transform, invert=invert)
+    def _extend_slowly(self, data: Any, update_priority: bool | None) -> Any:
+        with as_ours():
+            return super().extend(data)
 
-    def insert_transform(self, index: int, transform: Any, *, invert: bool = False) -> Self:
-        transform = _composed(transform) if invert else transform
-        self._transform.insert(index, _InvertTransform(transform) if invert else transform)
-        return self
+    def _write_fast(self, data: Any, batched: bool, prioritize: bool) -> Any:
+        """Returns None, having written nothing, if the write needs TorchRL's way to the table."""
+        if is_tracing():
+            if not (self._fast and isinstance(self._writer, Tied)):
+                return None
+            if (data := self._transformed(data, inverse=True)) is None:
+                return torch.zeros((0, self._table.ndim), dtype=torch.int64)
+            return self._store_rows(
+                list(data) if isinstance(data, range) else data, batched, prioritize
+            )
+        with self._replay_lock:
+            table = self._table
+            table.settle()
+            if not (self._writes_fast and table.buffer._handle.key) or self._has_transforms():
+                return None
+            if len(self._storage._attached_entities_list) > 1 or self._overrides_writes:
+                return None
+            try:
+                index = self._store_rows(data, batched, prioritize)
+            except SchemaError:
+                return None
+            if cache := getattr(self._sampler, "_cache", None):
+                cache.clear()
+        if self._readiness_condition and self._waiting:
+            self._notify_replay_state_change()
+        return index
+
+    _waiting = 0  # Threads in `wait_until_sampleable`.
+    _overrides_writes = _overrides_samples = False
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        theirs_or_ours = ("torchrl.", f"{__package__}.")
+        own = {
+            name
+            for base in cls.__mro__
+            if not base.__module__.startswith(theirs_or_ours)
+            for name in vars(base)
+        }
+        cls._overrides_samples = "_sample" in own
+        cls._overrides_writes = not own.isdisjoint(_WRITE_HOOKS)
+
+    def _store_rows(self, data: Any, batched: bool, prioritize: bool) -> Any:
+        table = self._table
+        slots = table.write(data, batched)
+        if table.marks and isinstance(data, TensorDictBase) and not data.is_locked:
+            times = slots if table.ndim == 1 else slots // (table.envs or 1)
+            data.set("index", spread(times, data, slots.ndim))
+        return self._written(slots)
+
+    def _written(self, slots: Any) -> Any:
+        """What a write returns: slots, or (time, env) pairs, step by step."""
+        return slots if self._table.ndim == 1 else self._table.index_of(slots.t().flatten())
+
+    def _has_transforms(self) -> bool:
+        """As `len(self._transform)`, which would cost a tenth of a small sample."""
+        return bool(self._transform._modules["transforms"]._modules)
 
     def _transformed(self, data: Any, inverse: bool = False) -> Any:
         if not len(self._transform):
@@ -164,67 +141,33 @@ class ReplayBuffer:
         with _set_dispatch_td_nn_modules(is_tensordict(data)):
             return self._transform.inv(data) if inverse else self._transform(data)
 
-    def add(self, data: Any) -> Any:
-        slots = self._write(self._transformed(data, inverse=True), False)
-        return slots if is_tracing() or slots.ndim else int(slots)
-
-    def extend(self, data: Any, *, update_priority: bool | None = None) -> Any:
-        data = list(data) if isinstance(data, range) else data
-        return self._write(
-            self._transformed(data, inverse=True), True, update_priority is not False
-        )
-
-    def _write(self, data: Any, batched: bool, prioritize: bool = True) -> Any:
-        storage = self._storage
-        if data is None:  # A transform has kept it back.
-            return torch.zeros((0, storage.ndim), dtype=torch.int64)
-        if storage.ndim == 2:
-            shape = leading_shape(data)
-            if len(shape) < 1 + batched:
-                raise ArgumentError(
-                    "With ndim=2, a write is [env, time], or [env] for add(), unlike "
-                    f"{list(shape)}."
-                )
-            envs = len(data) if batched and isinstance(data, list) else operator.index(shape[0])
-            _expect_envs(storage, envs) if is_tracing() else storage.expect_envs(envs)
-        return self._store(data, batched, prioritize)
-
-    def _store(self, data: Any, batched: bool, prioritize: bool) -> Any:
-        return self._written(self.buffer.extend(data) if batched else self.buffer.add(data))
-
-    def _written(self, slots: Any) -> Any:
-        """What a write returns: slots, or (time, env) pairs, step by step."""
-        return slots if self._storage.ndim == 1 else self._index(slots.t().flatten())
-
-    def _index(self, slots: Any) -> Any:
-        if self._storage.ndim == 1:
-            return slots
-        envs = self._storage.envs or 1
-        return torch.stack([slots // envs, slots % envs], -1)
-
-    def _slots(self, index: Any) -> Any:
-        index = torch.stack(index, -1) if isinstance(index, tuple) else torch.as_tensor(index)
-        if self._storage.ndim == 2 and index.ndim > 1:
-            index = index[..., 0] * (self._storage.envs or 1) + index[..., 1]
-        return index.flatten()
-
     def update_priority(self, index: Any, priority: Any) -> None:
-        """`index` is what a write or a sample gave. Other samplers ignore the call."""
-        if self._prioritized:
-            priority = torch.as_tensor(priority)
-            by_step = self._storage.ndim == 2 and priority.ndim > 1
-            self._prioritize(self._slots(index), priority.transpose(0, 1) if by_step else priority)
+        """`index` is what a write or a sample gave."""
+        fast = self._fast
+        if fast is None or not (fast.prioritized or is_tracing()):
+            super().update_priority(index, priority)
+        elif fast.prioritized:
+            table = self._table
+            priority = priority if isinstance(priority, torch.Tensor) else torch.as_tensor(priority)
+            by_step = table.ndim == 2 and priority.ndim > 1
+            self._prioritize(
+                table.slots_named(index), priority.transpose(0, 1) if by_step else priority
+            )
 
     def _prioritize(self, slots: Any, priority: Any) -> None:
-        priority = priority.detach().flatten().to(slots.device)
-        priority = priority.expand(slots.shape) if priority.numel() == 1 else priority
-        if not is_tracing() and priority.shape == slots.shape and (slots < 0).any():
-            slots, priority = slots[slots >= 0], priority[slots >= 0]
-        if slots.numel():
-            # In TorchRL, new rows never get less than 1. The table notes this one as given, and
-            # then lets the later entry for the same slot win.
-            first = priority.new_ones(1)
-            self.buffer.update_priority(torch.cat([slots[:1], slots]), torch.cat([first, priority]))
+        priority = self._reduced(priority, slots)
+        if is_tracing():
+            return self._table.prioritize(slots, priority)
+        with self._replay_lock:  # Another thread may have just left the table.
+            prioritize = self._table.prioritize if self._fast else self._sampler.update_priority
+            prioritize(slots, priority)
+
+    def _reduced(self, priority: Any, slots: Any) -> Any:
+        """One for each slot, if each has several."""
+        rows, given = slots.numel(), priority.numel()
+        if not self._marks_rows or given <= rows or not rows or given % rows:
+            return priority
+        return REDUCTIONS[self._sampler.reduction](priority.reshape(rows, -1))
 
     def sample(
         self,
@@ -234,190 +177,161 @@ class ReplayBuffer:
         *,
         wait: bool = False,
         timeout: float | None = None,
+        cancel_event: Any = None,
     ) -> Any:
         """A served table is always waited for. `wait` makes a private one wait too."""
-        count = self._batch_size if batch_size is None else batch_size
-        if count is None:
-            raise ArgumentError("No batch size is set. Pass one, or give the buffer batch_size=.")
-        if include_info is False:
-            raise _parts.unsupported("include_info=False")
-        patience: Timeout = timeout if wait else DEFAULT
-        if self._slicing is not None:
-            result = self._sample_slices(count, patience)
-        elif self._in_passes and not is_tracing():
-            result = self._delivered(*self._next_of_pass(count, patience))
-        else:
-            result = self._delivered(*self.buffer.sample(count, return_info=True, timeout=patience))
-        return result if return_info else result[0]
-
-    def _next_of_pass(self, count: int, timeout: Timeout) -> Any:
-        """As in TorchRL, a pass ends with a short batch, and starts again if the length changes."""
-        if not len(self):
-            self.buffer.sample(1, timeout=timeout)  # Waits, or raises.
-        purpose, sampler = (count, len(self)), self.sampler
-        drawn = next(self._pass[0], None) if self._pass and self._pass[1] == purpose else None
-        if drawn is None:
-            self._pass = self.buffer.batches(count, return_info=True), purpose
-            self._left_in_pass = len(self)
-            if (drawn := next(self._pass[0], None)) is None:
-                raise Empty(
-                    f"drop_last leaves no batch of {count:,} in {len(self):,} rows. Write more."
-                )
-        self._left_in_pass -= len(drawn[1]["index"])
-        sampler.ran_out = self._left_in_pass < (count if sampler.drop_last else 1)
-        return drawn
-
-    def _slice_shape(self, batch_size: int, timeout: Timeout) -> tuple[int, int]:
-        assert self._slicing
-        count, length = self._slicing.shape(values.whole("batch_size", batch_size, 1))
-        self._storage.add_slicer(self._slicing, length, timeout)
-        return count, length
-
-    def _sample_slices(self, batch_size: int, timeout: Timeout) -> Any:
-        slicing = self._slicing
-        assert slicing is not None
-        count, length = (
-            _add_slicer(self, operator.index(batch_size))
-            if is_tracing()
-            else self._slice_shape(batch_size, timeout)
-        )
-        reader = self._storage.slicers[length]
-        batch, drawn = reader.sample(count, return_info=True, timeout=timeout)
-        batch, slots, info = slicing.flattened(batch, drawn)
-        info["index"] = (slots,) if self._storage.ndim == 1 else self._index(slots).unbind(-1)
-        return self._marked(self._shaped(batch, reader), info), info
-
-    def _delivered(self, batch: Any, drawn: dict[str, Any]) -> Any:
-        index = self._index(drawn["index"])
-        info = {"index": index if self._storage.ndim == 1 else index.unbind(-1)}
-        if self._prioritized:
-            info["priority_weight"] = drawn["priority_weight"]
-        return self._marked(self._shaped(batch, self.buffer), info), info
-
-    def _shaped(self, batch: Any, reader: rbclient.ReplayBuffer) -> Any:
-        """Gives back what a table does not keep: TensorDicts' further batch axes, and device."""
-        if is_tensordict(batch):
-            lead = tuple(batch.shape)
-            for path, shape in reader._handle.batch_shapes:
-                (batch.get(path) if path else batch).batch_size = (*lead, *shape)
-            batch._set_device(self._storage.device)
-        return self._transformed(self._collate_fn(batch) if self._collate_fn else batch)
-
-    def _marked(self, batch: Any, info: dict[Any, Any]) -> Any:
-        return batch
-
-    def __iter__(self) -> Iterator[Any]:
-        if not self._in_passes:
-            while True:
-                yield self.sample()
-        self._pass = None
-        for drawn in self.buffer.batches(self._batch_size, return_info=True):
-            yield self._delivered(*drawn)[0]
-        self.sampler.ran_out = True
-
-    @untraced
-    def __getitem__(self, index: Any) -> Any:
-        if _is_key(index):
-            return self[:][index]
-        slots = self._storage.slots(index)
-        rows = self._shaped(self.buffer[slots], self.buffer)
-        if self._marks_rows and isinstance(rows, TensorDictBase):
-            times = torch.as_tensor(slots // (self._storage.envs or 1), device=self._storage.device)
-            rows.set("index", spread(times, rows, times.ndim))
-        return rows
-
-    @untraced
-    def __setitem__(self, index: Any, rows: Any) -> None:
-        if _is_key(index):
-            for key in reversed(window_keys.key_path(index)):
-                rows = {key: rows}
-            self.buffer.update(self._storage.slots(...), rows)
-            return
-        rows = self._transformed(rows, inverse=True)
-        if self._marks_rows and is_tensordict(rows):
-            rows = rows.exclude(*SAMPLED_KEYS)
-        self.buffer.update(self._storage.slots(index), rows)
-
-    @untraced
-    def empty(self, empty_write_count: bool = True) -> None:
-        """Drop every row; of a served table, for everybody."""
-        self.buffer.clear()
-        self._pass = None
-        if empty_write_count:
-            self._written_before = self.buffer.write_count
-
-    @untraced
-    def dumps(self, path: str | os.PathLike[str]) -> None:
-        """Write a checkpoint that TorchRL loads, in the layout of `storage.checkpointer`."""
-        storage = self._storage
-        like = _saving.Original(
-            storage.ndim,
-            storage.envs,
-            self._marks_rows,
-            self._marks_rows,
-            self._batch_size,
-            self.write_count,
-            self.sampler,
-            self._transform.state_dict(),
-        )
-        _saving.save(self.buffer, as_path("path", path), storage.checkpointer, like)
-
-    @untraced
-    def loads(self, path: str | os.PathLike[str]) -> None:
-        """Replace the rows by those of a checkpoint that TorchRL or `dumps` wrote."""
-        storage = self._storage
-        saved = _loading.Checkpoint(
-            as_path("path", path), storage.checkpointer, storage.ndim, self._marks_rows
-        )
-        if storage.ndim == 2 and saved.rows:
-            storage.expect_envs(saved.envs)
-        saved.load_into(self.buffer)
-        if saved.transform_state:
-            self._transform.load_state_dict(saved.transform_state)
-        self._written_before, self._pass = 0, None
-        self._batch_size = saved.batch_size or self._batch_size
-        if self._prioritized and saved.beta is not None:
-            self.sampler._beta = saved.beta
-
-    save = dump = dumps
-    load = loads
-
-    @untraced
-    def state_dict(self) -> dict[str, Any]:
-        return {
-            "table": self.buffer.state_dict(),
-            "envs": self._storage.envs,
-            "written_before": self._written_before,
-            "transform": self._transform.state_dict(),
-        }
-
-    @untraced
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        if not isinstance(state, dict) or "table" not in state:
-            raise _parts.unsupported(
-                "A state_dict of TorchRL's own", "Move its rows with dumps() and loads()"
+        count, fast = self._batch_size if batch_size is None else batch_size, self._fast
+        if is_tracing() and fast and count is not None:
+            batch, info = self._finished(*fast.draw(count, timeout if wait else DEFAULT))
+        elif (
+            fast is None
+            or count is None
+            or (self._prefetch and count == self._batch_size)
+            or include_info is not None
+            or self._service_shutdown
+            or self._sample_dependency
+            or (wait and (cancel_event or not self._table.served))
+            or not (
+                self._batch_size in (None, count)
+                or self._warned_batch_size_conflict
+                or self._prefetch
             )
-        if state["envs"] and self._storage.ndim == 2:
-            self._storage.expect_envs(state["envs"])
-        self.buffer.load_state_dict(state["table"])
-        self._transform.load_state_dict(state["transform"])
-        self._written_before, self._pass = state["written_before"], None
+        ):
+            options = {"wait": wait, "timeout": timeout, "cancel_event": cancel_event}
+            return self._sample_slowly(
+                batch_size, return_info, include_info, options if wait else {}
+            )
+        else:
+            is_bare = not (
+                self._has_transforms()
+                or self._overrides_samples
+                or self._collates
+                or self._pin_memory
+                or fast.stacked
+            )
+            if is_bare or wait:
+                batch, info = self._draw(count, timeout if wait else DEFAULT)
+                batch, info = (batch, info) if is_bare else self._finished(batch, info)
+            else:
+                batch, info = self._sample(count)
+            index = info["index"]
+            rows, counts = (index[0] if type(index) is tuple else index).numel(), self.__dict__
+            counts["_sample_call_count_value"] = self._sample_call_count_value + 1
+            counts["_sampled_item_count_value"] = self._sampled_item_count_value + rows
+            if is_bare and self._table.builder and fast is self._fast:
+                if self._marks_rows:
+                    self._mark_unchecked(batch, info)
+                return (batch, info) if return_info else batch
+        if self._marks_rows and include_info is not False and isinstance(batch, TensorDictBase):
+            self._mark_batch(batch, info)
+        return (batch, info) if return_info else batch
 
+    def _mark_batch(self, batch: Any, info: dict[Any, Any]) -> None:
+        raise NotImplementedError
 
-def _composed(transform: Any) -> Any:
-    if not callable(transform):
-        raise ArgumentError(f"A transform must be callable, unlike {values.show(transform)}.")
-    return (transform if isinstance(transform, Compose) else Compose(transform)).eval()
+    def _mark_unchecked(self, batch: Any, info: dict[Any, Any]) -> None:
+        raise NotImplementedError
 
+    def _sample_slowly(
+        self, batch_size: Any, return_info: bool, include_info: bool | None, options: dict[str, Any]
+    ) -> Any:
+        if self._marks_rows and include_info is not None:
+            options["include_info"] = include_info
+        is_empty = batch_size or self._batch_size, self._table.is_open and not len(self._storage)
+        try:
+            with as_ours(Empty if all(is_empty) else ArgumentError):
+                result = super().sample(batch_size, return_info, **options)
+        except TimeoutError as error:
+            raise error if isinstance(error, ReplayError) else Empty(*error.args) from None
+        if self._fast and batch_size not in (None, self._batch_size) and self._batch_size:
+            self._warned_batch_size_conflict = True
+        return result
 
-def _is_key(index: Any) -> bool:
-    parts = index if isinstance(index, tuple) else (index,)
-    return bool(parts) and all(isinstance(part, str) for part in parts)
+    def _sample(self, batch_size: int) -> tuple[Any, dict[Any, Any]]:
+        if self._fast and self._prefetch and self._table.shared:
+            deadline = time.monotonic() + WAIT_S
+            while time.monotonic() < deadline and not self._is_resting:
+                with contextlib.suppress(WaitTimeout):
+                    return self._finished(*self._draw(batch_size, _POLL_S))
+            return self._finished(*self._draw(batch_size, 0))
+        if self._fast:
+            return self._finished(*self._draw(batch_size))
+        # A writer that died has left a hole, which TorchRL's samplers know nothing of.
+        for _ in range(_HOLES_IN_A_ROW * self._table.shared):
+            with contextlib.suppress(NoSuchRow):
+                return super()._sample(batch_size)  # type: ignore[no-any-return]
+        if is_tracing() or not (table := self._table).is_open:
+            return super()._sample(batch_size)  # type: ignore[no-any-return]
+        with self._replay_lock:
+            before = table.lendings
+            result: tuple[Any, dict[Any, Any]] = super()._sample(batch_size)
+            is_free = not (table.is_asked_for or self._declared is not None)
+            if table.lendings > before and is_free and len(self._storage) >= _SLOW_TO_SCAN:
+                self._leave(f"{self._reason}, which reads whole columns")
+        return result
 
+    def _draw(self, count: int, timeout: Timeout = DEFAULT) -> tuple[Any, dict[Any, Any]]:
+        """Without transforms. A shared table may wait, so its lock is not taken."""
+        table = self._table
+        try:
+            if table.shared:
+                return self._fast.draw(count, timeout)  # type: ignore[union-attr]
+            with self._replay_lock:
+                table.settle()
+                if self._fast:
+                    return self._fast.draw(count, timeout)
+                index, info = self._sampler.sample(self._storage, count)  # It has just left.
+                return self._storage.get(index), info | {"index": index}
+        except (WaitTimeout, ArgumentError) as error:
+            raise self._explained(error, count) from None
 
-def spread(value: Any, batch: Any, axes: int) -> Any:
-    """For a TensorDict with more batch axes than the `axes` that a value is for."""
-    if batch.ndim <= axes:
-        return value
-    shape = (*value.shape[:axes], *[1] * (batch.ndim - axes), *value.shape[axes:])
-    return value.reshape(shape).expand(*batch.shape, *value.shape[axes:])
+    def _explained(self, error: ReplayError, count: int) -> Exception:
+        """With TorchRL's words for the same fault, which programs may look for."""
+        if not (self._table.shared or isinstance(self._sampler, Tied)) or not len(self._storage):
+            sampler = theirs.RandomSampler() if not len(self._storage) else self._sampler
+            try:
+                with as_ours(type(error), str(error)):
+                    sampler.sample(self._storage, count)
+            except ReplayError as both:
+                return also(both)
+            except Exception:  # TorchRL has no words for it.
+                return also(error)
+        return also(error)
+
+    def _finished(self, batch: Any, info: dict[Any, Any]) -> tuple[Any, dict[Any, Any]]:
+        is_seen = self._collates or len(self._transform)
+        if is_seen and self._table.marks and isinstance(batch, TensorDictBase):  # As it is stored.
+            times = info["index"][0] if isinstance(info["index"], tuple) else info["index"]
+            batch.set("index", spread(times, batch, times.ndim))
+        if self._collates:
+            batch = self._collate_fn(batch)
+        if self._fast and self._fast.stacked and is_tensordict(batch):
+            batch = self._sampler._set_sample_names(batch)
+        batch = self._transformed(batch)
+        if self._pin_memory and not is_tracing():
+            batch = theirs.utils._pin_memory(batch)
+        return batch, info
+
+    @untraced
+    def can_sample(self, batch_size: int | None = None) -> bool:
+        count = batch_size or self._batch_size
+        if self._fast and count and self._fast.cuts_slices:
+            return bool(self._fast.has_slice(count))
+        return bool(super().can_sample(batch_size))
+
+    @untraced
+    def wait_until_sampleable(
+        self, min_items: int | None = None, timeout: float | None = None, cancel_event: Any = None
+    ) -> bool:
+        self._waiting += 1
+        try:  # Given an event, TorchRL also polls, as other processes' and compiled writes need.
+            event = cancel_event or threading.Event()
+            return bool(super().wait_until_sampleable(min_items, timeout, event))
+        finally:
+            self._waiting -= 1
+
+    @untraced
+    def empty(self, *args: Any, **options: Any) -> None:
+        """Drop every row; of a served table, for everybody."""
+        super().empty(*args, **options)
+        self._resume_pass(None)

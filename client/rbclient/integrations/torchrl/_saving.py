@@ -6,8 +6,7 @@ import logging
 import os
 import shutil
 import tempfile
-import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,13 +21,25 @@ from rbclient._rows.forms import Form, fits_tensordict
 from rbclient._rows.trees import is_tensordict
 from rbclient.buffer import ReplayBuffer
 from rbclient.integrations import _records
-from rbclient.integrations.torchrl._loading import METADATA, VERSION, regular
+from rbclient.integrations.torchrl._exporting import Placement, largest_priority
+from rbclient.integrations.torchrl._loading import METADATA, VERSION
+from rbclient.integrations.torchrl._versions import RELEASE
 from rbserver.errors import ArgumentError, Empty, FormatError
 from rbserver.table import system
+from rbserver.table.fields import Bytes
 from rbserver.table.schema import Schema, label
 from rbserver.table.settings import Priorities
 
-_PARTS = ("storage", "sampler", "writer", "transform", "transform.t", METADATA)
+_PARTS = (
+    "storage",
+    "sampler",
+    "writer",
+    "transform",
+    "transform.t",
+    "rng_state",
+    "queued",
+    METADATA,
+)
 
 
 class Original(NamedTuple):
@@ -38,10 +49,9 @@ class Original(NamedTuple):
     envs: int | None
     marks_rows: bool
     tensordict: bool  # Whether its rows are, whatever the first write was.
-    batch_size: int | None
     write_count: int
     sampler: Any
-    transform_state: dict[str, Any]
+    dump_the_rest: Callable[[Path], object]
 
 
 def save(
@@ -50,6 +60,7 @@ def save(
     """An earlier checkpoint in `folder` stays until this one is complete."""
     if not isinstance(checkpointer, checkpointers.TensorStorageCheckpointer):  # A ListStorage's.
         checkpointer = checkpointers.TensorStorageCheckpointer()
+    system.require_kernels("Writing a TorchRL checkpoint from a table")
     with system.explained(f"write a TorchRL checkpoint in {str(folder)!r}"):
         made = system.make_folder(folder)
         lock = system.Lock(folder, os.O_RDONLY | os.O_DIRECTORY)
@@ -120,77 +131,48 @@ def _original_for(buffer: ReplayBuffer, table: _records.Frozen | None) -> Origin
         envs,
         marks_rows,
         fits,
-        handle.batch_size,
         buffer.write_count // envs,
         handle.options.sampler,
-        {},
+        lambda work: (work / METADATA).write_text(json.dumps({"batch_size": handle.batch_size})),
     )
 
 
 def _write(table: _records.Frozen | None, work: Path, checkpointer: Any, like: Original) -> int:
-    (work / METADATA).write_text(json.dumps({"batch_size": like.batch_size}))
+    like.dump_the_rest(work)
     ours: dict[str, Any] = {
         "version": VERSION,
         "ndim": like.ndim,
         "marked": like.marks_rows,
         "jumps": [],
     }
-    if like.transform_state:
-        torch.save(like.transform_state, work / "transform.t")  # For TorchRL.
-        if all(map(torch.is_tensor, like.transform_state.values())):
-            TensorDict(dict(like.transform_state)).detach().cpu().memmap(work / "transform")
-            ours["transform"] = True
-    if isinstance(like.sampler, theirs.SamplerWithoutReplacement):
+    if isinstance(like.sampler, theirs.Sampler) and not isinstance(
+        like.sampler, theirs.PrioritizedSampler
+    ):
         like.sampler.dumps(work / "sampler")
     writer: dict[str, Any] = {"cursor": 0, "write_count": like.write_count, "rbserver": ours}
-    order: NDArray[Any] = np.zeros(0, np.int64)
+    rows = 0
     if table is None:
         empty = theirs.LazyTensorStorage(1)
         empty._storage, empty.initialized = TensorDict(batch_size=[1]), True
+        if RELEASE < (0, 15):  # Its compact layouts have no form for no rows.
+            checkpointer = checkpointers.TensorStorageCheckpointer()
         checkpointer.dumps(empty, work / "storage")
         if isinstance(like.sampler, theirs.PrioritizedSampler):
-            kept = Priorities(like.sampler._alpha, like.sampler._eps)
-            _write_sampler(kept, np.zeros(0), 0, 1, like.sampler, work / "sampler")
+            settings = Priorities(like.sampler._alpha, like.sampler._eps)
+            _write_sampler(settings, np.zeros(0), 0, 1, like.sampler, work / "sampler")
     else:
-        if like.envs is None:
-            raise ArgumentError("This buffer does not know its number of envs. Pass envs=.")
-        envs, order = like.envs, _whole_steps(table, like.envs)
-        capacity = -(-max(table.header.capacity, len(order)) // envs) * envs
-        oldest = int(table.records["id"][order[0]]) % table.header.slots
-        first = oldest if len(order) == capacity and oldest % envs == 0 else 0
-        first %= capacity
-        storage = _storage_of(table, order, first, capacity, like, work / "scratch")
-        _dump_storage(storage, first // envs, checkpointer, work / "storage")
-        if table.header.priorities:
-            masses = table.records["mass"][np.roll(order, first)].astype(np.float64)
+        placed = Placement(table, like.envs)
+        rows, capacity, first = len(placed.order), placed.capacity, placed.first
+        storage = _storage_of(table, placed.order, first, capacity, like, work / "scratch")
+        _dump_storage(storage, first // (like.envs or 1), checkpointer, work / "storage")
+        if kept := table.header.priorities:
             largest = table.counters.max_priority
-            _write_sampler(
-                table.header.priorities, masses, largest, capacity, like.sampler, work / "sampler"
-            )
-        followers = table.followers(order)
-        jumps = np.flatnonzero(followers != regular(len(order), envs))
-        writer["cursor"] = (first + len(order)) % capacity // envs
-        ours["jumps"] = np.stack([jumps, followers[jumps]], 1).tolist()
+            _write_sampler(kept, placed.masses, largest, capacity, like.sampler, work / "sampler")
+        writer["cursor"], ours["jumps"] = placed.next_step, placed.jumps
         ours["linked"] = bool((table.records["stream"] >= 0).all())
     (work / "writer").mkdir()
     (work / "writer/metadata.json").write_text(json.dumps(writer))
-    return len(order)
-
-
-def _whole_steps(table: _records.Frozen, envs: int) -> Any:
-    """The rows by id, less those of any step that lacks one of its envs."""
-    order = np.argsort(table.records["id"])
-    ids = table.records["id"][order]
-    _, step, sizes = np.unique((ids[-1] - ids) // envs, return_inverse=True, return_counts=True)
-    if not len(kept := order[sizes[step] == envs]):
-        raise ArgumentError(f"The table holds no whole step of {envs} envs. Write more.")
-    if len(kept) < len(order):
-        warnings.warn(
-            f"{len(order) - len(kept):,} rows were left out, since TorchRL needs every env's row "
-            "of a step.",
-            stacklevel=5,
-        )
-    return kept
+    return rows
 
 
 def _check_keys(schema: Schema, as_tensordict: bool) -> None:
@@ -199,7 +181,7 @@ def _check_keys(schema: Schema, as_tensordict: bool) -> None:
             fits = not {"shape", "device", "_type"} & set(path)
         else:
             fits = not (entry.holds_strings or any(c in str(key) for key in path for c in "./"))
-        if not fits:
+        if not fits or isinstance(entry, Bytes):
             raise ArgumentError(
                 f"A TorchRL checkpoint would lose {label(path)}. Export it as .npz or HDF5."
             )
@@ -239,6 +221,7 @@ def _storage_of(
             data.set("index", times.reshape(-1, *[1] * (data.ndim - 1)).expand(data.shape))
         storage.set(slice(time, time + lead[0]), data)
         time += lead[0]
+        storage._last_cursor = time - 1  # From a slice, older releases count one too many.
     return storage
 
 
@@ -276,7 +259,7 @@ def _write_sampler(
     sampler: Any,
     folder: Path,
 ) -> None:
-    """Written here, since TorchRL's sampler cannot exist without its C++ extension.
+    """Written here, since TorchRL's sampler would take a Python call for each slot.
 
     `word` is the table's control word for the largest priority.
     """
@@ -290,7 +273,7 @@ def _write_sampler(
         "_beta": float(getattr(sampler, "beta", 0.4)),
         "_eps": priorities.eps,
         "_max_priority": [
-            float(np.int64(word - 1).view(np.float64)) if word else 1.0,
+            largest_priority(word),
             float(masses.argmax()) if len(masses) else 0.0,
         ],
         "_max_capacity": float(stated),

@@ -4,117 +4,117 @@ from typing import Any
 
 import torch
 from tensordict import TensorDictBase
+from torchrl.data import replay_buffers as theirs
 
-from rbclient._compile.constants import at_trace_time
-from rbclient._handle import tokens
 from rbclient._rows.trees import is_tensordict
 from rbclient._torch.detect import is_tracing
-from rbclient.integrations.torchrl import _parts
-from rbclient.integrations.torchrl._buffers import SAMPLED_KEYS, ReplayBuffer, spread
-from rbclient.windows import keys as window_keys
-from rbserver.errors import ArgumentError
+from rbclient.integrations.torchrl._buffers import ReplayBuffer
+from rbclient.integrations.torchrl._errors import as_ours, refusal
+from rbclient.integrations.torchrl._table import spread
+from rbclient.integrations.torchrl._versions import EXTEND_TAKES_PRIORITIES
+from rbserver.errors import SchemaError
 
 
-def _lacks(token: torch.Tensor, key: Any) -> bool:
-    form = tokens.handle_of(token).find_form()
-    return form is not None and window_keys.key_path(key) not in form.schema.entries
-
-
-_lacks_when_traced = at_trace_time(_lacks)
-
-
-class TensorDictReplayBuffer(ReplayBuffer):
-    """As `torchrl.data.TensorDictReplayBuffer`. Batches hold their "index" and any weights."""
+class TensorDictReplayBuffer(ReplayBuffer, theirs.TensorDictReplayBuffer):  # type: ignore[misc]
+    """`torchrl.data.TensorDictReplayBuffer`. Batches hold their "index" and any weights."""
 
     _marks_rows = True
 
     def __init__(self, *, priority_key: Any = "td_error", **options: Any) -> None:
-        super().__init__(**options)
-        self.priority_key = priority_key
+        super().__init__(priority_key=priority_key, **options)
 
-    def _store(self, data: Any, batched: bool, prioritize: bool) -> Any:
+    def _extend_slowly(self, data: Any, update_priority: bool | None) -> Any:
+        options = {"update_priority": update_priority} if EXTEND_TAKES_PRIORITIES else {}
+        if self._fast and is_tensordict(data) and not isinstance(data, TensorDictBase):
+            data = data.to_tensordict()  # TorchRL refuses a tensorclass here.
+        if self._fast and update_priority is not False and isinstance(data, TensorDictBase):
+            self._table.check_priorities(data.get(self.priority_key, None))
+        with as_ours():
+            return super(ReplayBuffer, self).extend(data, **options)
+
+    def _store_rows(self, data: Any, batched: bool, prioritize: bool) -> Any:
         if not is_tensordict(data):
-            raise ArgumentError(
+            raise SchemaError(
                 f"This buffer takes a TensorDict, not a {type(data).__name__}. Stack a list of "
                 "them, or use ReplayBuffer."
             )
-        buffer, priority = self.buffer, data.get(self.priority_key, None)
-        dropped = [key for key in SAMPLED_KEYS if key in list(data.keys())]
-        if priority is not None and self._prioritized:
-            lacks = _lacks_when_traced if is_tracing() else _lacks
-            dropped += [self.priority_key] * lacks(buffer._handle.token, self.priority_key)
-        rows = data.exclude(*dropped) if dropped else data
-        slots = buffer.extend(rows) if batched else buffer.add(rows)
+        table, priority = self._table, None
+        if self._fast and self._fast.prioritized and prioritize:
+            priority = (
+                data.get(self.priority_key, None)
+                if EXTEND_TAKES_PRIORITIES or not batched
+                else None
+            )
+        if priority is not None and not is_tracing():
+            table.check_priorities(priority)
+        slots = table.write(data, batched)
         if isinstance(data, TensorDictBase) and not data.is_locked:
-            data.set("index", spread(self._index(slots), data, slots.ndim))
-        if priority is not None and self._prioritized and prioritize:
-            self._prioritize(slots.flatten(), self._reduced(priority, slots.numel()))
+            data.set("index", spread(table.index_of(slots), data, slots.ndim))
+        if priority is not None:
+            table.prioritize(slots.flatten(), self._reduced(priority, slots))
         return self._written(slots)
 
-    def _reduced(self, priority: Any, rows: int) -> Any:
-        return _parts.REDUCTIONS[self.sampler.reduction](priority.reshape(rows, -1))
+    def _set_index_in_td(self, tensordict: Any, index: Any) -> None:
+        """TorchRL's mixes up the pairs of several envs, and fails on one step of them."""
+        if not (self._fast and self._table.ndim == 2):
+            return super()._set_index_in_td(tensordict, index)  # type: ignore[no-any-return]
+        pairs = index.view(-1, len(tensordict), 2).transpose(0, 1)
+        is_step = pairs.shape[:2] != tensordict.shape[:2]
+        tensordict.set("index", spread(pairs[:, 0] if is_step else pairs, tensordict, 2 - is_step))
 
-    def _marked(self, batch: Any, info: dict[Any, Any]) -> Any:
-        if isinstance(batch, TensorDictBase):
-            for key, value in info.items():
-                value = torch.stack(value, -1) if isinstance(value, tuple) else value
-                batch.set(key, spread(value, batch, 1) if key in SAMPLED_KEYS else value)
-        return batch
+    def _mark_batch(self, batch: Any, info: dict[Any, Any]) -> None:
+        for key, value in info.items():
+            value = torch.stack(value, -1) if isinstance(value, tuple) else value
+            batch.set(key, spread(value, batch, value.ndim))
+
+    def _mark_unchecked(self, batch: Any, info: dict[Any, Any]) -> None:
+        """For a batch that `Table.builder` has just made, whose shape and device the info has."""
+        for key, value in info.items():
+            node = batch._tensordict
+            if type(key) is tuple:
+                for part in key[:-1]:
+                    if part not in node:
+                        node[part] = self._table.builder[1]({}, batch._batch_size)
+                    node = node[part]._tensordict
+                key = key[-1]
+            if type(value) is tuple:
+                value = value[0].unsqueeze(-1) if len(value) == 1 else torch.stack(value, -1)
+            node[key] = value
 
     def update_tensordict_priority(self, data: Any) -> None:
         """Give the rows of a batch, by its "index", the priorities under `priority_key`."""
-        if not self._prioritized:
+        fast = self._fast
+        if fast and not fast.prioritized:
             return
         index, priority = data.get("index", None), data.get(self.priority_key, None)
-        if index is None or priority is None:
-            missing = "index" if index is None else self.priority_key
-            raise ArgumentError(
-                f"The batch has no {missing!r}. Pass one that was sampled, and then given to the "
-                "loss."
-            )
-        if self._storage.ndim == 2:
+        is_overridden = self._overrides_writes and not is_tracing()
+        if fast is None or index is None or priority is None or is_overridden:
+            with as_ours(
+                more='Pass a batch that was sampled, which has an "index".' * (index is None)
+            ):
+                super().update_tensordict_priority(data)
+            return
+        table = self._table
+        if table.ndim == 2:
             if index.ndim <= data.ndim:
-                raise ArgumentError(
+                raise refusal(
                     "With ndim=2, only a sampled or written batch has (time, env) pairs as its "
                     "index. Pass one."
                 )
-            index = index[..., 0] * (self._storage.envs or 1) + index[..., 1]
-        own_axes = sum([len(shape) for path, shape in self.buffer._handle.batch_shapes if not path])
-        for _ in range(own_axes):
-            index = index[..., 0]
-        self._prioritize(index.flatten(), self._reduced(priority, index.numel()))
+            index = index[..., 0] * (table.envs or 1) + index[..., 1]
+        for path, shape in table.buffer._handle.batch_shapes:
+            for _ in () if path else shape:
+                index = index[..., 0]
+        slots = index if index.ndim == 1 else index.flatten()
+        self._prioritize(slots, priority)
 
 
-def _with_priorities(
-    alpha: float, beta: float, eps: float, reduction: str, options: dict[str, Any]
-) -> dict[str, Any]:
-    if options.get("sampler") is not None:
-        raise _parts.unsupported("sampler= beside alpha and beta")
-    storage = options.get("storage")
-    if storage is not None:
-        storage = _parts.checked_storage(storage)
-    capacity = 0 if storage is None else storage.max_size
-    sampler = _parts.PrioritizedSampler(capacity, alpha, beta, eps, reduction=reduction)
-    return {**options, "storage": storage, "sampler": sampler}
+class PrioritizedReplayBuffer(ReplayBuffer, theirs.PrioritizedReplayBuffer):  # type: ignore[misc]
+    """`torchrl.data.PrioritizedReplayBuffer`."""
 
 
-class PrioritizedReplayBuffer(ReplayBuffer):
-    """As `torchrl.data.PrioritizedReplayBuffer`."""
-
-    def __init__(self, *, alpha: float, beta: float, eps: float = 1e-8, **options: Any) -> None:
-        super().__init__(**_with_priorities(alpha, beta, eps, "max", options))
-
-
-class TensorDictPrioritizedReplayBuffer(TensorDictReplayBuffer):
-    """As `torchrl.data.TensorDictPrioritizedReplayBuffer`."""
-
-    def __init__(
-        self,
-        *,
-        alpha: float,
-        beta: float,
-        eps: float = 1e-8,
-        reduction: str = "max",
-        **options: Any,
-    ) -> None:
-        super().__init__(**_with_priorities(alpha, beta, eps, reduction, options))
+class TensorDictPrioritizedReplayBuffer(
+    TensorDictReplayBuffer,
+    theirs.TensorDictPrioritizedReplayBuffer,  # type: ignore[misc]
+):
+    """`torchrl.data.TensorDictPrioritizedReplayBuffer`."""

@@ -50,6 +50,7 @@ struct Control {
   atomic<i64> load_end;  // The end of an unfinished load's ids. A loader that dies leaves it set.
   atomic<u64> snapshot_number;  // The newest of the server's snapshots that this table knows of.
   atomic<u64> updates_paused;   // 1 for a reader that updates outrun. Updaters clear a dead one's.
+  atomic<u64> backed;           // In a lazy table, the slots that have memory.
 
   // Written by every write. Death between any two of them leaves ids that name no row.
   alignas(128) atomic<i64> cursor;  // The next row id.
@@ -77,7 +78,8 @@ struct Control {
   atomic<i64> starved_at;         // The cursor at which a reader last ran short, plus one.
   atomic<u64> dropped;
 
-  alignas(128) atomic<i64> evicted;  // Rows with lower ids are dead: frames of theirs may be gone.
+  alignas(128)
+      atomic<i64> evicted;  // Rows with lower ids are dead: their frames or values may be gone.
 
   alignas(128) atomic<i64> removed;  // Slots whose row was removed, and that no writer has taken.
   atomic<i64> removed_end;           // The highest id that was removed, plus one.
@@ -166,8 +168,13 @@ enum Status {
   kBadStreams,  // Stream ids repeat, or the number of envs changed.
   kBadPriority,
   kNoSuchRow,
-  kFull,      // A queue has no room.
-  kTooLarge,  // The batch is larger than the queue.
+  kFull,          // A queue has no room.
+  kTooLarge,      // The batch is larger than the queue.
+  kHeapFull,      // A queue's heap has no room.
+  kHeapTooSmall,  // The batch is larger than a queue's heap.
+  kUnbacked,      // A lazy table must take more memory first.
+  kLeaseLost,
+  kFilledBefore,  // A late field is there already.
 };
 
 }  // namespace rb

@@ -38,7 +38,8 @@ class Queue {
     const i64 word = ring.control->tail.load(), floor = ring.floor();
     const i64 cursor = ring.control->cursor.load() & kIdMask;
     const i64 oldest = cursor - std::max<i64>(kMostLaps * ring.capacity, 1 << 24);
-    return {word, std::min(std::max({word & kIdMask, floor, oldest}), cursor), cursor};
+    return {word, std::min(std::max({word & kIdMask, floor, oldest, ring.evicted()}), cursor),
+            cursor};
   }
 
   bool move(Span from, i64 tail) const {
@@ -62,6 +63,14 @@ class Queue {
     i64 count = 0;
     for (i64 id = span.tail; id < span.cursor; ++id) count += fate(id, span.tail) != kVoid;
     return count;
+  }
+
+  // The oldest id that is not void.
+  i64 front() const {
+    const Span now = span(ring_);
+    i64 id = now.tail;
+    while (has_holes(now) && id < now.cursor && fate(id, now.tail) == kVoid) ++id;
+    return id;
   }
 
   // Writers take no ids without one, so holes cannot pile up while nothing can be stored.
@@ -92,6 +101,20 @@ class Queue {
     while (drops && !trim()) {
     }
     return first;
+  }
+
+  // Counts the rows that have lost their values as dropped.
+  void drop_evicted() const {
+    for (i64 word = ring_.control->tail.load();;) {
+      const i64 end = ring_.evicted(), count = end - std::max(word & kIdMask, ring_.floor());
+      if (count <= 0) return;
+      if (ring_.control->tail.compare_exchange_strong(word, end))
+        return void(ring_.control->dropped.fetch_add(count, kRelaxed));
+    }
+  }
+
+  bool has_starved_reader() const {
+    return ring_.control->starved_at.load() == span(ring_).cursor + 1;
   }
 
   // Makes `id` the one that its slot's verdict is about. Only then may its writer claim the slot.

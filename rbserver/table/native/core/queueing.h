@@ -21,6 +21,20 @@ inline Status enqueue(const Ring& ring, const Queue& queue, const Write& write) 
   });
   for (i64 i = 0; i < done; ++i) write.report(ring, place_of(i), receipt.id_of(i));
 
+  // A write begins once all of it fits the heap, or row by row if a reader is starved without it.
+  Heap::Lease lease(ring.heap);
+  const bool waits_for_heap = ring.heap && !queue.drops;
+  if (waits_for_heap && done < count) {
+    const i64 all = heap_bytes(ring.fields, write.columns, 0, count);
+    if (!ring.heap->could_hold(all)) return kHeapTooSmall;
+    const bool by_row = done || queue.has_starved_reader();
+    const size_t next = place_of(done);
+    lease.spared = queue.front();
+    if (!lease.has_room(by_row ? heap_bytes(ring.fields, write.columns, next, next + 1) : all,
+                        by_row))
+      return kHeapFull;
+  }
+
   i64 next_id = 0;
   if (!done && !queue.has_free_slot()) return kContended;
   if (!done && !queue.reserve(count, next_id)) return kFull;
@@ -36,7 +50,14 @@ inline Status enqueue(const Ring& ring, const Queue& queue, const Write& write) 
     const u64 slot = ring.slot_of(id);
     bool stored = count - done > queue.limit;  // This same write would drop it.
     const u64 held = !stored && queue.open(id) ? ring.claim(slot, id) : 0;
-    if (held) scatter_row(ring, slot, id, write.columns, place_of(done));
+    if (waits_for_heap) lease.spared = queue.front();
+    if (held && !scatter_row(ring, slot, id, write.columns, place_of(done), &lease)) {
+      ring.abandon(slot, held);
+      for (--next_id; next_id < end_id;) queue.give_up(next_id++);
+      flow::wake(ring.control->futexes[kReaders]);
+      return waits_for_heap ? kHeapFull : kContended;
+    }
+    if (ring.heap && queue.drops) queue.drop_evicted();
     if (held || stored) receipt.attempt(done, id, held);
     if (held) {
       ring.publish(slot, held, false);
@@ -73,7 +94,9 @@ class Patience {
       return 0;
     }
     const i64 wait = ring.control->load_end.load() > id ? kLoadMs : kWaitMs;
-    return now - since_ms_ > wait + i64(ring.stride) / kSlowestBytesPerMs ? cursor_.load() : 0;
+    i64 bytes = ring.stride;
+    for (const Field& field : ring.fields) bytes += field.heap ? field.stack * field.most : 0;
+    return now - since_ms_ > wait + bytes / kSlowestBytesPerMs ? cursor_.load() : 0;
   }
 
  private:

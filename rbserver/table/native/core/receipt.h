@@ -3,6 +3,8 @@
 // two of these stores, so each leaves the receipt true.
 #pragma once
 
+#include <vector>
+
 #include "core/layout.h"
 
 namespace rb {
@@ -66,6 +68,16 @@ class alignas(64) Receipt {
       if (run.index <= index) return (static_cast<u64>(run.id) + index - run.index) & kIdMask;
     }
     return kNoRow;
+  }
+
+  // The ids of all rows that call `sequence` may have stored.
+  std::vector<i64> ids_of(u64 sequence) const {
+    std::vector<i64> ids;
+    const i64 count = sequence_.load() == 2 * sequence ? (progress_.load() + 1) / 2 : 0;
+    for (i64 index = 0; index < count; ++index) {
+      if (const i64 id = id_of(index); id != kNoRow && id != kIdMask) ids.push_back(id);
+    }
+    return ids;
   }
 
   // True once only, so that a write is counted no more than once.

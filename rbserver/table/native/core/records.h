@@ -17,7 +17,7 @@ struct __attribute__((packed)) Record {
 
 // Waits a moment for the slot's writer. False if one is still there, and so probably stopped.
 inline bool outwait_writer(const Ring& ring, u64 slot) {
-  const u64 held = ring.at(slot).stamp.load(kAcquire);
+  const u64 held = ring.stamp_of(slot);
   return !stamp::held(held) || ring.outwait(slot, held);
 }
 
@@ -78,6 +78,7 @@ struct Translation {
   std::vector<std::array<i64, 3>> runs;  // Sorted: first old id, count, first new id.
   std::vector<size_t> offsets;           // Where each of the table's fields lies in a saved row.
   double alpha = 0, eps = 0;             // The snapshot's; with alpha 0, its masses say nothing.
+  bool has_tasks = false;                // Then its records say what each task has done.
 
   // kNoRow for a row that is not being restored.
   i64 new_id(i64 old) const {
@@ -107,6 +108,7 @@ struct Translation {
 // writers, but one may have stopped since; rather than lose the row, it then takes a fresh id.
 inline bool claim_reserved(const Ring& ring, i64& id, u64& slot, u64& held) {
   slot = ring.slot_of(id);
+  if (!ring.back(slot)) return false;
   while (!(held = ring.claim(slot, id))) {
     if (ring.at(slot).id_plus_one.load(kRelaxed) > static_cast<u64>(id)) return false;  // Lapped.
     if (outwait_writer(ring, slot)) continue;
@@ -129,19 +131,22 @@ inline i64 restore_rows(const Ring& ring, const Tree* tree, const Queue* queue,
   std::vector<u64> touched;
   std::vector<const char*> columns(ring.fields.size());
   i64 end_id = 0, unlinked_end = 0;
+  Heap::Lease lease(ring.heap, true);
   for (; count--; records += sizeof(Record) + ring.row_bytes) {
     Record record;
     std::memcpy(&record, records, sizeof record);
     i64 id = translation.new_id(record.id);
     u64 slot, held;
     if (id == kNoRow) continue;
+    if (queue && id < ring.evicted()) continue;
     if (queue && !queue->open(id)) return kNoRow;
     if (!claim_reserved(ring, id, slot, held)) continue;
     if (slot + 8 < ring.capacity) ring.prefetch_to_write(slot + 8);
     for (size_t i = 0; i < columns.size(); ++i) {
       columns[i] = records + sizeof record + translation.offsets[i];
     }
-    if (!scatter_row(ring, slot, id, columns.data(), 0)) return ring.abandon(slot, held), kNoRow;
+    if (!scatter_row(ring, slot, id, columns.data(), 0, &lease))
+      return ring.abandon(slot, held), kNoRow;
     const bool linked = record.stream >= 0;
     if (linked) {
       const i64 next = translation.new_id(record.next);
@@ -200,13 +205,13 @@ inline std::array<u64, 3> audit_slots(const Ring& ring, const Tree* tree, bool r
     if (usable) {
       raise_to(ring.control->cursor, seen.id + 1);
       raise_to(ring.control->head, seen.id + 1);
+      for (const Field& field : ring.fields) repair_values(field, ring.row(slot), seen.id);
       if (seen.stamp & stamp::kLinked) {
         raise_to(ring.control->stream_count, (ring.links[slot].stream.load() & kIdMask) + 1);
       }
       if (!weighed) tree->leaf_at(slot) = leaf::make(tree->tag_of(seen.id), tree->mass_of(1));
     } else if (seen.stamp || seen.id >= 0 || word) {
-      ring.at(slot).stamp = 0;
-      ring.at(slot).id_plus_one = 0;
+      if (ring.is_backed(slot)) ring.at(slot).stamp = 0, ring.at(slot).id_plus_one = 0;
       if (tree) tree->leaf_at(slot) = 0;
     }
   }

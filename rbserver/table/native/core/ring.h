@@ -9,6 +9,7 @@
 #include "core/layout.h"
 #include "core/random.h"
 #include "platform/os.h"
+#include "storage/backing.h"
 #include "storage/field.h"
 
 namespace rb {
@@ -61,6 +62,8 @@ struct Ring {
   size_t row_bytes = 0;  // As a row is written and read.
   std::vector<Field> fields;
   os::MappedFile file;
+  const Heap* heap = nullptr;
+  const Backing* backing = nullptr;  // Only in a lazy table.
 
   // This process's client number and generation, as they appear in a stamp.
   u64 owner = 0;
@@ -74,6 +77,10 @@ struct Ring {
   i64 evicted() const { return control->evicted.load(kRelaxed); }
   i64 oldest() const { return std::max(floor(), evicted()); }  // Lower ids are dead.
   i64 take_ids(i64 count) const { return control->cursor.fetch_add(count) & kIdMask; }
+
+  bool is_backed(u64 slot) const { return !backing || slot < backing->backed(); }
+  bool back(u64 slot) const { return !backing || backing->reach(slot + 1); }
+  u64 stamp_of(u64 slot) const { return is_backed(slot) ? at(slot).stamp.load(kAcquire) : 0; }
 
   u64 length() const {
     const i64 published = head();  // First: a clear in between then gives 0, never too much.
@@ -102,7 +109,7 @@ struct Ring {
   }
 
   bool being_written(u64 slot) const {
-    const u64 now = at(slot).stamp.load(kAcquire);
+    const u64 now = stamp_of(slot);
     return stamp::held(now) && !holder_is_dead(now);
   }
 
@@ -184,6 +191,8 @@ struct Ring {
   [[gnu::always_inline]] bool see(u64 slot, i64 floor, Seen& seen) const {
     const Slot& source = at(slot);
     seen.slot = slot;
+    if (!is_backed(slot)) [[unlikely]]
+      return seen.stamp = 0, seen.id = kNoRow, false;
     seen.stamp = source.stamp.load(kAcquire);
     if (stamp::updating(seen.stamp)) [[unlikely]]
       seen.stamp = stamp_after_updates(slot, seen.stamp);
@@ -196,7 +205,7 @@ struct Ring {
     return at(seen.slot).stamp.load(kRelaxed) == seen.stamp;
   }
 
-  // Also that the frames which were copied were the row's own.
+  // Also that the frames and values which were copied were the row's own.
   bool intact(const Seen& seen) const { return unchanged(seen) && seen.id >= evicted(); }
 
   // For a row that changed during its copy: true if it was only updated, and may be read again.

@@ -17,7 +17,7 @@ struct Stream {
 
 // Sets the `next` link of a stream's last row, unless that row has been replaced.
 inline void link_forward(const Ring& ring, i64 row, i64 next) {
-  if (row == kNoRow) return;
+  if (row == kNoRow || (ring.backing && !ring.is_backed(ring.slot_of(row)))) return;
   i64 open = open_end(row);
   RB_STEP("about to link");
   ring.links[ring.slot_of(row)].next.compare_exchange_strong(open, next, kRelease, kRelaxed);

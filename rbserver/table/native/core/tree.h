@@ -187,6 +187,7 @@ class Tree {
       const u64 slot = std::min(first + child, ring_.capacity - 1);
       const u64 word = leaves_[slot].load(kRelaxed);
       draws[i] = {slot, points[i] <= leaf::mass(word) + rounding ? word : 0};
+      if (!ring_.is_backed(slot)) draws[i] = {0, 0};  // A parent lags, or nothing has any mass.
     }
   }
 

@@ -22,12 +22,32 @@ inline void let_readers_finish(const Ring& ring) {
   }
 }
 
+// Puts a row's new values into the heap, before any of its fields changes.
+inline bool stage_values(const Update& update, size_t place, i64 id, Heap::Lease& lease,
+                         std::vector<i64>& positions) {
+  positions.resize(update.fields.size());
+  for (size_t i = 0; i < positions.size(); ++i) {
+    const Field& field = update.fields[i];
+    if (field.heap && !scatter_values(field, lease, id, update.columns[i] + place * field.bytes,
+                                      reinterpret_cast<char*>(&positions[i])))
+      return false;
+  }
+  return true;
+}
+
 // Holds one row at a time, so that a death costs one row at most. Rows that are gone are counted.
-inline void update_rows(const Ring& ring, const Update& update) {
+inline Status update_rows(const Ring& ring, const Update& update) {
   constexpr size_t kAhead = 8;
   const bool marks =
       std::ranges::any_of(update.fields, [](auto& field) { return field.bytes <= 8; });
   const size_t count = update.targets.size();
+  const bool heaped = std::ranges::any_of(update.fields, &Field::heap);
+  Heap::Lease lease(heaped ? ring.heap : nullptr);
+  lease.spared = std::max<i64>(ring.oldest(), ring.head() - ring.capacity);
+  if (heaped && !lease.has_room(heap_bytes(update.fields, update.columns, 0, count), true))
+    return kHeapFull;
+  std::vector<i64> positions;
+  Status status = kOk;
   i64 stale = 0;
   ring.control->update_count.fetch_add(1);  // At both ends, since it may die between them.
   for (size_t i = 0; i < count; ++i) {
@@ -50,15 +70,23 @@ inline void update_rows(const Ring& ring, const Update& update) {
       ++stale;
       continue;
     }
+    if (heaped && !stage_values(update, i, seen.id, lease, positions)) {
+      ring.publish(slot, held, seen.stamp & stamp::kLinked);
+      status = kContended;
+      break;
+    }
     for (size_t column = 0; column < update.fields.size(); ++column) {
       const Field& field = update.fields[column];
-      store_field(ring, field, ring.row(slot), update.columns[column] + i * field.bytes);
+      store_field(ring, field, ring.row(slot),
+                  field.heap ? reinterpret_cast<char*>(&positions[column])
+                             : update.columns[column] + i * field.bytes);
     }
     if (marks) ring.control->mark_updates.fetch_add(1);  // Before any reader can see the change.
     ring.publish(slot, held, seen.stamp & stamp::kLinked);
   }
   ring.control->update_count.fetch_add(1);
   if (stale) ring.control->stale_updates.fetch_add(stale);
+  return status;
 }
 
 }  // namespace rb

@@ -43,6 +43,7 @@ class Claims {
       slot = next_slot_;
       if (++next_slot_ == ring_.capacity) next_slot_ = 0;
       if (slot + kAhead < ring_.capacity) ring_.prefetch_to_write(slot + kAhead);
+      if (!ring_.back(slot)) return false;
       if ((held = ring_.claim(slot, id))) return true;
     }
     return false;
@@ -119,9 +120,13 @@ inline Status write_rows(const Ring& ring, const Tree* tree, const Write& write)
     change.emplace(*tree);
   }
 
-  const i64 first_id = ring.take_ids(count - done) - done;
+  Heap::Lease lease(ring.heap);
+  // A heap evicts by id, so ids must not run far ahead of the room that their rows take.
+  const i64 at_once = ring.heap ? std::max<i64>(count / 16, 64) : count;
+  const i64 first_count = std::min(count - skipped, at_once);
+  const i64 first_id = ring.take_ids(skipped + first_count - done) - done;
   RB_STEP("ids taken");
-  Claims claims(ring, first_id + skipped, count - skipped);
+  Claims claims(ring, first_id + skipped, first_count);
   if (done) claims.id = receipt->id_of(done - 1);
   for (size_t step = done / write.envs, env = done % write.envs; done < count; ++done) {
     const size_t place = env * write.steps + step;
@@ -130,12 +135,12 @@ inline Status write_rows(const Ring& ring, const Tree* tree, const Write& write)
     if (stream && stream->id < 0) stream->id = ring.control->stream_count.fetch_add(1) & kIdMask;
 
     const bool stored = done >= skipped;
-    if (stored && !claims.next(count - done)) break;
+    if (stored && !claims.next(std::min(count - done, at_once))) break;
     const i64 id = stored ? claims.id : first_id + done;
     const u64 slot = stored ? claims.slot : ring.slot_of(id);
     if (receipt) receipt->attempt(done, id, stored ? claims.held : 0);
     if (stored) {
-      if (!scatter_row(ring, slot, id, write.columns, place)) {
+      if (!scatter_row(ring, slot, id, write.columns, place, &lease)) {
         if (receipt) receipt->settle(false);
         ring.abandon(slot, claims.held);
         break;

@@ -1,6 +1,7 @@
 // Every call that the kernels make to the operating system.
 #pragma once
 
+#include <dlfcn.h>
 #include <fcntl.h>
 #include <linux/futex.h>
 #include <pthread.h>
@@ -90,6 +91,8 @@ struct SignalsBlocked {
 
 inline void yield() { sched_yield(); }
 
+inline bool is_main_thread() { return syscall(SYS_gettid) == getpid(); }
+
 [[noreturn]] inline void park() {
   for (;;) pause();
 }
@@ -102,7 +105,7 @@ inline char* map(size_t size, int fd, bool in_memory) {
   if (size >> 60) return errno = ENOMEM, nullptr;
   size = (size + page - 1) / page * page;
   const size_t slack = size < kHugePage ? 0 : kHugePage;
-  constexpr int kPrivate = MAP_PRIVATE | MAP_ANONYMOUS;
+  constexpr int kPrivate = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;  // Python checks for room.
   char* room = static_cast<char*>(mmap(nullptr, size + slack, PROT_NONE, kPrivate, -1, 0));
   if (room == MAP_FAILED) return nullptr;
   const size_t before = slack ? -reinterpret_cast<uintptr_t>(room) % slack : 0;
@@ -149,5 +152,28 @@ inline int reserve(int fd, i64 size) {
   if (fallocate(fd, 0, 0, size) == 0) return 0;
   return errno == EOPNOTSUPP && ftruncate(fd, size) == 0 ? 0 : errno;
 }
+
+// The same for a part of a file that has its size, and that others may be using.
+inline int back(int fd, i64 offset, i64 bytes) {
+  const SignalsBlocked blocked;  // Older kernels undo all of it at any signal.
+  return fallocate(fd, 0, offset, bytes) == 0 || errno == EOPNOTSUPP ? 0 : errno;
+}
+
+// A shared library, which stays loaded. It is false if it, or a function asked of it, is missing.
+class Library {
+ public:
+  explicit Library(const char* name) : handle_(dlopen(name, RTLD_NOW | RTLD_LOCAL)) {}
+  explicit operator bool() const { return handle_; }
+
+  template <class Function>
+  Function* function(const char* name) const {
+    void* const found = handle_ ? dlsym(handle_, name) : nullptr;
+    if (!found) handle_ = nullptr;
+    return reinterpret_cast<Function*>(found);
+  }
+
+ private:
+  mutable void* handle_;
+};
 
 }  // namespace rb::os

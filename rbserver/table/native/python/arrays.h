@@ -9,7 +9,7 @@
 #include <cstring>
 #include <span>
 
-#include "python/pool.h"
+#include "storage/pool.h"
 
 namespace rb {
 

@@ -6,6 +6,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "python/bind_staging.h"
+#include "python/bind_tasks.h"
 #include "python/read_calls.h"
 #include "python/table_calls.h"
 #include "python/write_calls.h"
@@ -16,9 +17,11 @@ using namespace nb::literals;
 
 inline void map_rows(Kernel& kernel, nb::handle slots, nb::handle links, nb::handle tree,
                      nb::handle verdicts, size_t stride, const std::vector<ColumnArgs>& fields,
-                     const std::vector<Kernel::Camera>& cameras, double alpha, double eps,
+                     const std::vector<Kernel::Camera>& cameras,
+                     const std::vector<Kernel::HeapArgs>& heaps, double alpha, double eps,
                      i64 score) {
-  kernel.map(slots, links, tree, verdicts, stride, columns_of(fields), cameras, alpha, eps, score);
+  kernel.map(slots, links, tree, verdicts, stride, columns_of(fields), cameras, heaps, alpha, eps,
+             score);
 }
 
 template <auto kWord>
@@ -34,7 +37,12 @@ inline void bind_kernel(nb::module_& module) {
   kernel.def(nb::init<nb::handle, nb::handle, u64, int>())
       .def("join", &Kernel::join, "number"_a, "probe_fd"_a, "locks"_a.none())
       .def("map", &map_rows, "slots"_a, "links"_a, "tree"_a.none(), "verdicts"_a.none(), "stride"_a,
-           "fields"_a, "cameras"_a, "alpha"_a, "eps"_a, "score"_a)
+           "fields"_a, "cameras"_a, "heaps"_a, "alpha"_a, "eps"_a, "score"_a)
+      .def("be_lazy", &Kernel::be_lazy, "data"_a, "fd"_a, "file"_a.none())
+      .def("want_room_to_load", &Kernel::wants_room_to_load)
+      .def("wanted_bytes", &calls::wanted_bytes)
+      .def("backed_bytes", &calls::backed_bytes)
+      .def("grant", &calls::grant)
       .def("write", &calls::write, "leaves"_a, "env_axis"_a, "step_axis"_a, "raw_bits"_a,
            "streams"_a.none(), "receipt"_a.none(), "env_ids"_a.none(), "priority"_a.none(),
            "paced"_a, "want_ids"_a, "as_torch"_a)
@@ -47,11 +55,12 @@ inline void bind_kernel(nb::module_& module) {
              return tree ? std::array<double, 2>{tree->total(), tree->least_mass()}
                          : std::array{0.0, 0.0};
            })
-      .def("short_of_frames",
+      .def("evicts_early",
            [](const Kernel& self) {
              const Ring& ring = self.ring;
              const i64 evicted = ring.evicted(), cursor = ring.control->cursor.load() & kIdMask;
-             return evicted > std::max<i64>(ring.floor(), cursor - ring.capacity);
+             const i64 rows = self.queue() ? self.queue()->limit : ring.capacity;
+             return evicted > std::max<i64>(ring.floor(), cursor - rows);
            })
       .def_rw("on_disk", &Kernel::on_disk)
       .def("read", &calls::read)
@@ -75,6 +84,8 @@ inline void bind_kernel(nb::module_& module) {
       .def("stage", &stage)
       .def("audit", &calls::audit)
       .def("raise_head", [](Kernel& self, i64 head) { raise_to(self.ring.control->head, head); })
+      .def("raise_max_priority",
+           [](Kernel& self, u64 word) { raise_to(self.ring.control->max_priority, word); })
       .def("stuck_slots", &calls::stuck_slots)
       .def("skip_streams",
            [](Kernel& self, i64 count) { raise_to(self.ring.control->stream_count, count); })
@@ -106,6 +117,7 @@ inline void bind_kernel(nb::module_& module) {
       .def("wake_everyone", [](Kernel& self) { flow::wake_everyone(self.ring); })
       .def_rw("joined", &Kernel::joined)
       .def_rw("left", &Kernel::left);
+  bind_tasks(module, kernel);
   bind_word<&Control::closed>(kernel, "closed");
   bind_word<&Control::finished>(kernel, "finished");
   bind_word<&Control::floor>(kernel, "floor");
@@ -123,6 +135,8 @@ inline void bind_kernel(nb::module_& module) {
   bind_word<&Control::write_count>(kernel, "write_count");
   bind_word<&Control::sample_count>(kernel, "sample_count");
   bind_word<&Control::stale_updates>(kernel, "stale_updates");
+  bind_word<&Control::mark_updates>(kernel, "mark_updates");
+  bind_word<&Control::rescored>(kernel, "rescored");
   bind_word<&Control::update_count>(kernel, "update_count");
   bind_word<&Control::balance>(kernel, "balance");
   bind_word<&Control::clients_used>(kernel, "clients_used");

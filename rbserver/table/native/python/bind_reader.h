@@ -37,6 +37,7 @@ inline void bind_reader(nb::module_& module) {
       .def_prop_ro("least_mass", [](const Reader& reader) { return reader.least_mass.load(); })
       .def_prop_ro("longest_run", [](const Reader& reader) { return reader.longest_run.load(); })
       .def_rw("hasty", &Reader::hasty)
+      .def_rw("joins_steps", &Reader::joins_steps)
       .def_rw("staging", &Reader::staging)
       .def("after_fork",
            [](Reader& reader) {

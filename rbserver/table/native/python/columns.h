@@ -1,16 +1,21 @@
 // Matching the leaves of a write to the table's fields.
 #pragma once
 
+#include <list>
 #include <optional>
 #include <vector>
 
 #include "python/conversions.h"
+#include "storage/arena.h"
 
 namespace rb {
+
+inline PyTypeObject* indirect_type;
 
 struct Column {
   DType dtype;
   std::vector<i64> shape;
+  size_t most = 0;  // Unless it is 0, its leaves are Indirect, with values of up to so many bytes.
 
   // Of as many rows as `lead` says; SIZE_MAX if that overflows.
   size_t bytes(Shape lead = {}) const {
@@ -54,10 +59,24 @@ inline std::vector<Column> columns_of(const std::vector<ColumnArgs>& fields) {
   return columns;
 }
 
+// With `raw_bits`, unsigned integers stand for the bits of any type of their width.
+inline dlpack::Type stood_for(dlpack::Type wanted, const View& view, bool raw_bits) {
+  const bool is_raw = raw_bits && view.type.code == dlpack::kUnsigned &&
+                      view.type.bits == wanted.bits * wanted.lanes;
+  return is_raw ? view.type : wanted;
+}
+
+// Replaces a reference by its value's address. False if the arena has no such value that fits.
+inline bool resolve(char* word, Bytes arena, size_t most) {
+  Bytes value;
+  if (!find_value(arena, load_unaligned<i64>(word), value) || value.size() > most) return false;
+  const char* const address = word_for(value);
+  return std::memcpy(word, &address, sizeof address);
+}
+
 // The memory of a write's leaves, which all share the batch axes `lead()`.
 class Inputs {
  public:
-  // With `raw_bits`, unsigned integers stand for the bits of any type of their width.
   bool match(const std::vector<Column>& columns, const nb::list& leaves, int axes, bool raw_bits) {
     if (leaves.size() != columns.size() || axes < 0 || axes > 2) return false;
     axes_ = axes;
@@ -66,15 +85,16 @@ class Inputs {
       const nb::handle leaf = PyList_GET_ITEM(leaves.ptr(), i);
       const dlpack::Type wanted = columns[i].dtype.type;
       View view;
-      if (!converter_.view(leaf, view)) return false;
+      if (columns[i].most && Py_TYPE(leaf.ptr()) != indirect_type) return false;
+      if (!converter_.view(columns[i].most ? PyTuple_GET_ITEM(leaf.ptr(), 0) : leaf, view))
+        return false;
       if (view.ndim < axes || !std::ranges::equal(view.shape().subspan(axes), columns[i].shape)) {
         return false;
       }
       if (i == 0) std::copy_n(view.dims, axes, lead_);
       if (!std::equal(lead_, lead_ + axes, view.dims)) return false;
-      const bool is_raw = raw_bits && view.type.code == dlpack::kUnsigned &&
-                          view.type.bits == wanted.bits * wanted.lanes;
-      if (!converter_.bring_to(is_raw ? view.type : wanted, view)) return false;
+      if (!converter_.bring_to(stood_for(wanted, view, raw_bits), view)) return false;
+      if (columns[i].most && !find_values(leaf, columns[i].most, view)) return false;
       pointers_[i] = view.data;
     }
     return true;
@@ -85,7 +105,24 @@ class Inputs {
   bool converted() const { return converter_.changed(); }
 
  private:
+  struct Values {
+    Values(nb::handle arena, const View& view)
+        : arena(arena, 0, 1, PyBUF_SIMPLE), words(view.data, view.data + view.elements * 8) {}
+    Memory arena;
+    std::vector<char> words;
+  };
+
+  [[gnu::noinline]] bool find_values(nb::handle indirect, size_t most, View& view) {
+    auto& [arena, words] = values_.emplace_back(PyTuple_GET_ITEM(indirect.ptr(), 1), view);
+    view.data = words.data();
+    for (size_t at = 0; at < words.size(); at += sizeof(i64)) {
+      if (!resolve(&words[at], {arena.data(), arena.size()}, most)) return false;
+    }
+    return true;
+  }
+
   Converter converter_;
+  std::list<Values> values_;
   std::vector<const char*> pointers_;
   i64 lead_[2] = {};
   size_t axes_ = 0;

@@ -10,6 +10,8 @@
 
 namespace rb {
 
+namespace nb = nanobind;
+
 // A daemon thread that asks for the GIL during exit is unwound by pthread_exit, which aborts the
 // process if it meets C++ frames. Park the thread instead, as Python 3.14 does itself.
 template <class Call>
@@ -20,6 +22,15 @@ auto parking_at_exit(Call call) {
     if (std::current_exception()) throw;  // Only pthread_exit unwinds with no C++ exception.
     os::park();
   }
+}
+
+// Any release of an object may run Python, and so end the thread inside a destructor, where nothing
+// can be caught. The C++ runtime then calls this handler, with no exception.
+inline void park_in_destructors_at_exit() {
+  static const std::terminate_handler before = std::set_terminate([] {
+    if (!std::current_exception() && !Py_IsInitialized() && !os::is_main_thread()) os::park();
+    before();
+  });
 }
 
 // Releases the GIL on request. Short calls keep it: getting it back can take a whole time slice.

@@ -4,7 +4,10 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "python/appender.h"
+#include "python/bind_encoding.h"
 #include "python/bind_kernel.h"
+#include "python/bind_messenger.h"
 #include "python/bind_reader.h"
 #include "python/codec.h"
 #include "python/splitting.h"
@@ -63,6 +66,7 @@ void bind_receipt(nb::module_& module) {
       .def(nb::init<nb::handle, u64>())
       .def("begin", [](HeldReceipt& self, u64 sequence) { return self.receipt.begin(sequence); })
       .def("finish", [](HeldReceipt& self, u64 sequence) { self.receipt.finish(sequence); })
+      .def("ids_of", [](HeldReceipt& self, u64 sequence) { return self.receipt.ids_of(sequence); })
       .def_prop_ro("done", [](const HeldReceipt& self) { return self.receipt.done(); });
   module.attr("RECEIPT_BYTES") = sizeof(Receipt);
   module.attr("MAX_RECEIPTS") = kMaxReceipts;
@@ -85,6 +89,7 @@ void bind_codec(nb::module_& module) {
 void bind_translation(nb::module_& module) {
   nb::class_<Translation>(module, "Translation")
       .def(nb::init<std::vector<std::array<i64, 3>>, std::vector<size_t>, double, double>())
+      .def_rw("has_tasks", &Translation::has_tasks)
       .def("next_id", &Translation::next_id)
       .def("new_id", &Translation::new_id);
   module.attr("RECORD_BYTES") = sizeof(Record);
@@ -107,18 +112,33 @@ void bind_results(nb::module_& module) {
   };
   sampled_type = bind("Sampled", "fields info rows");
   written_type = bind("Written", "slots row_ids");
+  chosen_type = bind("Chosen",
+                     "rows costs is_complete too_large incomplete unfilled unmatched busy missing "
+                     "abandoned progress");
+  indirect_type = bind("Indirect", "references arena");
 }
 
 void bind_statuses(nb::module_& module) {
-  const std::pair<const char*, Status> statuses[] = {
-      {"CLOSED", kClosed},          {"FINISHED", kFinished},
-      {"FORKED", kForked},          {"HELD_BACK", kHeldBack},
-      {"TOO_FEW", kTooFew},         {"STARVED", kStarved},
-      {"CONTENDED", kContended},    {"NO_MASS", kNoMass},
-      {"UNLINKED", kUnlinked},      {"MISMATCH", kMismatch},
-      {"BAD_STREAMS", kBadStreams}, {"BAD_PRIORITY", kBadPriority},
-      {"NO_SUCH_ROW", kNoSuchRow},  {"FULL", kFull},
-      {"TOO_LARGE", kTooLarge}};
+  const std::pair<const char*, Status> statuses[] = {{"CLOSED", kClosed},
+                                                     {"FINISHED", kFinished},
+                                                     {"FORKED", kForked},
+                                                     {"HELD_BACK", kHeldBack},
+                                                     {"TOO_FEW", kTooFew},
+                                                     {"STARVED", kStarved},
+                                                     {"CONTENDED", kContended},
+                                                     {"NO_MASS", kNoMass},
+                                                     {"UNLINKED", kUnlinked},
+                                                     {"MISMATCH", kMismatch},
+                                                     {"BAD_STREAMS", kBadStreams},
+                                                     {"BAD_PRIORITY", kBadPriority},
+                                                     {"NO_SUCH_ROW", kNoSuchRow},
+                                                     {"FULL", kFull},
+                                                     {"TOO_LARGE", kTooLarge},
+                                                     {"HEAP_FULL", kHeapFull},
+                                                     {"HEAP_TOO_SMALL", kHeapTooSmall},
+                                                     {"UNBACKED", kUnbacked},
+                                                     {"LEASE_LOST", kLeaseLost},
+                                                     {"FILLED_BEFORE", kFilledBefore}};
   for (const auto& [name, status] : statuses) module.attr(name) = static_cast<int>(status);
 }
 
@@ -137,6 +157,7 @@ void explain_bad_alloc(const std::exception_ptr& thrown, void*) {
 NB_MODULE(_native, module) {
   using namespace rb;
   nb::set_leak_warnings(false);  // Daemon threads and module globals may hold tables at exit.
+  park_in_destructors_at_exit();
   nb::register_exception_translator(explain_bad_alloc);
   module.attr("MAX_CLIENTS") = kMaxClients;
   module.def("use_torch", &use_torch);
@@ -150,6 +171,12 @@ NB_MODULE(_native, module) {
   module.def("reserve", &os::reserve, nb::call_guard<LongWork>());
   module.def("tree_bytes", &Tree::bytes_for);
   module.def("frames_bytes", &FrameRing::bytes_for);
+  module.def("frames_index_bytes", &FrameRing::index_bytes);
+  module.def("heap_bytes", [](u64 bytes, u64 shared, u64 block) {
+    const Heap::Shape shape(bytes, shared, block);
+    return std::array<size_t, 2>{shape.index_bytes(), size_t(shape.size)};
+  });
+  module.def("back", &os::back, nb::call_guard<LongWork>());
   module.def("queue_bytes", &Queue::bytes_for);
   nb::class_<Structure>(module, "Structure")
       .def(nb::init<nb::handle>(), "spec"_a.none())
@@ -159,10 +186,13 @@ NB_MODULE(_native, module) {
   bind_streams(module);
   bind_receipt(module);
   bind_codec(module);
+  bind_messenger(module);
+  bind_encoding(module);
   bind_translation(module);
   bind_results(module);
   bind_statuses(module);
   bind_staging(module);
   bind_reader(module);
   bind_kernel(module);
+  bind_appender(module);
 }

@@ -6,7 +6,7 @@
 
 namespace rb {
 
-inline PyTypeObject *sampled_type, *written_type;
+inline PyTypeObject *sampled_type, *written_type, *chosen_type;
 
 // A named tuple, made without a call to its type, which would cost a tenth of a small write.
 nb::object named(PyTypeObject* type, const auto&... items) {
@@ -101,17 +101,34 @@ class Offer {
 
 struct Outputs {
   Outputs(const Ring& ring, const std::vector<Column>& columns, const Places& places, Shape lead,
-          bool as_torch, const Offer& offer)
-      : pointers(columns.size()), as_torch(as_torch) {
+          bool as_torch, const Offer& offer, nb::handle arena)
+      : ring(ring), pointers(columns.size()), as_torch(as_torch) {
+    bool reads_heap = false;
     for (size_t i = 0; i < places.size(); ++i) {
       const Column& column = columns[places[i]];
       char*& pointer = pointers[places[i]];
       batch.row_bytes += ring.fields[places[i]].bytes;
+      if (column.most) [[unlikely]] {
+        reads_heap = true;
+        arrays.append(named(indirect_type,
+                            make_array(false, column.dtype, lead, column.shape, pointer), arena));
+        continue;
+      }
       const nb::object own = offer.take(i, pointer);
       arrays.append(own ? own : make_array(as_torch, column.dtype, lead, column.shape, pointer));
     }
+    if (reads_heap) expect_values(*nb::inst_ptr<Arena>(arena), lead);
     batch.columns = pointers.data();
     batch.has_every_field = places.every_field();
+  }
+
+  // Room that is never touched costs nothing, and moving an arena that has run out costs a copy.
+  void expect_values(Arena& arena, Shape lead) {
+    constexpr size_t kMost = 16 << 20;
+    value_bytes = ring.heap->shape.size / ring.capacity;
+    size_t bytes = std::min(2 * value_bytes, kMost);
+    for (const i64 size : lead) bytes = std::min(bytes * std::min<size_t>(size, kMost), kMost);
+    arena.expect(bytes);
   }
 
   template <class T>
@@ -121,8 +138,10 @@ struct Outputs {
 
   nb::object result(size_t rows) const { return named(sampled_type, arrays, info, nb::int_(rows)); }
 
-  size_t row_cost() const { return sizeof(Slot) + batch.row_bytes; }
+  size_t row_cost() const { return sizeof(Slot) + batch.row_bytes + value_bytes; }
 
+  const Ring& ring;
+  size_t value_bytes = 0;  // An estimate, for each row.
   nb::list arrays;
   nb::dict info;
   std::vector<char*> pointers;

@@ -13,7 +13,7 @@ namespace rb::calls {
 inline Outputs make_outputs(Kernel& self, const Places& places, Shape lead, bool labelled,
                             bool as_torch, const Offer& out = {}, const ReadView* view = nullptr) {
   Outputs outputs(view ? view->ring : self.ring, view ? view->columns : self.columns, places, lead,
-                  as_torch, out);
+                  as_torch, out, view ? nb::handle(view->arena) : nb::handle());
   outputs.batch.from_disk = self.on_disk && self.coldness.cold();
   if (labelled) {
     outputs.add("index", self.int64, lead, outputs.batch.slots);
@@ -23,14 +23,14 @@ inline Outputs make_outputs(Kernel& self, const Places& places, Shape lead, bool
 }
 
 inline nb::object take(Kernel& self, const Reader& reader, const Places& places, i64 count,
-                       bool want_info, bool as_torch, const Offer& out) {
+                       bool want_info, bool as_torch, const Offer& out, const ReadView* view) {
   if (count > self.queue()->limit) return fail(kTooLarge);
-  Outputs outputs = make_outputs(self, places, {&count, 1}, want_info, as_torch, out);
-  outputs.batch.threads = reader.threads;
+  Outputs outputs = make_outputs(self, places, {&count, 1}, want_info, as_torch, out, view);
+  outputs.batch.threads = view ? 1 : reader.threads.load();
   Status status;
   {
     const LongWork work(count * outputs.row_cost());
-    status = dequeue(self.ring, *self.queue(), self.patience, outputs.batch, count);
+    status = dequeue(outputs.ring, *self.queue(), self.patience, outputs.batch, count);
   }
   if (status) return fail(status);
   meter::rows(self.ring, kReaders, count);
@@ -51,9 +51,14 @@ nb::object sample_with(Kernel& self, Reader& reader, Kind& sampler,
   const auto [count, beta, one_pass, paced, want_info, as_torch] = args;
   if ((Kind::kByMass && !self.tree()) || !spec.suits(self.ring)) return fail(kMismatch);
   const i64 dims[] = {count, static_cast<i64>(spec.length)};
-  const Shape each_step(dims, 1 + Spec::kStepAxis), each_draw(dims, 1);
+  const bool joined = Spec::kStepAxis && reader.joins_steps;
+  i64 steps = 0;
+  if (joined && __builtin_mul_overflow(dims[0], dims[1], &steps)) return fail(kMismatch);
+  const Shape each_step = joined ? Shape(&steps, 1) : Shape(dims, 1 + Spec::kStepAxis);
+  const Shape each_draw(dims, 1);
   std::unique_ptr<ReadView> view;
-  if (reader.staging || spec.aliases.size() || spec.repeats.size()) [[unlikely]] {
+  const bool is_rearranged = reader.staging || spec.aliases.size() || spec.repeats.size();
+  if (is_rearranged || self.ring.heap) [[unlikely]] {
     view = std::make_unique<ReadView>(self, spec);
     if (reader.staging && !view->refer(self, nb::cast<HeldStaging&>(reader.staging)))
       return fail(kMismatch);
@@ -65,8 +70,8 @@ nb::object sample_with(Kernel& self, Reader& reader, Kind& sampler,
   if (!places.read(wanted, columns.size()) ||
       !out.read(given, columns, places, each_step, as_torch))
     return fail(kMismatch);
-  if (self.queue() && (view || filter)) return fail(kMismatch);
-  if (self.queue()) return take(self, reader, places, count, want_info, as_torch, out);
+  if (self.queue() && (is_rearranged || filter)) return fail(kMismatch);
+  if (self.queue()) return take(self, reader, places, count, want_info, as_torch, out, view.get());
   if (one_pass && (reader.lock_with_gil() && sampler.pass_is_over(self.ring, reader.pass))) {
     return named(sampled_type, nb::list(), nb::dict(), nb::int_(0));
   }
@@ -74,7 +79,7 @@ nb::object sample_with(Kernel& self, Reader& reader, Kind& sampler,
 
   Outputs outputs = make_outputs(self, places, each_step, want_info, as_torch, out, view.get());
   Batch& batch = outputs.batch;
-  batch.threads = reader.staging ? 1 : reader.threads.load();
+  batch.threads = reader.staging || self.ring.heap ? 1 : reader.threads.load();
   batch.in_order = self.by_age(), batch.filter = filter, batch.repeats = spec.repeats;
   if (spec.repeats.size()) {
     batch.has_every_field = false, batch.row_bytes = 0;
@@ -106,7 +111,7 @@ nb::object sample_with(Kernel& self, Reader& reader, Kind& sampler,
                       : count * (rows_each * outputs.row_cost() +
                                  (spec.length - rows_each + spec.behind) * 64));
     const i64 disk_reads = self.on_disk ? os::disk_reads() : 0;
-    Call call{view ? view->ring : self.ring,
+    Call call{outputs.ring,
               Kind::kByMass ? self.tree() : nullptr,
               reader,
               size_t(count),
@@ -131,7 +136,8 @@ inline nb::object sample(Kernel& self, Reader& reader, nb::handle wanted, i64 co
                          nb::handle where) {
   if (const Status status = self.ready()) return fail(status);
   Filter filter;
-  if (count < 1 || !(where.is_none() || self.read_filter(where, filter))) return fail(kMismatch);
+  if (count < 1 || self.board || !(where.is_none() || self.read_filter(where, filter)))
+    return fail(kMismatch);
   const SampleArgs args{count, beta, one_pass, paced, want_info, as_torch};
   const auto with = [&]<class Window>(auto& sampler, const Planned<Window>& window) {
     return sample_with<Window>(self, reader, sampler, window.spec, wanted, args, given,
@@ -151,13 +157,14 @@ inline nb::object get(Kernel& self, nb::handle ids, nb::handle wanted, bool as_t
   const i64* first = reinterpret_cast<const i64*>(view.data);
   const std::vector<i64> copied(first, first + view.elements);
   std::vector<i64> slots(copied.size()), found(copied.size());
-  Outputs outputs = make_outputs(self, places, view.shape(), false, as_torch);
+  const auto rows = view_of_rows(self);
+  Outputs outputs = make_outputs(self, places, view.shape(), false, as_torch, {}, rows.get());
   outputs.batch.slots = slots.data(), outputs.batch.ids = found.data();
   bool* valid;
   outputs.add("valid", self.boolean, view.shape(), valid);
   {
     LongWork work(copied.size() * outputs.row_cost());
-    read_ids(self.ring, copied, outputs.batch, valid, [&] { work.go_on(); });
+    read_ids(outputs.ring, copied, outputs.batch, valid, [&] { work.go_on(); });
   }
   return outputs.result(copied.size());
 }
@@ -211,12 +218,13 @@ inline nb::object read(Kernel& self, nb::handle slots, bool as_torch) {
     draws[i].slot = reinterpret_cast<const i64*>(view.data)[i];
     if (draws[i].slot >= self.ring.capacity) return fail(kMismatch);
   }
-  Outputs outputs =
-      make_outputs(self, Places::all(self.columns.size()), view.shape(), false, as_torch);
+  const auto rows = view_of_rows(self);
+  Outputs outputs = make_outputs(self, Places::all(self.columns.size()), view.shape(), false,
+                                 as_torch, {}, rows.get());
   size_t whole;
   {
-    LongWork work(draws.size() * self.row_cost());
-    whole = read_slots(self.ring, draws, outputs.batch, [&] { work.go_on(); });
+    LongWork work(draws.size() * outputs.row_cost());
+    whole = read_slots(outputs.ring, draws, outputs.batch, [&] { work.go_on(); });
   }
   if (whole == draws.size()) return outputs.arrays;
   const u64 slot = draws[whole].slot;
@@ -230,11 +238,13 @@ inline nb::object latest(Kernel& self, i64 newer_than, bool as_torch) {
   if (const Status status = self.ready()) return fail(status);
   meter::call(self.ring);
   if (self.ring.head() - 1 <= newer_than) return nb::none();
-  Outputs outputs = make_outputs(self, Places::all(self.columns.size()), {}, true, as_torch);
+  const auto rows = view_of_rows(self);
+  Outputs outputs =
+      make_outputs(self, Places::all(self.columns.size()), {}, true, as_torch, {}, rows.get());
   bool found;
   {
-    const LongWork work(self.row_cost());
-    found = read_latest(self.ring, newer_than, outputs.batch);
+    const LongWork work(outputs.row_cost());
+    found = read_latest(outputs.ring, newer_than, outputs.batch);
   }
   return found ? outputs.result(1) : nb::none();
 }

@@ -42,7 +42,8 @@ struct HeldStaging : private Memory, Staging {
 struct Reader : Progress {
   AnySampler sampler;
   AnyWindow window;
-  nb::object staging;  // Null, or a mirror's HeldStaging, which takes one call at a time.
+  bool joins_steps = false;  // Slices lie end to end, along one axis.
+  nb::object staging;        // Null, or a mirror's HeldStaging, which takes one call at a time.
 
   std::unique_lock<Mutex> lock_with_gil() {
     LongWork work(0);

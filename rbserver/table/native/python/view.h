@@ -6,12 +6,14 @@
 namespace rb {
 
 // A window may give a field twice, or with an axis of steps. A mirror's read has references in
-// place of some.
+// place of some, and any read of a heap has an arena for its values.
 struct ReadView {
   ReadView(const Kernel& kernel, const WindowSpec& spec)
       : ring(kernel.ring), columns(kernel.columns) {
+    if (ring.heap) arena = nb::type<Arena>()();
+    for (Field& field : ring.fields) field.arena = arena ? nb::inst_ptr<Arena>(arena) : nullptr;
     for (const size_t place : spec.aliases) {
-      ring.fields.push_back(kernel.ring.fields[place]);
+      ring.fields.push_back(Field(ring.fields[place]));
       columns.push_back(kernel.columns[place]);
     }
   }
@@ -34,6 +36,12 @@ struct ReadView {
 
   Ring ring;
   std::vector<Column> columns;
+  nb::object arena;
 };
+
+// For a read with no window: null unless it needs one.
+inline std::unique_ptr<ReadView> view_of_rows(const Kernel& kernel) {
+  return kernel.ring.heap ? std::make_unique<ReadView>(kernel, WindowSpec()) : nullptr;
+}
 
 }  // namespace rb

@@ -76,7 +76,8 @@ inline nb::object write(Kernel& self, const nb::list& leaves, bool env_axis, boo
                         nb::handle priority, bool paced, bool want_ids, bool as_torch) {
   if (const Status status = self.ready()) return fail(status);
   Inputs inputs;
-  if ((self.queue() && !receipt) || (self.keeper && streams)) return fail(kMismatch);
+  if (((self.queue() || self.board) && !receipt) || (self.keeper && streams))
+    return fail(kMismatch);
   if (!inputs.match(self.columns, leaves, env_axis + step_axis, raw_bits)) return fail(kMismatch);
   const Shape lead = inputs.lead();
   const size_t envs = env_axis ? lead.front() : 1, steps = step_axis ? lead.back() : 1;
@@ -102,6 +103,10 @@ inline nb::object write(Kernel& self, const nb::list& leaves, bool env_axis, boo
   }
   const bool begun = receipt && receipt->receipt.begun();
   if (const Status status = begun ? kOk : flow::admit_write(self.ring, paced)) return fail(status);
+  const size_t values =
+      self.ring.heap ? heap_bytes(self.ring.fields, inputs.pointers(), 0, envs * steps) : 0;
+  if (self.ring.backing && !self.is_backed_for(envs * steps, envs * steps, values))
+    return fail(kUnbacked);
 
   Write write{inputs.pointers(),
               envs,
@@ -119,8 +124,9 @@ inline nb::object write(Kernel& self, const nb::list& leaves, bool env_axis, boo
   Status status;
   {
     const bool scans = self.keeper && self.keeper->must_list();
-    const LongWork work(envs * steps * self.row_cost() + scans * self.ring.capacity * 64);
+    const LongWork work(envs * steps * self.row_cost() + values + scans * self.ring.capacity * 64);
     status = self.queue()  ? enqueue(self.ring, *self.queue(), write)
+             : self.board  ? post_rows(*self.board, write)
              : self.keeper ? self.keeper->write(write)
                            : write_rows(self.ring, self.tree(), write);
   }
@@ -153,7 +159,8 @@ inline int update(Kernel& self, nb::handle targets, bool by_slot, nb::handle wan
   if (const Status status = self.ready()) return status;
   View view;
   Places places;
-  if (self.queue() || !view_ids(targets, view) || !places.read(wanted, self.columns.size()))
+  if (self.queue() || self.board || !view_ids(targets, view) ||
+      !places.read(wanted, self.columns.size()))
     return kMismatch;
   std::vector<Column> columns;
   std::vector<Field> fields;
@@ -162,7 +169,8 @@ inline int update(Kernel& self, nb::handle targets, bool by_slot, nb::handle wan
   for (size_t i = 0; i < places.size(); ++i) {
     rescores |= self.keeper && self.keeper->is_scored() && self.keeper->place == places[i];
     columns.push_back(self.columns[places[i]]);
-    if (!fields.emplace_back(self.ring.fields[places[i]]).in_row()) return kMismatch;
+    const Field& field = fields.emplace_back(self.ring.fields[places[i]]);
+    if (field.frames || field.shared) return kMismatch;
     bytes += fields.back().bytes;
   }
   Inputs inputs;
@@ -173,11 +181,13 @@ inline int update(Kernel& self, nb::handle targets, bool by_slot, nb::handle wan
   std::vector<i64> copied;
   if (const Status status = read_targets(self, view, by_slot, copied)) return status;
   meter::call(self.ring);
-  const LongWork work(copied.size() * bytes);
+  const size_t values = heap_bytes(fields, inputs.pointers(), 0, copied.size());
+  if (values && self.ring.backing && !self.is_backed_for(0, 0, values)) return kUnbacked;
+  const LongWork work(copied.size() * bytes + values);
   if (rescores) self.ring.control->rescored.fetch_add(1);  // At both ends, in case it dies.
-  update_rows(self.ring, {copied, by_slot, fields, inputs.pointers()});
+  const Status status = update_rows(self.ring, {copied, by_slot, fields, inputs.pointers()});
   if (rescores) self.ring.control->rescored.fetch_add(1);
-  return kOk;
+  return status;
 }
 
 // Removes the rows that match `where`, or if that is None, those of `targets`. Returns (how many,).

@@ -9,31 +9,9 @@
 #include <memory>
 
 #include "core/ring.h"
+#include "storage/hash.h"
 
 namespace rb {
-
-// Only for finding candidates, which are then compared byte by byte.
-inline u64 hash_bytes(const char* data, size_t bytes) {
-  constexpr u64 kOdd = 0x9e3779b97f4a7c15, kOther = 0xd1b54a32d192ed03;
-  const auto fold = [](u64 a, u64 b) {
-    const auto product = static_cast<unsigned __int128>(a) * b;
-    return static_cast<u64>(product) ^ static_cast<u64>(product >> 64);
-  };
-  u64 lanes[4] = {1, 2, 3, 4};
-  const auto absorb = [&](const char* block) {
-    u64 words[8];
-    std::memcpy(words, block, sizeof words);
-    for (int i = 0; i < 4; ++i) {
-      lanes[i] = fold(words[2 * i] ^ kOdd, words[2 * i + 1] ^ kOther ^ lanes[i]);
-    }
-  };
-  for (; bytes >= 64; bytes -= 64, data += 64) absorb(data);
-  char last[64] = {};
-  std::memcpy(last, data, bytes);
-  absorb(last);
-  return fold(lanes[0] ^ std::rotl(lanes[1], 17) ^ kOdd,
-              lanes[2] ^ std::rotl(lanes[3], 31) ^ kOther);
-}
 
 class FrameRing {
  public:
@@ -70,15 +48,21 @@ class FrameRing {
 
   void follow_join() { ring_.owner = rows_.owner, ring_.probe_fd = rows_.probe_fd; }
 
-  // Any id names some frame, so a row that is changing can be followed safely.
-  const char* frame(i64 id) const { return ring_.row(ring_.slot_of(id)); }
+  Ring& ring() { return ring_; }
 
-  // Returns the id of a frame with these bytes, kept for `row`; kNoRow if writers hold every slot.
+  // Any id names some frame, so a row that is changing can be followed safely.
+  const char* frame(i64 id) const {
+    const u64 slot = ring_.slot_of(id);
+    return ring_.row(ring_.is_backed(slot) ? slot : 0);
+  }
+
+  // Returns the id of a frame with these bytes, kept for `row`; kNoRow if there is no slot for it.
   i64 keep(const char* data, i64 row) const {
     atomic<i64>& hint = hints_[hash_bytes(data, bytes) & (hints_for(ring_.capacity) - 1)];
     if (const i64 id = hint.load(kRelaxed) & kIdMask; share(id, data, row)) return id;
     for (u64 failures = 0; failures < 2 * ring_.capacity; ++failures) {
       const i64 id = ring_.take_ids(1);
+      if (!ring_.back(ring_.slot_of(id))) break;
       const u64 slot = ring_.slot_of(id), held = ring_.claim(slot, id);
       if (!held) continue;
       std::atomic_thread_fence(std::memory_order_seq_cst);  // Pairs with the one in `share`.
@@ -96,7 +80,7 @@ class FrameRing {
 
   // After a power cut. No slot stays held, and the cursor is past every frame.
   void repair() const {
-    for (u64 slot = 0; slot < ring_.capacity; ++slot) {
+    for (u64 slot = 0; slot < ring_.capacity && ring_.is_backed(slot); ++slot) {
       Seen seen;
       if (!ring_.see(slot, 0, seen)) ring_.at(slot).stamp = 0;
       raise_to(ring_.control->cursor, seen.id + 1);

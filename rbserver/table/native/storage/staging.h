@@ -19,8 +19,9 @@ class Staging {
   const u64* stamps() const { return stamps_.data(); }
 
   bool suits(const Ring& ring) const {
-    return stamps_.size() == ring.capacity &&
-           std::ranges::all_of(references, [&](size_t i) { return i < ring.fields.size(); });
+    return stamps_.size() == ring.capacity && std::ranges::all_of(references, [&](size_t i) {
+             return i < ring.fields.size() && !ring.fields[i].heap;
+           });
   }
 
   void begin(const Ring& ring) {

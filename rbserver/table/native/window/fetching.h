@@ -40,7 +40,7 @@ void read_ahead(const Ring& ring, const WindowSpec& window, const Batch& batch,
     slots.push_back(draw.slot);
     for (size_t step = 1; step < std::min<u64>(window.length, ring.capacity); ++step) {
       const i64 next = ring.links[slots.back()].next.load(kRelaxed);
-      if (next < 0) break;
+      if (next < 0 || !ring.is_backed(ring.slot_of(next))) break;
       slots.push_back(ring.slot_of(next));
     }
   }

@@ -47,8 +47,13 @@ class Notes {
     return numbers_[value] = values.size();
   }
 
-  std::vector<u64> values;                     // That note 1 stands for, then 2, and so on.
-  std::unordered_map<i64, i64> episode_steps;  // By an episode's last id.
+  struct Run {
+    i64 first_id;
+    size_t steps;
+  };
+
+  std::vector<u64> values;            // That note 1 stands for, then 2, and so on.
+  std::unordered_map<i64, Run> runs;  // By an episode's last id.
 
  private:
   bool catch_up(const Ring& ring, u64 subject) {
@@ -62,7 +67,7 @@ class Notes {
     if (calls_ == wait || is_full || cursor - cursor_ >= capacity || cursor < cursor_) {
       calls_ = 0;  // In case there is no memory.
       notes_.assign(capacity, kUnknown);
-      values.clear(), numbers_.clear(), episode_steps.clear();
+      values.clear(), numbers_.clear(), runs.clear();
       calls_ = wait, began_ = cursor_ = cursor;
     }
     const u64 first = ring.slot_of(cursor_), count = cursor - cursor_;
@@ -70,7 +75,7 @@ class Notes {
     const u64 before_the_end = std::min(count, capacity - first);
     std::fill_n(notes_.begin() + first, before_the_end, kUnknown);
     std::fill_n(notes_.begin(), count - before_the_end, kUnknown);
-    if (episode_steps.size() > notes_.size() / 8) episode_steps.clear();
+    if (runs.size() > notes_.size() / 8) runs.clear();
     return true;
   }
 

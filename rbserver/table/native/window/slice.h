@@ -4,15 +4,24 @@
 #include <string>
 
 #include "window/base.h"
+#include "window/runs.h"
 
 namespace rb {
 
 enum class Pad { kNone, kShort, kTail };
 
+// TorchRL's rule, in place of a pad: any stored run of an episode counts, and no slice slides.
+struct Cuts {
+  size_t least_run;   // The steps of the shortest run that counts, or 0 for no such rule.
+  size_t overhang;    // How far a slice may start before its run, and be cut there.
+  size_t least_left;  // The steps that must remain where a slice starts.
+};
+
 struct SliceSpec : WindowSpec {
   static constexpr char kName[] = "slice";
   static constexpr bool kStepAxis = true;
-  using Args = std::tuple<u32, EpisodeArgs, std::string, Fillers, u32, bool, bool>;
+  using Args = std::tuple<u32, EpisodeArgs, std::string, Fillers, u32, bool, bool,
+                          std::tuple<u32, u32, u32>>;
 
   explicit SliceSpec(const Args& args)
       : WindowSpec(size_t{get<0>(args)} + get<4>(args), get<1>(args)),
@@ -22,11 +31,14 @@ struct SliceSpec : WindowSpec {
         own(get<0>(args)),
         before(get<4>(args)),
         edge(get<5>(args)),
-        by_episode(get<6>(args)) {
+        by_episode(get<6>(args)),
+        cuts(std::make_from_tuple<Cuts>(get<7>(args))) {
     fillers = get<3>(args), walks_far = by_episode;
   }
 
-  bool suits(const Ring& ring) const { return WindowSpec::suits(ring) && own; }
+  bool suits(const Ring& ring) const {
+    return WindowSpec::suits(ring) && own && (cuts.least_left || !cuts.least_run);
+  }
 
   void describe_info(auto add) const {
     add("mask", bool{}, kEachStep, 0);
@@ -37,6 +49,7 @@ struct SliceSpec : WindowSpec {
   size_t own, before;  // The steps that decide whether a slice is valid, and those in front.
   bool edge;           // Padding repeats the nearest real step.
   bool by_episode;     // A draw counts if it is an episode's last row, and gives any of its slices.
+  Cuts cuts;
 };
 
 // Consecutive steps of one episode. A prioritized anchor may stand anywhere in its window; any
@@ -60,7 +73,16 @@ class SliceWindow : public WindowBase {
            (spec_.by_episode ? choose_rows(anchor, 0) : find_rows(anchor));
   }
 
-  bool sifts() const { return spec_.by_episode || WindowBase::sifts(); }
+  // Only under TorchRL's rule: after an update, a list makes draws depend on earlier calls.
+  bool lists_episodes() const { return spec_.by_episode && spec_.cuts.least_run && !batch_.filter; }
+
+  // The draws will come from that list.
+  void take_runs(Runs& runs) {
+    runs.catch_up(ring_, walker_);
+    forget_counts(), runs_ = &runs;
+  }
+
+  bool sifts() const { return (spec_.by_episode && !runs_) || WindowBase::sifts(); }
   u64 subject() const { return spec_.by_episode ? ~u64{0} : WindowBase::subject(); }
 
   std::span<Draw> sift(std::span<Draw> draws, size_t most) {
@@ -112,6 +134,10 @@ class SliceWindow : public WindowBase {
       const bool whole = spec_.pad == Pad::kShort && start == kEdge && last == kEdge;
       size_t anchors = run >= spec_.own ? run - spec_.own + 1 : whole;
       if (spec_.pad == Pad::kTail || (tree_ && anchors)) anchors = run;
+      if (const auto [least_run, _, least_left] = spec_.cuts; least_run) {
+        anchors = run >= least_left ? run - least_left + 1 : least_run == 1;
+        if (spec_.by_episode) anchors = run >= least_run;
+      }
       if (spec_.by_episode && anchors) found(rows_.back().slot);
       for (size_t i = 0; !spec_.by_episode && i < anchors; ++i) found(rows_[i].slot);
     }
@@ -129,6 +155,7 @@ class SliceWindow : public WindowBase {
 
  private:
   static constexpr size_t kNowhere = SIZE_MAX;
+  static constexpr u64 kHopsPerMiss = 32;  // As a walk's cost to that of a read at random.
 
   // Sets `rows_` to at most `limit` rows from `at` on, and says what stopped it. Given a place,
   // it copies short rows there as it goes, while the next ones are on their way from memory.
@@ -150,6 +177,10 @@ class SliceWindow : public WindowBase {
   bool find_rows(Step at, size_t place = kNowhere) {
     const Hop end = collect(at, spec_.own, place);
     if (rows_.size() == spec_.own || spec_.pad == Pad::kTail) return true;
+    if (const auto [least_run, _, least_left] = spec_.cuts; least_run) {
+      between_edges_ = end == kEdge;
+      return rows_.size() >= least_left || (least_run == 1 && walker_.back(at) != kMoved);
+    }
     const bool may_be_whole = spec_.pad == Pad::kShort && end == kEdge;
     if (!tree_) return may_be_whole && walker_.back(at) == kEdge;
 
@@ -190,14 +221,18 @@ class SliceWindow : public WindowBase {
     Step next = at;
     const Hop end = walker_.forward(next, 1);
     if (end == kMoved) return false;
-    Random random(salt, place);
+    if (const Run* run = runs_ ? runs_->find(ring_, walker_, at) : nullptr) {
+      if (size_t(at.step - run->first_step + 1) < rule().least_run) return false;
+      if (choose_in(*run, at, place)) return true;
+    }
     const i64 last_id = at.seen.id;
-    if (notes_ && notes_->episode_steps.contains(last_id)) {
-      const u64 steps = notes_->episode_steps[last_id],
-                least = spec_.pad == Pad::kTail ? 1 : spec_.own;
-      if (Step first = at; go_back(first, least - 1 + random.below(steps - least + 1))) {
-        collect(first, spec_.own);
-        return rows_.size() >= least;
+    if (notes_ && notes_->runs.contains(last_id) &&
+        notes_->runs[last_id].first_id >= oldest_stored(ring_)) {
+      const size_t run = notes_->runs[last_id].steps;
+      const auto [skipped, steps] = choose_part(run, place);
+      if (Step first = at; go_back(first, run - 1 - skipped)) {
+        collect(first, steps);
+        return rows_.size() == steps;
       }
     }
     rows_.assign(1, at.seen);
@@ -205,15 +240,57 @@ class SliceWindow : public WindowBase {
     while ((start = walker_.back(at)) == kMoved && rows_.size() < ring_.capacity) remember(at);
     const size_t run = rows_.size();
     const bool whole = spec_.pad == Pad::kShort && start == kEdge && end == kEdge;
-    const size_t choices = spec_.pad == Pad::kTail ? run
-                           : run >= spec_.own      ? run - spec_.own + 1
-                                                   : whole;
-    if (!choices) return false;
-    if (notes_ && run >= spec_.own) notes_->episode_steps[last_id] = run;
+    if (run < rule().least_run && !whole) return false;
+    if (notes_ && run >= spec_.own) notes_->runs[last_id] = {rows_.back().id, run};
+    const auto [skipped, steps] = choose_part(run, place);
     std::ranges::reverse(rows_);
-    rows_.erase(rows_.begin(), rows_.begin() + random.below(choices));
-    rows_.resize(std::min(rows_.size(), spec_.own));
+    rows_.erase(rows_.begin(), rows_.begin() + skipped);
+    rows_.resize(steps);
     return copied_ = 0, true;
+  }
+
+  // As that, without a walk of the whole run, which may be the whole table.
+  bool choose_in(const Run& run, const Step& last, size_t place) {
+    const size_t length = last.step - run.first_step + 1;
+    auto [skipped, steps] = choose_part(length, place);
+    const i64 behind = length - 1 - skipped, span = run.last_id - run.first_id + 1;
+    Step first;
+    const auto is_in_run = [&](i64 id) {
+      return walker_.load(ring_.slot_of(id), first) && first.seen.id == id &&
+             first.stream == last.stream;
+    };
+    const i64 evenly = run.first_id + (length > 1 ? (span - 1) / (length - 1) * skipped : 0);
+    const bool is_even = (span - 1) % std::max<size_t>(length - 1, 1) == 0;
+    if (!skipped || is_even || length < 4 * spec_.own ||
+        u64(span) / length * kHopsPerMiss > length) {
+      const bool guessed = is_in_run(evenly) && first.step == last.step - behind;
+      if (!guessed && !go_back(first = last, behind)) return false;
+    } else {  // Writers took turns. Any start but the first is as likely, so draw one among the
+              // ids.
+      const i64 last_start = last.step + 1 - std::min({rule().least_left, spec_.own, length});
+      Random random(~salt, place);
+      for (u64 tries = 0; !is_in_run(run.first_id + random.below(span)) ||
+                          first.step <= run.first_step || first.step > last_start;) {
+        if (++tries > u64(span)) return false;
+      }
+      steps = std::min<size_t>(spec_.own, last.step - first.step + 1);
+    }
+    collect(first, steps);
+    return rows_.size() == steps;
+  }
+
+  Cuts rule() const {
+    const size_t least = spec_.pad == Pad::kTail ? 1 : spec_.own;
+    return spec_.cuts.least_run ? spec_.cuts : Cuts{least, 0, least};
+  }
+
+  // One of a run's slices: the steps before it, and its own.
+  std::pair<size_t, size_t> choose_part(size_t run, size_t place) const {
+    const size_t most = std::min(run, spec_.own), overhang = std::min(rule().overhang, most - 1);
+    const size_t start =
+        Random(salt, place).below(overhang + run - std::min(rule().least_left, most) + 1);
+    if (start < overhang) return {0, most - (overhang - start)};
+    return {start - overhang, std::min(most, run - (start - overhang))};
   }
 
   // Puts the steps in front before `rows_`, and returns how many there are.
@@ -268,6 +345,7 @@ class SliceWindow : public WindowBase {
 
   size_t copied_ = 0;  // Of `rows_`.
   bool between_edges_ = false;
+  Runs* runs_ = nullptr;
   const Spec& spec_;
 };
 
