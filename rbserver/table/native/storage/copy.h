@@ -2,6 +2,7 @@
 // than moving the bytes.
 #pragma once
 
+#include <array>
 #include <cstring>
 #ifdef __SSE2__
 #include <emmintrin.h>
@@ -43,15 +44,20 @@ template <class Use>
 // several rows keeps several in flight, and about halves the time.
 constexpr size_t kStreams = 4, kLongField = 1024;
 
-inline void copy_in_turns(char* to, const char* const (&from)[kStreams], size_t bytes) {
-  constexpr size_t kLine = 64, kAhead = 512;
-  for (size_t next = 0; next < bytes; next += kLine) {
-    const size_t at = std::min(next, bytes - kLine);
+inline void copy_in_turns(char* to, const char* const (&sources)[kStreams], size_t bytes) {
+  constexpr size_t kLine = 64;
+  // What is asked for beyond the end is mostly wasted, so short copies look less far.
+  const size_t ahead = std::clamp<size_t>(bytes / 3, 512, 2048);
+  const auto from = std::to_array(sources);  // A store could change the caller's.
+  const auto copy_line = [&](size_t at) {
+#pragma GCC unroll 4
     for (size_t i = 0; i < kStreams; ++i) {
-      prefetch_past(from[i], at + kAhead);
+      prefetch_past(from[i], at + ahead);
       std::memcpy(to + i * bytes + at, from[i] + at, kLine);
     }
-  }
+  };
+  for (size_t at = 0; at < bytes - kLine; at += kLine) copy_line(at);
+  copy_line(bytes - kLine);
 }
 
 // From the cache to memory that is not there, for which memcpy asks too late.
@@ -234,7 +240,8 @@ struct FrameCopy {
 };
 
 inline void copy_frames(const std::vector<FrameCopy>& copies, size_t bytes) {
-  constexpr size_t kLine = 64, kAhead = 1024, kTurns = 2;
+  constexpr size_t kLine = 64, kTurns = 2, kStoresAhead = 512;
+  const size_t lead = std::min<size_t>(bytes, 3072);
   for (size_t first = 0; first < copies.size(); first += kTurns) {
     FrameCopy turn[kTurns];
     const char* following[kTurns];
@@ -243,17 +250,17 @@ inline void copy_frames(const std::vector<FrameCopy>& copies, size_t bytes) {
       following[i] = copies[std::min(first + kTurns + i, copies.size() - 1)].from;
     }
     for (size_t next = 0; next < bytes; next += kLine) {
-      const size_t at = std::min(next, bytes - kLine), ahead = next + kAhead;
+      const size_t at = std::min(next, bytes - kLine), ahead = next + lead;
 #pragma GCC unroll 4
       for (size_t i = 0; i < kTurns; ++i) {
         __builtin_prefetch(ahead < bytes ? turn[i].from + ahead : following[i] + (ahead - bytes));
         char line[kLine];
         std::memcpy(line, turn[i].from + at, kLine);
         std::memcpy(turn[i].to + at, line, kLine);
-        prefetch_past(turn[i].to, ahead);
+        prefetch_past(turn[i].to, next + kStoresAhead);
         if (!turn[i].also) continue;
         std::memcpy(turn[i].also + at, line, kLine);
-        prefetch_past(turn[i].also, ahead);
+        prefetch_past(turn[i].also, next + kStoresAhead);
       }
     }
   }
