@@ -45,7 +45,7 @@ enum Hop {
 // word by word stalls the CPU.
 class Walker {
  public:
-  static constexpr u64 kAhead = 8;
+  static constexpr u64 kAhead = 16;
 
   // The rows ahead are prefetched by `lines`, or for their marks alone if there are none.
   Walker(const Ring& ring, const EpisodeRule& rule, std::optional<Lines> lines, i64 floor)

@@ -38,7 +38,7 @@ class RowWindow : public WindowBase {
 
  private:
   // Small groups spread the prefetches out, so that memory works while rows are copied.
-  static constexpr size_t kGroup = Moves::kRowsAtOnce, kAhead = 16;
+  static constexpr size_t kGroup = Moves::kRowsAtOnce, kAhead = 32;
 
   template <bool kChoosy>
   [[gnu::noinline]] size_t read_groups(std::span<const Draw> draws, size_t place) {
