@@ -4,7 +4,6 @@ import time
 from functools import partial
 
 import cpprb
-import numpy as np
 import torch
 
 import rbclient
@@ -19,8 +18,7 @@ def ours(workload, rows):
 
 
 def theirs(workload, rows):
-    fields = {n: {"shape": s, "dtype": np.dtype(d)} for n, (s, d) in workload.fields.items()}
-    return partial(cpprb.ReplayBuffer(workload.capacity, fields).add, **rows)
+    return partial(cpprb.ReplayBuffer(workload.capacity, workload.for_cpprb).add, **rows)
 
 
 def lap_ms(make, workload):

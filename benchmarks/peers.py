@@ -55,8 +55,7 @@ class Cpprb:
     def __init__(self, line, stack):
         if line.kind in ("pass", "slices"):
             raise Unsupported
-        workload = line.workload
-        fields = {n: {"shape": s, "dtype": np.dtype(d)} for n, (s, d) in workload.fields.items()}
+        workload, fields = line.workload, line.workload.for_cpprb
         if line.kind == "prioritized":
             self.rb = cpprb.PrioritizedReplayBuffer(workload.capacity, fields, alpha=ALPHA)
         else:

@@ -51,6 +51,13 @@ HEADLINES = (
 )
 
 
+def then_synced(turn):
+    """Or writing one contender's file back would slow the next, by up to three times."""
+    microseconds = turn()
+    os.sync()
+    return microseconds
+
+
 def measure(line, contenders, rounds):
     """Each column's turns."""
     most = float("inf")
@@ -59,7 +66,7 @@ def measure(line, contenders, rounds):
     columns, turns = [], []
     for column, contender in contenders:
         with contextlib.suppress(Unsupported):
-            turns.append(timed(contender.call(line), 0.05, most))
+            turns.append(partial(then_synced, timed(contender.call(line), 0.05, most)))
             columns.append(column)
     results = zip(columns, take_turns(turns, rounds), strict=True)
     return dict(sorted(results, key=lambda result: -statistics.median(result[1])))

@@ -16,7 +16,7 @@ import psutil
 import report
 
 RUNS = {
-    "dqn": ("DQN, Pong", ["rbserver", "SB3", "TorchRL"]),
+    "dqn": ("DQN, Road Runner", ["rbserver", "SB3", "TorchRL"]),
     "sac": ("Prioritized SAC, 4 collectors", ["rbserver", "TorchRL", "cpprb", "Reverb"]),
     "sequence": ("GRU on slices", ["rbserver", "TorchRL", "flashbax"]),
 }
@@ -46,7 +46,7 @@ def run(python, agent, buffer, args):
         f"{result['steps'] / result['seconds']:,.0f}",
         f"{result['in_buffer'] / result['seconds']:.1%}",
         f"{peak:,.0f}",
-        "{:,.0f} to {:,.0f}".format(*result["returns"]),
+        " to ".join(f"{mean:,.{int(abs(mean) < 10)}f}" for mean in result["returns"]),
     ]
 
 

@@ -30,6 +30,10 @@ class Workload:
             extend(self.rows(self.capacity // 20, first))
 
     @property
+    def for_cpprb(self):
+        return {name: {"shape": s, "dtype": np.dtype(d)} for name, (s, d) in self.fields.items()}
+
+    @property
     def row_bytes(self):
         return sum(column.nbytes for column in self.rows(1).values())
 

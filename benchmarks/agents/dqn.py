@@ -1,4 +1,7 @@
-"""DQN on Pong, with one env and the network of Mnih et al. Random play fills the buffer first."""
+"""DQN with one env and the network of Mnih et al. Random play fills the buffer first.
+
+The game is the start of Road Runner, which it begins to learn within minutes on a CPU.
+"""
 
 import copy
 
@@ -9,7 +12,7 @@ from torch import nn
 
 from agents.run import Clock, as_tensors, begin
 
-CAPACITY, STEPS, BATCH, EVERY, ACTIONS = 20_000, 4000, 32, 4, 6
+CAPACITY, STEPS, BATCH, EVERY, ACTIONS = 20_000, 12_000, 32, 4, 18
 
 
 class Ours:
@@ -61,7 +64,8 @@ def main():
     kind, seed, scale = begin({"rbserver": Ours, "SB3": Baselines, "TorchRL": TorchRL})
     q, buffer, clock, steps = network(), kind(seed), Clock(), int(STEPS * scale)
     target, optimizer = copy.deepcopy(q), torch.optim.Adam(q.parameters(), 1e-4, fused=True)
-    env, random = AtariVectorEnv("pong", 1), np.random.default_rng(seed)
+    env = AtariVectorEnv("road_runner", 1, max_num_frames_per_episode=1000)
+    random = np.random.default_rng(seed)
     obs, returns, total = env.reset(seed=seed)[0].copy(), [], 0.0
     for step in range(-CAPACITY, steps):
         if step == 0:
