@@ -72,6 +72,7 @@ nav:
       - Classes and functions: docs/reference.md
       - Configuration: docs/configuration.md
       - Performance: docs/performance.md
+      - What features cost: docs/costs.md
       - Changelog: CHANGELOG.md
   - Internals:
       - Architecture: docs/architecture.md

@@ -113,6 +113,5 @@ if __name__ == "__main__":
             cells(title, *take_turns([timed(call, 0.03) for call in calls]))
             for title, *calls in [*writes(stack), short_episodes()]
         ]
-    report.publish(
-        "cliffs", report.table(["µs", "This", "Plain", "Ratio"], [*lines, first_selection()])
-    )
+    table = report.table(["µs", "This", "Plain", "Ratio"], [*lines, first_selection()])
+    report.publish("cliffs", table, name="costs.md")

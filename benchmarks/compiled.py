@@ -146,7 +146,7 @@ def main():
             ratios = ratio(compiled, eager), ratio(compiled, fixed)
             rows.append([learner.__name__.upper(), *cells(times, ratios)])
     header = ["µs an update", "Eager", "Compiled", "On a fixed batch", "Over eager", "Over fixed"]
-    report.publish("compiled", calls, report.table(header, rows))
+    report.publish("compiled", calls, report.table(header, rows), name="costs.md")
 
 
 if __name__ == "__main__":

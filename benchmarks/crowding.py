@@ -89,7 +89,7 @@ def main():
     ):
         with contextlib.ExitStack() as stack:
             rows += [[title, report.cell(figure)] for title, figure in measure(stack)]
-    report.publish("crowding", report.table(["Figure", "Measured"], rows))
+    report.publish("crowding", report.table(["Figure", "Measured"], rows), name="costs.md")
 
 
 def print_private_memory(address):

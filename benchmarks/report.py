@@ -1,4 +1,4 @@
-"""Writing results into docs/performance.md."""
+"""Writing results into the docs."""
 
 import os
 import platform
@@ -27,9 +27,9 @@ def machine():
     return f"Measured on {os.cpu_count()} cores of {name}.\n"
 
 
-def publish(section, *tables):
+def publish(section, *tables, name="performance.md"):
     """Print the tables, and put them between the page's two `<!-- section -->` marks."""
-    page, mark = DOCS / "performance.md", f"<!-- {section} -->"
+    page, mark = DOCS / name, f"<!-- {section} -->"
     text = "\n".join([*tables, machine()])
     print(text, flush=True)
     before, _, after = re.split(f"^{mark}$", page.read_text(), flags=re.MULTILINE)
