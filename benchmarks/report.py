@@ -58,7 +58,7 @@ def chart(speed_ups):
         )
     axes.axvline(1, color="black", linewidth=1)
     axes.set_xscale("log")
-    ticks = [0.2, 0.5, 1, 2, 5, 10, 20]
+    ticks = [0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20]
     axes.set_xticks(ticks, [f"{tick}x" for tick in ticks])
     axes.set_yticks(range(len(speed_ups)), list(speed_ups))
     axes.invert_yaxis()
